@@ -1,0 +1,38 @@
+"""GEMM kernels written for your exact weights at run time, cached on disk, and kept within the SMs you allow."""
+
+from jitgemm.api.calls import gemm, linear
+from jitgemm.api.plan import Plan, plan
+from jitgemm.cache.counters import Stats, stats
+from jitgemm.runtime.arrays.array import Array
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CompileError,
+    ConfigError,
+    DriverError,
+    Error,
+    UnsupportedError,
+)
+from jitgemm.spec.problem import Problem
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Array",
+    "CompileError",
+    "Config",
+    "ConfigError",
+    "DriverError",
+    "Error",
+    "Plan",
+    "Problem",
+    "Stats",
+    "UnsupportedError",
+    "gemm",
+    "linear",
+    "plan",
+    "stats",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from jitgemm.cli import main
+
+sys.exit(main())

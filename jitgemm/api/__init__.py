@@ -1,0 +1,1 @@
+"""The public calls. They check their arguments, and leave the work to the other packages."""

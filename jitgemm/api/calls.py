@@ -1,0 +1,170 @@
+"""`gemm` and `linear`."""
+
+from typing import Any, NamedTuple
+
+from jitgemm.api.layouts import ScatteredRows, problem_of
+from jitgemm.api.prepared import Prepared, remember
+from jitgemm.api.shapes import Views, product_of
+from jitgemm.planning.resolve import resolve
+from jitgemm.runtime import driver
+from jitgemm.runtime.arrays import LIBRARIES, library_of
+from jitgemm.runtime.arrays.library import stream_handle
+from jitgemm.runtime.arrays.view import Signature, view_of
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ArgumentTypeError, UnsupportedError
+from jitgemm.spec.options import Options
+
+GEMM_NAMES = ("a", "b", "out", "c", "bias")
+LINEAR_NAMES = ("x", "weight", "out", "c", "bias")
+
+
+class Settings(NamedTuple):
+    """The arguments, other than arrays, that choose a launch. The warm path passes them as a plain tuple."""
+
+    linear: bool
+    activation: str | None
+    out_dtype: Any
+    sm_count: int | None
+    config: Config | None
+    constant_b: bool
+    batch_invariant: bool
+    dynamic: str
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return LINEAR_NAMES if self.linear else GEMM_NAMES
+
+    def options(self) -> Options:
+        return Options(
+            sm_count=self.sm_count,
+            config=self.config,
+            constant_b=self.constant_b,
+            batch_invariant=self.batch_invariant,
+            dynamic=self.dynamic,
+        )
+
+
+prepared_calls: dict[Any, Prepared] = {}
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    out: Any = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    bias: Any = None,
+    activation: str | None = None,
+    out_dtype: Any = None,
+    sm_count: int | None = None,
+    stream: Any = None,
+    config: Config | None = None,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    dynamic: str = "m",
+) -> Any:
+    """Returns `activation(alpha * a @ b + beta * c + bias)`, in the same kind of array as `a`.
+
+    `a` is [M, K] or [batch, M, K], and `b` is [K, N] or [batch, K, N]. Layouts are read from the strides.
+
+    Args:
+        c: Broadcasts to the result. It is not read when `beta` is 0, and may be the same view as `out`.
+        out: Where to write the result.
+        bias: [N].
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        out_dtype: bf16, fp16 or fp32. Defaults to the dtype of `out`, or else of `a`.
+        sm_count: The most SMs that the launch may use.
+        stream: Defaults to the array library's current stream.
+        config: Tuning choices to force.
+        constant_b: Promises that no queued work writes `b`, so it can be read while the previous kernel still runs.
+        batch_invariant: Makes a row's bits independent of M, of its position and of `sm_count`.
+        dynamic: The dimensions that stay arguments of the kernel. The others are compiled in.
+    """
+    settings = (False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic)
+    return execute(a, b, out, c, bias, alpha, beta, stream, settings)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    c: Any = None,
+    out: Any = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    activation: str | None = None,
+    out_dtype: Any = None,
+    sm_count: int | None = None,
+    stream: Any = None,
+    config: Config | None = None,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    dynamic: str = "m",
+) -> Any:
+    """Returns `x @ weight.T + bias` for `x` of [..., K] and `weight` of [N, K]. The options are those of `gemm`."""
+    settings = (True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic)
+    return execute(x, weight, out, c, bias, alpha, beta, stream, settings)
+
+
+def execute(
+    a: Any, b: Any, out: Any, c: Any, bias: Any, alpha: Any, beta: Any, stream: Any, settings: tuple[Any, ...]
+) -> Any:
+    library = LIBRARIES.get(type(a)) or library_of(a)
+    if stream is not None:
+        stream = stream_handle(stream)
+    if library.on_host:
+        from jitgemm.api.numpy_calls import execute_on_copies
+
+        return execute_on_copies(a, b, out, c, bias, alpha, beta, stream, Settings(*settings))
+
+    describe = library.describe
+    a_address, a_signature = describe(a, "x" if settings[0] else "a", stream)
+    b_address, b_signature = describe(b, "weight" if settings[0] else "b", stream)
+    out_address, out_signature = (0, None) if out is None else describe(out, "out", stream)
+    c_address, c_signature = (0, None) if c is None else describe(c, "c", stream)
+    bias_address, bias_signature = (0, None) if bias is None else describe(bias, "bias", stream)
+
+    key = (a_signature, b_signature, out_signature, c_signature, bias_signature, settings)
+    try:
+        prepared = prepared_calls.get(key)
+    except TypeError:  # an unhashable setting, which preparing will name
+        prepared = None
+    if prepared is None:
+        try:
+            prepared = remember(prepared_calls, key, _prepare(key[:5], Settings(*settings)))
+        except ScatteredRows:
+            packed = library.packed_copy(a, stream)
+            if packed is None or packed is a:
+                raise
+            return execute(packed, b, out, c, bias, alpha, beta, stream, settings)
+
+    if out is not None:
+        prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+        return out
+    out, out_address = library.empty(a, prepared.shape, prepared.dtype, prepared.device, stream)
+    prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+    return library.deliver(out)
+
+
+def views_of(names: tuple[str, ...], signatures: tuple[Signature | None, ...]) -> Views:
+    a, b, *rest = (signature and view_of(name, signature) for name, signature in zip(names, signatures, strict=True))
+    if not a or not b:
+        raise ArgumentTypeError(f"{names[0]} and {names[1]} must be arrays, not None")
+    return Views(a, b, *rest)
+
+
+def _prepare(signatures: tuple[Signature | None, ...], settings: Settings) -> Prepared:
+    options = settings.options()
+    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear)
+    problem, operands = problem_of(product, settings.activation)
+    if problem.is_empty:
+        return Prepared(product, operands, ())
+    target = driver.device(product.a.device).target
+    try:
+        return Prepared(product, operands, resolve(problem, target, options))
+    except UnsupportedError as error:
+        places = (f"{view}, {view.address_offset} bytes past a multiple of 16" for view in (product.a, product.b))
+        raise UnsupportedError(f"{error} ({'; '.join(places)})") from None

@@ -1,0 +1,78 @@
+"""Works out from strides which layouts and alignments a call's kernel must have."""
+
+from jitgemm.api.shapes import Product, readings
+from jitgemm.runtime.arrays.view import View
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.errors import UnsupportedError
+from jitgemm.spec.matrix import Matrix, Operands
+from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
+
+_MAX_STRIDE_BYTES = 2**40
+
+
+class ScatteredRows(UnsupportedError):
+    """The leading dimensions do not reduce to a batch and an M."""
+
+
+def problem_of(product: Product, activation: str | None) -> tuple[Problem, Operands]:
+    options = list(readings(product))
+    if not options:
+        views = "; ".join(str(view) for view in (product.a, product.out, product.c) if view)
+        raise ScatteredRows(f"the leading dimensions do not reduce to two strides ({views}); make them contiguous")
+    # Stacking a batch into M is faster, unless it leaves strides that need a slower kernel, or that none can take.
+    operands = max(
+        options,
+        key=lambda o: (_layout(o.a, product.a, "row")[1], _layout(o.out, product.out, "row", is_output=True)[1]),
+    )
+
+    a, b, out, c, bias = operands
+    layout_a, align_a = _layout(a, product.a, "row")
+    layout_b, align_b = _layout(b, product.b, "col")
+    layout_out, align_out = _layout(out, product.out, "row", is_output=True)
+    problem = Problem(
+        out.rows,
+        out.columns,
+        a.columns,
+        a.dtype,
+        out_dtype=out.dtype,
+        layout_a=layout_a,
+        layout_b=layout_b,
+        layout_out=layout_out,
+        batch=out.batch,
+        c_dtype=c.dtype if c else None,
+        bias_dtype=bias.dtype if bias else None,
+        activation=activation,
+        align_a=align_a or FULL_ALIGNMENT,
+        align_b=align_b or FULL_ALIGNMENT,
+        align_out=align_out or DTYPES[out.dtype].bytes,  # the threads can store through any strides
+    )
+    for view, alignment in ((product.a, align_a), (product.b, align_b)):
+        if not alignment and not problem.is_empty:
+            raise UnsupportedError(
+                f"TMA cannot address {view.name}: one of its last two strides must be 1, and none negative or above "
+                f"2^40 bytes, but {view}; make it contiguous"
+            )
+    return problem, operands
+
+
+def alignment_as(layout: str, matrix: Matrix, view: View, is_output: bool = False) -> int:
+    """The alignment of the matrix's lines when it is read as `layout`, or 0 if it has no such lines."""
+    if 0 in (matrix.batch, matrix.rows, matrix.columns):
+        return FULL_ALIGNMENT
+    length, _, line_stride = matrix.lines(layout)
+    size = DTYPES[matrix.dtype].bytes
+    in_range = all(0 <= stride * size < _MAX_STRIDE_BYTES for stride in (line_stride, matrix.batch_stride))
+    if not in_range or not matrix.has_layout(layout):
+        return 0
+    return matrix.alignment(layout, view.address_offset | (length * size * WHOLE_LINES if is_output else 0))
+
+
+WHOLE_LINES = True
+
+
+def _layout(matrix: Matrix, view: View, usual: str, is_output: bool = False) -> tuple[str, int]:
+    """Only a vector can be read both ways, and it keeps to the usual layout where it can, to share that one's kernels."""
+    other = "col" if usual == "row" else "row"
+    return max(
+        ((name, alignment_as(name, matrix, view, is_output)) for name in (usual, other)), key=lambda pair: pair[1]
+    )

@@ -1,0 +1,56 @@
+"""Calls on NumPy arrays, which run on copies."""
+
+from typing import Any
+
+import numpy as np
+
+from jitgemm.api import overlap
+from jitgemm.api.calls import Settings, execute, views_of
+from jitgemm.api.prepared import check_out_is_separate, scalar
+from jitgemm.api.shapes import product_of
+from jitgemm.runtime import driver
+from jitgemm.runtime.arrays.host import download, numpy_dtype, upload
+from jitgemm.runtime.arrays.view import BYTE_STRIDES, HOST, READ_ONLY, Signature
+from jitgemm.spec import checks
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.problem import ACTIVATIONS
+
+
+def execute_on_copies(
+    a: Any, b: Any, out: Any, c: Any, bias: Any, alpha: Any, beta: Any, stream: int | None, settings: Settings
+) -> Any:
+    # Mistakes are reported before anything is copied, and on machines with no GPU too.
+    arrays = (a, b, out, c, bias)
+    signatures = tuple(_signature(name, array) for name, array in zip(settings.names, arrays, strict=True))
+    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear)
+    settings.options()
+    alpha, beta = scalar("alpha", alpha), scalar("beta", beta)
+    if settings.activation is not None:
+        checks.choice("activation", settings.activation, ACTIVATIONS)
+    result_dtype = numpy_dtype(product.out.dtype)
+    if out is not None:
+        overlap.check_distinct_elements(product.out)
+        check_out_is_separate(product, *(0 if array is None else array.ctypes.data for array in arrays))
+    if 0 in product.out.shape:
+        return np.empty(product.out.shape, result_dtype) if out is None else out
+
+    device = driver.current_device()
+    a, b, c, bias = (None if array is None else upload(array, device) for array in (a, b, c, bias))
+    result = download(execute(a, b, None, c, bias, alpha, beta, stream, settings._replace(out_dtype=product.out.dtype)))
+    if out is None:
+        return result
+    out[...] = result
+    return out
+
+
+def _signature(name: str, array: Any) -> Signature | None:
+    if array is None:
+        return None
+    if isinstance(array, np.ma.MaskedArray):
+        raise ArgumentTypeError(f"{name} is masked, and jitgemm would ignore the mask; fill it in first")
+    if not isinstance(array, np.ndarray):
+        raise ArgumentError(
+            f"{name} is a {type(array).__name__}, but the first operand is a NumPy array on the CPU; pass only NumPy "
+            "arrays, or move every operand to the GPU"
+        )
+    return array.shape, array.strides, array.dtype, HOST, 0, BYTE_STRIDES | READ_ONLY * (not array.flags.writeable)

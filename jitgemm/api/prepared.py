@@ -1,0 +1,105 @@
+"""A call whose checks and planning are done, kept so that the next one like it only launches."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from jitgemm.api import overlap
+from jitgemm.api.shapes import Product
+from jitgemm.planning.resolve import Launch
+from jitgemm.runtime import driver
+from jitgemm.runtime.arrays.library import Library
+from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD
+from jitgemm.runtime.launcher import Launcher
+from jitgemm.spec import checks
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.matrix import Operands
+
+# Bounds memory however many shapes pass through. A call that has fallen out is planned again, but never recompiled.
+_MAX_REMEMBERED = 1024
+
+_ADDRESSES = 2**64
+_FLOAT32_MAX = 3.4028234663852886e38
+
+
+class Prepared:
+    def __init__(self, product: Product, operands: Operands, launches: Sequence[Launch]) -> None:
+        a, b, out, c, bias = self._product = product
+        overlap.check_distinct_elements(out)
+        self.shape, self.dtype, self.device = out.shape, out.dtype, a.device
+        self._operands, self._launches = operands, launches
+        self._launchers: list[Launcher] | None = None
+        self._tracked = next((view.name for view in product if view and view.flags & REQUIRES_GRAD), None)
+        self._foreign = any(view.flags & FOREIGN for view in product if view)
+        self._zones = [overlap.danger_zone(out, view) if view else (0, 0) for view in (a, b, c, bias)]
+        self._c_may_be_out = bool(c and overlap.same_elements(c, out))
+        self._has_c, self._has_bias = c is not None, bias is not None
+
+    def run(
+        self, library: Library, a: int, b: int, out: int, c: int, bias: int, alpha: Any, beta: Any, stream: int | None
+    ) -> None:
+        """Takes addresses, with 0 for an absent `c` or `bias`."""
+        if type(alpha) is not float or not -_FLOAT32_MAX <= alpha <= _FLOAT32_MAX:
+            alpha = scalar("alpha", alpha)
+        if type(beta) is not float or not -_FLOAT32_MAX <= beta <= _FLOAT32_MAX:
+            beta = scalar("beta", beta)
+        if self._tracked and library.records_gradients():
+            raise ArgumentError(
+                f"{self._tracked} requires grad, and autograd cannot see this call; make it under torch.no_grad() or "
+                "torch.inference_mode(), or detach the tensor"
+            )
+        (a_low, a_high), (b_low, b_high), (c_low, c_high), (bias_low, bias_high) = self._zones
+        if (
+            not (0 < a < _ADDRESSES and 0 < b < _ADDRESSES and 0 < out < _ADDRESSES)
+            or a_low < out - a < a_high
+            or b_low < out - b < b_high
+            or (self._has_c and not 0 < c < _ADDRESSES)
+            or (c_low < out - c < c_high and not (c == out and self._c_may_be_out))
+            or (self._has_bias and (not 0 < bias < _ADDRESSES or bias_low < out - bias < bias_high))
+        ):
+            self._check_addresses(a, b, out, c, bias)
+
+        launchers = self._launchers
+        if launchers is None:  # only now, so that a call that is refused costs no compile
+            launchers = self._launchers = [Launcher(each, self._operands, self.device) for each in self._launches]
+        handle = library.current_stream(self.device) if stream is None else stream
+        for launcher in launchers:
+            launcher.launch(a, b, out, c, bias, alpha, beta, handle)
+        if self._foreign and stream is None and launchers:
+            # An array's library does not know this stream, and may read or free the memory as soon as we return.
+            driver.synchronize(self.device, handle)
+
+    def _check_addresses(self, a: int, b: int, out: int, c: int, bias: int) -> None:
+        if not self._launches:
+            return
+        for view, address in zip(self._product, (a, b, out, c, bias), strict=True):
+            if view and not checks.integer(view.name, address, 0, _ADDRESSES - 1) and 0 not in view.shape:
+                raise ArgumentError(f"{view.name} has a null address; pass an array that has memory of its own")
+        check_out_is_separate(self._product, a, b, out, c, bias)
+
+
+def check_out_is_separate(product: Product, a: int, b: int, out: int, c: int, bias: int) -> None:
+    in_place = product.c and c == out and overlap.same_elements(product.c, product.out)
+    for view, address in ((product.a, a), (product.b, b), (None if in_place else product.c, c), (product.bias, bias)):
+        if view:
+            overlap.check_disjoint(product.out, out, view, address)
+
+
+def scalar(name: str, value: Any) -> float:
+    # A tensor would convert too, but by synchronising, and a graph would freeze its value.
+    if not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a real number on the host, not a {type(value).__name__}")
+    number: Any = value
+    if _FLOAT32_MAX < abs(number) < math.inf:
+        raise ArgumentError(f"{name} must fit in fp32, and {value} does not")
+    return float(number)
+
+
+def remember(table: dict[Any, Prepared], key: Any, prepared: Prepared) -> Prepared:
+    if len(table) >= _MAX_REMEMBERED:
+        with contextlib.suppress(RuntimeError, StopIteration):  # another thread is changing the table
+            table.pop(next(iter(table)), None)
+    table[key] = prepared
+    return prepared

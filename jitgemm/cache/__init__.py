@@ -1,0 +1,1 @@
+"""Compiled kernels on disk. Trouble here costs a compile, never the process."""

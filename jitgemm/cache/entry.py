@@ -1,0 +1,45 @@
+"""The file that holds one kernel. docs/cache.md gives the format."""
+
+import hashlib
+import json
+import struct
+from typing import Any, NamedTuple
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 << 20
+
+_MAGIC = b"JITGEMM\0"
+_PREFIX = struct.Struct("<8sII32s")  # magic, format version, header length, SHA-256 of all that follows
+
+
+class DamagedEntry(Exception):
+    pass
+
+
+class Entry(NamedTuple):
+    key: str
+    nvrtc: str  # major.minor
+    about: dict[str, Any]  # describes the kernel to people and tools; loading does not depend on it
+    cubin: bytes
+
+
+def encode(entry: Entry) -> bytes:
+    header = json.dumps({"key": entry.key, "nvrtc": entry.nvrtc, "about": entry.about}, sort_keys=True).encode()
+    body = header + entry.cubin
+    return _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header), hashlib.sha256(body).digest()) + body
+
+
+def decode(data: bytes) -> Entry:
+    if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
+        raise DamagedEntry("it is not a jitgemm entry")
+    _, version, header_length, checksum = _PREFIX.unpack_from(data)
+    if version != FORMAT_VERSION:
+        raise DamagedEntry(f"its format is {version}, not {FORMAT_VERSION}")
+    body = data[_PREFIX.size :]
+    if hashlib.sha256(body).digest() != checksum:
+        raise DamagedEntry("its checksum is wrong")
+    try:
+        header = json.loads(body[:header_length])
+        return Entry(header["key"], header["nvrtc"], header["about"], body[header_length:])
+    except (ValueError, TypeError, KeyError) as error:
+        raise DamagedEntry("its header cannot be read") from error

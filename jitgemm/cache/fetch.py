@@ -1,0 +1,81 @@
+"""Gets a kernel's cubin: look, lock, look again, compile, publish."""
+
+import logging
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from jitgemm.cache import counters
+from jitgemm.cache.entry import Entry
+from jitgemm.cache.folder import Folder, cache_root, warn_once
+from jitgemm.cache.key import key_of
+from jitgemm.cache.lock import held_if_possible
+from jitgemm.compiler.nvrtc import compile_source
+from jitgemm.compiler.render import render
+from jitgemm.kernels.family import Kernel
+from jitgemm.spec.config import chosen_fields
+
+_log = logging.getLogger("jitgemm")
+
+
+class Fetched(NamedTuple):
+    entry: Entry
+    compiled: bool
+    unsaved: str | None = None  # why the entry is not on disk
+
+
+def fetch(kernel: Kernel, newest_major: int) -> Fetched:
+    """`newest_major` is the newest NVRTC whose cubins will do."""
+    root = cache_root()
+    if root is None:
+        return rebuild(kernel)
+    folder, key = Folder(root), key_of(kernel)
+    damaged: set[Path] = set()
+    entry = folder.find(key, newest_major, damaged)
+    if entry is None:
+        with held_if_possible(folder.lock_path(key)):
+            entry = folder.find(key, newest_major, damaged)
+            if entry is None:
+                return rebuild(kernel)
+    counters.disk_hits.append(key)
+    _log.debug("read %s from the cache", kernel.name)
+    return Fetched(entry, compiled=False)
+
+
+def rebuild(kernel: Kernel) -> Fetched:
+    """Compiles whatever the cache holds, and saves the result if it can."""
+    entry = _compile(kernel)
+    unsaved = _save(entry)
+    if unsaved:
+        warn_once(f"{unsaved}, so the next process will compile again; set JITGEMM_CACHE_DIR to a writable folder")
+    return Fetched(entry, compiled=True, unsaved=unsaved)
+
+
+def _compile(kernel: Kernel) -> Entry:
+    start = time.perf_counter()
+    cubin, nvrtc_version, report = compile_source(render(kernel), kernel.name, kernel.arch)
+    seconds = time.perf_counter() - start
+    counters.compile_times.append(seconds)
+    _log.info("compiled %s with NVRTC %s in %.2f s", kernel.name, nvrtc_version, seconds)
+    for flaw in report.flaws:
+        _log.warning("%s is correct but may be slow: %s", kernel.name, flaw)
+    about = {
+        "name": kernel.name,
+        "arch": kernel.arch,
+        "problem": kernel.traits._asdict() | kernel.sizes._asdict(),
+        "config": chosen_fields(kernel.config),
+        "registers": report.registers,
+        "smem_bytes": kernel.smem_bytes,
+    }
+    return Entry(key_of(kernel), nvrtc_version, about, cubin)
+
+
+def _save(entry: Entry) -> str | None:
+    root = cache_root()
+    if root is None:
+        return "there is no home folder for the kernel cache"
+    try:
+        Folder(root).publish(entry)
+    except OSError as error:
+        return f"cannot write to the kernel cache {root}: {error.strerror}"
+    return None

@@ -1,0 +1,1 @@
+"""From a `Kernel` to a cubin. Needs no GPU and no driver."""

@@ -1,0 +1,108 @@
+"""The `Arguments` struct that every kernel takes, defined once for the templates and for the host."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jitgemm.kernels.family import Sizes
+from jitgemm.spec.matrix import Operands
+from jitgemm.spec.problem import Traits
+
+
+class Field(NamedTuple):
+    type: str
+    name: str
+    meaning: str = ""
+
+
+# These change from call to call, so they come first and are rewritten alone.
+_PER_CALL = (
+    Field("void*", "out"),
+    Field("const void*", "c"),
+    Field("const void*", "bias"),
+    Field("float", "alpha"),
+    Field("float", "beta"),
+)
+_PER_SHAPE = (
+    Field("i64", "out_stride_m", "strides count elements"),
+    Field("i64", "out_stride_n"),
+    Field("i64", "out_stride_batch"),
+    Field("i64", "c_stride_m"),
+    Field("i64", "c_stride_n"),
+    Field("i64", "c_stride_batch"),
+    Field("i64", "bias_stride"),
+    Field("u32*", "sm_trace", "debug builds record each CTA's SM here"),
+    Field("int", "dynamic_m"),
+    Field("int", "dynamic_n"),
+    Field("int", "dynamic_k"),
+    Field("int", "a_batch_step", "0 if the batch shares one matrix, else 1"),
+    Field("int", "b_batch_step"),
+    Field("u32", "tiles", "this and the next six count cluster tiles; see Scheduler"),
+    Field("u32", "last_column"),
+    Field("u32", "last_band"),
+    Field("Divisor", "group_tiles"),
+    Field("Divisor", "band_tiles"),
+    Field("Divisor", "band_rows"),
+    Field("Divisor", "last_band_rows"),
+    Field("bool", "a_read_once"),
+    Field("bool", "b_read_once"),
+    Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
+    Field("unsigned char", "overlap_next", "whether the next kernel may start before this one ends"),
+)
+_CODES = {"float": "f", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I", "unsigned char": "B"}
+
+
+def _struct(fields: tuple[Field, ...]) -> struct.Struct:
+    # The closing "0q" pads to a multiple of 8 bytes, as C does.
+    return struct.Struct("".join("Q" if "*" in field.type else _CODES[field.type] for field in fields) + "0q")
+
+
+FIELDS = _PER_CALL + _PER_SHAPE
+PER_CALL = _struct(_PER_CALL)
+ARGUMENTS = _struct(FIELDS)
+
+
+def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
+    """What the shared templates need."""
+    return {
+        "out_dtype": traits.out_dtype,
+        "c_dtype": traits.c_dtype,
+        "bias_dtype": traits.bias_dtype,
+        "activation": traits.activation,
+        "sizes": sizes._asdict(),
+        "arguments": FIELDS,
+        "arguments_bytes": ARGUMENTS.size,
+        "trace_sms": False,
+    }
+
+
+def operand_fields(operands: Operands) -> dict[str, int]:
+    a, b, out, c, bias = operands
+    return {
+        "out_stride_m": out.row_stride,
+        "out_stride_n": out.column_stride,
+        "out_stride_batch": out.batch_stride,
+        "c_stride_m": c.row_stride if c else 0,
+        "c_stride_n": c.column_stride if c else 0,
+        "c_stride_batch": c.batch_stride if c else 0,
+        "bias_stride": bias.column_stride if bias else 0,
+        "dynamic_m": out.rows,
+        "dynamic_n": out.columns,
+        "dynamic_k": a.columns,
+        "a_batch_step": int(a.batch_stride != 0),
+        "b_batch_step": int(b.batch_stride != 0),
+    }
+
+
+def pack_arguments(fields: Mapping[str, int]) -> bytes:
+    """The whole struct. Fields that are not given are zero."""
+    values: list[int] = []
+    for field in FIELDS:
+        values += divisor(fields[field.name]) if field.type == "Divisor" else (fields.get(field.name, 0),)
+    return ARGUMENTS.pack(*values)
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """(value, multiplier, shift), such that `n * multiplier >> shift == n // value` for every n below 2**31."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift

@@ -1,0 +1,98 @@
+"""What the planner, the compiler and the runtime need from a kernel family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+from jitgemm.spec.config import Config
+from jitgemm.spec.problem import Traits
+from jitgemm.spec.target import Target
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Floats = NDArray[np.float32]
+
+Subject = TypeVar("Subject")
+
+
+class Sizes(NamedTuple):
+    """The sizes that a kernel compiles in. None marks one that is an argument."""
+
+    m: int | None
+    n: int | None
+    k: int | None
+
+
+class Workload(NamedTuple):
+    """A problem's sizes, and the SMs that it may use."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    sms: int
+
+
+class TensorMapSpec(NamedTuple):
+    """How a kernel moves one operand by TMA: boxes of `box_lines` lines, each `line_bytes` long and swizzled."""
+
+    layout: str
+    line_bytes: int
+    box_lines: int
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One kernel, in enough detail to render, compile and launch it."""
+
+    name: str
+    arch: str
+    template: str
+    constants: Mapping[str, Any]
+    traits: Traits
+    sizes: Sizes
+    config: Config
+    cluster_tile: tuple[int, int]
+    cluster_size: int
+    threads: int
+    smem_bytes: int
+    tensor_maps: tuple[TensorMapSpec | None, ...]  # for a, b and out
+
+
+@dataclass(frozen=True)
+class Rule(Generic[Subject]):
+    """A named condition on a config. `broken_by` returns the failing arithmetic, or None."""
+
+    name: str
+    statement: str
+    broken_by: Callable[[Subject], str | None]
+
+
+class Menu(Protocol):
+    """Legal configs with a cost model over them."""
+
+    @property
+    def configs(self) -> Sequence[Config]: ...
+
+    def microseconds(self, workloads: Sequence[Workload]) -> Floats:
+        """Estimates as [config, workload]; infinite where the cluster is larger than the SMs allowed."""
+
+    def subset(self, indices: Sequence[int]) -> Menu: ...
+
+
+class Family(Hashable, Protocol):
+    def refusal(self, traits: Traits, target: Target) -> str | None:
+        """Why no config of this family can serve such problems, or None."""
+
+    def menu(self, traits: Traits, target: Target, wanted: Config) -> Menu:
+        """The configs worth considering that agree with `wanted`. Raises `ConfigError` if none is legal."""
+
+    def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel: ...
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -1,0 +1,84 @@
+"""The Hopper family: TMA into a ring of stages, wgmma, and a TMA store."""
+
+from __future__ import annotations
+
+from jitgemm.kernels import cluster
+from jitgemm.kernels.arguments import problem_constants
+from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec
+from jitgemm.kernels.wgmma.candidates import legal_layouts
+from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout
+from jitgemm.spec.config import Config
+from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.target import Target
+
+_PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
+
+
+def refusal(traits: Traits, target: Target) -> str | None:
+    if target.arch != "sm_90a":
+        return f"the wgmma kernels need a Hopper GPU (sm_90a), not {target.arch}"
+    if traits.dtype not in _PTX_TYPES:
+        return f"the wgmma kernels multiply {' or '.join(_PTX_TYPES)}, not {traits.dtype}; convert a and b"
+    for name, alignment in (("a", traits.align_a), ("b", traits.align_b)):
+        if alignment < FULL_ALIGNMENT:
+            return (
+                f"TMA cannot address {name}: its address and strides must be multiples of {FULL_ALIGNMENT} bytes, "
+                f"and are multiples of only {alignment}; copy it into an array whose leading dimension is padded to "
+                "a multiple of 8 elements"
+            )
+    return None
+
+
+def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
+    from jitgemm.kernels.wgmma.cost import CostedMenu  # imports NumPy
+
+    return CostedMenu.of(legal_layouts(traits, wanted), target)
+
+
+def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
+    layout = Layout.of(traits, config)
+    tile_m, tile_n, tile_k = layout.tile
+    along_m, along_n = layout.cluster
+    tma_store = traits.align_out == FULL_ALIGNMENT
+    name = (
+        f"jitgemm_wgmma_{traits.dtype}_{tile_m}x{tile_n}x{tile_k}"
+        f"_cluster{along_m}x{along_n}x{layout.split_k}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
+    )
+    constants = problem_constants(traits, sizes) | {
+        "name": name,
+        "ptx_type": _PTX_TYPES[traits.dtype],
+        "tma_store": tma_store,
+        "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
+        "staging": layout.staging._asdict(),
+        "offsets": layout.offsets._asdict(),
+        "registers": layout.register_split and layout.register_split._asdict(),
+        "roles": [role._asdict() for role in cluster.roles(along_m, along_n, layout.split_k)],
+    }
+    constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
+    return Kernel(
+        name=name,
+        arch=target.arch,
+        template="wgmma/kernel.cu.j2",
+        constants=constants,
+        traits=traits,
+        sizes=sizes,
+        config=config,
+        cluster_tile=(tile_m * along_m, tile_n * along_n),
+        cluster_size=layout.cluster_size,
+        threads=layout.threads,
+        smem_bytes=layout.offsets.end,
+        tensor_maps=(
+            TensorMapSpec(traits.layout_a, LINE_BYTES, layout.a.box_lines),
+            TensorMapSpec(traits.layout_b, LINE_BYTES, layout.b.box_lines),
+            TensorMapSpec(traits.layout_out, layout.staging.line_bytes, layout.staging.box_lines)
+            if tma_store
+            else None,
+        ),
+    )
+
+
+_LAYOUT_CONSTANTS = (
+    *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
+    *("groups", "row_groups", "blocks", "columns", "threads", "ctas_per_sm", "empty_arrivals"),
+    *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals"),
+)

@@ -1,0 +1,96 @@
+"""The configs that the planner weighs: a menu of good shapes, bent to whatever the caller has fixed."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from jitgemm.kernels.wgmma.layout import Layout
+from jitgemm.kernels.wgmma.rules import RULES
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ConfigError
+from jitgemm.spec.problem import Traits
+
+Triple = tuple[int, int, int]
+
+
+class Shape(NamedTuple):
+    tile: Triple
+    warp_tile: Triple
+    swap_ab: bool
+
+
+def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int = 64) -> Shape:
+    """`groups` warpgroups side by side, each with `blocks` of wgmma's 64 rows by `columns`."""
+    rows = 64 * blocks
+    if swap_ab:
+        return Shape((columns, groups * rows, depth), (columns, rows, depth), True)
+    return Shape((groups * rows, columns, depth), (rows, columns, depth), False)
+
+
+def _menu_shapes(depth: int) -> Iterator[Shape]:
+    # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8.
+    for tile_m in (8, 16, 24, 32, 48, 64, 80, 96, 112, 128):
+        yield _shape(1, 1, tile_m, True, depth)
+    for tile_m in (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200, 208, 224, 240, 256):
+        yield _shape(2, 1, tile_m, True, depth)
+    for tile_m in (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200):
+        yield _shape(3, 1, tile_m, True, depth)
+    for tile_m in (16, 32, 64, 96, 112, 128, 144, 160, 176, 192):
+        yield _shape(2, 2, tile_m, True, depth)
+    for groups, blocks, widths in (
+        (1, 1, (16, 32, 48, 64, 96, 128)),
+        (2, 1, (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)),
+        (2, 2, (64, 96, 112, 128, 160)),
+    ):
+        for tile_n in widths:
+            yield _shape(groups, blocks, tile_n, False, depth)
+
+
+def _shapes(wanted: Config) -> Iterator[Shape]:
+    swaps = (False, True) if wanted.swap_ab is None else (wanted.swap_ab,)
+    if wanted.tile:
+        m, n, k = wanted.tile
+        for swap_ab in swaps:
+            cuts = [(1, count) if swap_ab else (count, 1) for count in (2, 3, 1)] + [(2, 1) if swap_ab else (1, 2)]
+            parts = [(m // along_m, n // along_n, k) for along_m, along_n in cuts if m % along_m == n % along_n == 0]
+            yield from (
+                Shape(wanted.tile, part, swap_ab) for part in ([wanted.warp_tile] if wanted.warp_tile else parts)
+            )
+    elif wanted.warp_tile:
+        m, n, k = wanted.warp_tile
+        for swap_ab, count in product(swaps, (1, 2, 3)):
+            yield Shape((m, count * n, k) if swap_ab else (count * m, n, k), wanted.warp_tile, swap_ab)
+    else:
+        yield from (shape for shape in _menu_shapes(64) if shape.swap_ab in swaps)
+
+
+def _clusters(shape: Shape, wanted: Config) -> list[tuple[tuple[int, int], int]]:
+    """(multicast shape, split_k) pairs."""
+    area = shape.tile[0] * shape.tile[1]
+    splits = (1, 2, 3, 4, 6, 8) if area <= 64 * 128 else (1, 2, 3, 4) if area <= 128 * 128 else (1, 2)
+    multicasts = [(1, 1), (2, 1), (1, 2)] if shape.tile[0] >= 64 else [(1, 1)]
+    if wanted.cluster or wanted.split_k:
+        return list(
+            product([wanted.cluster] if wanted.cluster else multicasts, (wanted.split_k,) if wanted.split_k else splits)
+        )
+    return [(multicast, split) for multicast, split in product(multicasts, splits) if split == 1 or multicast == (1, 1)]
+
+
+def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
+    for shape in _shapes(wanted):
+        for cluster, split_k in _clusters(shape, wanted):
+            yield Layout(traits, shape.tile, shape.warp_tile, cluster, split_k, shape.swap_ab, wanted.stages)
+
+
+def legal_layouts(traits: Traits, wanted: Config) -> list[Layout]:
+    layouts = list(_layouts(traits, wanted))
+    legal = [layout for layout in layouts if not any(rule.broken_by(layout) for rule in RULES)]
+    if legal:
+        return legal
+    closest = min(layouts, key=lambda layout: sum(bool(rule.broken_by(layout)) for rule in RULES))
+    broken = {rule: detail for rule in RULES if (detail := rule.broken_by(closest))}
+    raise ConfigError(
+        f"{wanted} has no legal completion. The closest, {closest.config}, breaks:"
+        + "".join(f"\n  {rule.name}: {rule.statement}, but {detail}" for rule, detail in broken.items()),
+        tuple(rule.name for rule in broken),
+    )

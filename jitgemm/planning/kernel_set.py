@@ -1,0 +1,109 @@
+"""The bounded set of kernels that serves one weight at every size and every SM cap."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from jitgemm.kernels.family import Family, Kernel, Menu, Sizes, Workload
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ConfigError
+from jitgemm.spec.problem import Traits
+from jitgemm.spec.target import Target
+
+if TYPE_CHECKING:
+    from jitgemm.kernels.family import Floats
+
+MAX_KERNELS = 32
+
+# Regret is counted in whole parts of this, so that every machine adds it up alike and chooses the same set.
+_UNIT = 4096
+_WORST_REGRET = 64 * _UNIT
+
+# Another kernel is worth its compile if it takes this much off the probes' regret in all.
+_LEAST_GAIN = _UNIT * 3 // 100
+
+# Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 6% apart.
+_ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+_RAGGED_SIZES = (*(270 * 106**step // 100**step for step in range(44)), 5000, 6500, 11000, 16384, 65536)
+_COARSE_SIZES = (8, 32, 64, 128, 256, 512, 1024, 4096)
+
+
+class KernelSet:
+    """At most `MAX_KERNELS` kernels, chosen together to stay close to the whole menu's best at every size."""
+
+    def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
+        self._build = functools.partial(_kernel, family, traits, sizes, target)
+        menu = _menu(family, traits, target, wanted)
+        self._members = menu.subset(_choose(menu.microseconds(_probes(sizes, target.sm_count))))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [self._build(config) for config in self._members.configs]
+
+    def best(self, workload: Workload) -> Kernel:
+        times = self._members.microseconds([workload])[:, 0]
+        index = int(times.argmin())
+        if times[index] == float("inf"):
+            smallest = min(kernel.cluster_size for kernel in self.kernels)
+            raise ConfigError(
+                f"config needs clusters of {smallest} SMs (cluster M x N x split_k), but only {workload.sms} may be "
+                "used; raise sm_count, or leave cluster and split_k to the planner",
+                ("cluster-within-sm-count",),
+            )
+        return self._build(self._members.configs[index])
+
+
+kernel_set = functools.cache(KernelSet)
+
+
+@functools.cache
+def _menu(family: Family, traits: Traits, target: Target, wanted: Config) -> Menu:
+    return family.menu(traits, target, wanted)
+
+
+@functools.cache
+def _kernel(family: Family, traits: Traits, sizes: Sizes, target: Target, config: Config) -> Kernel:
+    return family.kernel(traits, sizes, config, target)
+
+
+def _probes(sizes: Sizes, sm_count: int) -> list[Workload]:
+    """The workloads that a set is judged on. The first has a single SM."""
+
+    def at(values: tuple[int, ...], batch: int, sms: int) -> list[Workload]:
+        ms = values if sizes.m is None else (sizes.m,)
+        others = (256, 4096) if sizes.m is None else values
+        shapes = {(m, sizes.n or other, other if sizes.k is None else sizes.k): None for m in ms for other in others}
+        return [Workload(*shape, batch, max(1, sms)) for shape in shapes]
+
+    return [
+        *at((512,), 1, 1),
+        *at(_ROUND_SIZES + _RAGGED_SIZES, 1, sm_count),
+        *at(_COARSE_SIZES, 1, sm_count * 85 // 100),  # beside a communication kernel
+        *at((16, 512), 1, sm_count // 4),
+        *at((16, 512), 32, sm_count),
+    ]
+
+
+def _choose(times: Floats) -> list[int]:
+    """Greedily, the rows of [config, probe] that leave the least regret: time lost against each probe's best row."""
+    import numpy as np
+
+    times = times[:, np.isfinite(times).any(axis=0)]
+    if not times.size:
+        return [0]
+    regret = np.minimum((times / times.min(axis=0) - 1) * _UNIT, _WORST_REGRET).astype(np.int32)
+
+    # The first pick serves the probe with the fewest SMs, so that no cap is left without a kernel.
+    chosen = [int(regret[:, 0].argmin())]
+    left = regret[chosen[0]]
+    contenders = np.flatnonzero(regret.min(axis=1) < _UNIT // 8)
+    regret = regret[contenders]
+    while len(chosen) < MAX_KERNELS:
+        totals = np.minimum(regret, left).sum(axis=1)
+        best = int(totals.argmin())
+        if left.sum() - totals[best] < _LEAST_GAIN:
+            break
+        chosen.append(int(contenders[best]))
+        left = np.minimum(left, regret[best])
+    return chosen

@@ -1,0 +1,41 @@
+"""CuPy arrays."""
+
+import contextlib
+import types
+from typing import Any
+
+import cupy
+
+from jitgemm.runtime.arrays.host import numpy_dtype
+from jitgemm.runtime.arrays.library import Library
+from jitgemm.runtime.arrays.view import BYTE_STRIDES, Signature
+
+
+class CuPy(Library):
+    def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
+        if not isinstance(array, cupy.ndarray):
+            return super().describe(array, name, stream)
+        memory = array.data
+        pointer = memory.ptr
+        return pointer, (array.shape, array.strides, array.dtype, memory.device_id, pointer & 15, BYTE_STRIDES)
+
+    def current_stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int, stream: int | None) -> tuple[Any, int]:
+        with like.device, _using(stream):
+            array = cupy.empty(shape, numpy_dtype(dtype))
+        return array, array.data.ptr
+
+    def packed_copy(self, array: Any, stream: int | None) -> Any:
+        with array.device, _using(stream):
+            return cupy.ascontiguousarray(array)
+
+
+def _using(stream: int | None) -> Any:
+    # The memory pool keeps a free list for each stream.
+    if stream is None:
+        return contextlib.nullcontext()
+    if hasattr(cupy.cuda.Stream, "from_external"):
+        return cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+    return cupy.cuda.ExternalStream(stream)

@@ -1,0 +1,50 @@
+"""Copies NumPy arrays to the GPU and back."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from jitgemm.runtime import driver
+from jitgemm.runtime.arrays.array import Array, allocate
+from jitgemm.spec.dtypes import DTYPES, dtype_name
+from jitgemm.spec.errors import ArgumentTypeError
+from jitgemm.spec.problem import FULL_ALIGNMENT
+
+
+@functools.cache
+def numpy_dtype(dtype: str) -> Any:
+    if dtype != "bf16":
+        return np.dtype(DTYPES[dtype].long_name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise ArgumentTypeError("NumPy has no bf16 of its own; install ml_dtypes, or use fp16 or fp32") from None
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def upload(host: Any, device: int) -> Array:
+    """A copy whose lines are padded to what TMA can address. A transposed matrix stays transposed."""
+    transposed = host.ndim == 2 and host.strides[0] == host.itemsize != host.strides[1]
+    lines = host.T if transposed else host
+    if host.ndim > 1 and (padding := -lines.shape[-1] % (FULL_ALIGNMENT // host.itemsize)):
+        padded = np.zeros((*lines.shape[:-1], lines.shape[-1] + padding), host.dtype)
+        padded[..., :-padding] = lines
+    else:
+        padded = np.asarray(lines, order="C")
+    memory = allocate(padded.shape, dtype_name("the array's dtype", host.dtype), device)
+    if padded.size:
+        with driver.on_device(device):
+            driver.call("cuMemcpyHtoD", memory.pointer, padded.ctypes.data, padded.nbytes)
+    strides = memory.strides[::-1] if transposed else memory.strides
+    # A copy from pageable memory may still be under way, on the default stream.
+    return Array(memory.pointer, host.shape, memory.dtype, strides=strides, device=device, owner=memory, stream=0)
+
+
+def download(packed: Array) -> Any:
+    host = np.empty(packed.shape, numpy_dtype(packed.dtype))
+    if host.size:
+        with driver.on_device(packed.device):
+            driver.call("cuStreamSynchronize", packed.stream or 0)
+            driver.call("cuMemcpyDtoH", host.ctypes.data, packed.pointer, host.nbytes)
+    return host

@@ -1,0 +1,24 @@
+"""JAX arrays. JAX has no current stream to join, so they travel by DLPack and the call synchronises."""
+
+from typing import Any
+
+import jax
+
+from jitgemm.runtime import driver
+from jitgemm.runtime.arrays.library import Library
+from jitgemm.runtime.arrays.view import Signature
+from jitgemm.spec.errors import ArgumentTypeError
+
+
+class Jax(Library):
+    def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
+        if isinstance(array, jax.core.Tracer):
+            raise ArgumentTypeError(f"{name} is a JAX tracer; call jitgemm outside jit, grad and vmap")
+        if name == "out":
+            raise ArgumentTypeError("JAX arrays are immutable; leave out= out and use the result")
+        return super().describe(array, name, stream)
+
+    def deliver(self, result: Any) -> Any:
+        if result.stream is not None:
+            driver.synchronize(result.device, result.stream)
+        return jax.dlpack.from_dlpack(result)

@@ -1,0 +1,103 @@
+"""The adapter for any DLPack or CUDA-array-interface producer, which the known libraries' adapters refine."""
+
+from typing import Any
+
+from jitgemm.runtime import driver
+from jitgemm.runtime.arrays import dlpack
+from jitgemm.runtime.arrays.array import Array, allocate
+from jitgemm.runtime.arrays.view import BYTE_STRIDES, FOREIGN, READ_ONLY, Signature
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+
+_LEGACY_STREAM = 1  # both protocols' name for the default stream, which the driver also knows as 0
+_TYPESTRS = {"<f2": "fp16", "<f4": "fp32"}
+
+
+class Library:
+    """The library of a call's first operand, which chooses the stream and makes the result."""
+
+    def __init__(self, on_host: bool = False) -> None:
+        self.on_host = on_host
+
+    def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
+        """The array's address and signature. Work that its library has queued is ordered before `stream`."""
+        if isinstance(array, Array):
+            self._follow(array.stream, array.device, stream)
+            return array.pointer, (array.shape, array.strides, array.dtype, array.device, array.pointer & 15, FOREIGN)
+        if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+            return self._describe_dlpack(array, name, stream)
+        if hasattr(array, "__cuda_array_interface__"):
+            return self._describe_interface(array.__cuda_array_interface__, name, stream)
+        raise ArgumentTypeError(
+            f"{name} must be a torch, CuPy, JAX or NumPy array, or have DLPack or the CUDA array interface, but is a "
+            f"{type(array).__name__}; wrap a raw pointer in jitgemm.Array"
+        )
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int, stream: int | None) -> tuple[Any, int]:
+        """A packed array for use on `stream`, or on the current one, and its address."""
+        array = allocate(shape, dtype, device, stream)
+        return array, array.pointer
+
+    def packed_copy(self, array: Any, stream: int | None) -> Any | None:
+        return None
+
+    def deliver(self, result: Any) -> Any:
+        """What the caller gets for a finished result from `empty`."""
+        return result
+
+    def records_gradients(self) -> bool:
+        return False
+
+    def _describe_dlpack(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
+        kind, device = array.__dlpack_device__()
+        if int(kind) not in dlpack.CUDA_DEVICE_TYPES:
+            raise not_on_gpu(name, "the CPU" if int(kind) == dlpack.CPU else f"DLPack device type {int(kind)}")
+        stream = self.current_stream(device) if stream is None else stream
+        try:
+            pointer, shape, strides, dtype, read_only = dlpack.read(array, stream or _LEGACY_STREAM)
+        except BufferError as error:
+            raise ArgumentError(f"{name} refused to share its memory through DLPack: {error}") from error
+        return pointer, (shape, strides, dtype, int(device), pointer & 15, FOREIGN | READ_ONLY * read_only)
+
+    def _describe_interface(self, interface: dict[str, Any], name: str, stream: int | None) -> tuple[int, Signature]:
+        if interface.get("mask") is not None:
+            raise ArgumentError(f"{name} is masked, and jitgemm would ignore the mask; fill it in first")
+        (pointer, read_only), shape, strides = interface["data"], tuple(interface["shape"]), interface.get("strides")
+        device = driver.current_device() if 0 in shape else driver.device_of(pointer)
+        if device is None:
+            raise not_on_gpu(name, "no GPU")
+        self._follow(interface.get("stream"), device, stream)
+        dtype = _TYPESTRS.get(interface["typestr"], interface["typestr"])
+        flags = FOREIGN | BYTE_STRIDES | READ_ONLY * read_only
+        return pointer, (shape, strides and tuple(strides), dtype, device, pointer & 15, flags)
+
+    def _follow(self, producer: int | None, device: int, stream: int | None) -> None:
+        stream = self.current_stream(device) if stream is None else stream
+        if producer is not None and (producer or _LEGACY_STREAM) != (stream or _LEGACY_STREAM):
+            with driver.on_device(device):
+                driver.order_streams(producer, stream)
+
+
+def not_on_gpu(name: str, place: str) -> ArgumentError:
+    return ArgumentError(
+        f"{name} is on {place}, and jitgemm has no CPU fallback; move every operand to one GPU, or pass all of them "
+        "as NumPy arrays to have them copied"
+    )
+
+
+def stream_handle(stream: Any) -> int:
+    """The CUstream of a torch, CuPy or cuda-python stream, or of a raw handle."""
+    handle = stream
+    if hasattr(stream, "cuda_stream"):
+        handle = stream.cuda_stream
+    elif hasattr(stream, "ptr"):
+        handle = stream.ptr
+    elif hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
+        handle = int(stream)
+    if type(handle) is not int or not 0 <= handle < 2**64:
+        raise ArgumentTypeError(f"stream must be a torch, CuPy or cuda-python stream, or its handle, not {stream!r}")
+    return handle

@@ -1,0 +1,124 @@
+"""The driver API, loaded on first use, and the devices and contexts behind it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jitgemm.spec.errors import DriverError
+from jitgemm.spec.target import Target, target_of
+
+
+class Device(NamedTuple):
+    ordinal: int
+    name: str
+    target: Target
+
+
+def bindings() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+@functools.cache
+def api() -> Any:
+    """The initialised driver."""
+    cuda = bindings()
+    try:
+        (status,) = cuda.cuInit(0)
+    except RuntimeError as error:  # with no libcuda, every call raises
+        raise DriverError(
+            "no NVIDIA driver was found (libcuda.so.1 could not be loaded), and jitgemm has no CPU fallback. In a "
+            "container, pass the GPU through. Planning and warming work without one if you name a target, such as h100"
+        ) from error
+    if status:
+        raise DriverError(
+            f"the NVIDIA driver has no usable GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES, and "
+            "that this process was not forked from one that had used CUDA"
+        )
+    return cuda
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Calls the driver and returns its result, or raises."""
+    status, *results = getattr(api(), function)(*arguments)
+    if status:
+        raise failure(function, status)
+    return results[0] if results else None
+
+
+def failure(function: str, status: Any) -> DriverError:
+    _, meaning = api().cuGetErrorString(status)
+    return DriverError(f"{function} failed with {status.name}: {(meaning or b'').decode()}")
+
+
+@functools.cache
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs."""
+    version = call("cuDriverGetVersion")
+    return version // 1000, version % 1000 // 10
+
+
+@functools.cache
+def device(ordinal: int) -> Device:
+    handle = call("cuDeviceGet", ordinal)
+
+    def attribute(name: str) -> int:
+        return int(
+            call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+        )
+
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    name = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
+    return Device(ordinal, name, target_of(capability, attribute("MULTIPROCESSOR_COUNT")))
+
+
+def current_device() -> int:
+    """The device of this thread's context, or 0 if it has none."""
+    status, handle = api().cuCtxGetDevice()
+    return 0 if status else int(handle)
+
+
+def device_of(pointer: int) -> int | None:
+    """The device that owns an address, or None if it is not GPU memory."""
+    cuda = api()
+    attribute = cuda.CUpointer_attribute
+    status, kind = cuda.cuPointerGetAttribute(attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, pointer)
+    if status or int(kind) == int(cuda.CUmemorytype.CU_MEMORYTYPE_HOST):
+        return None
+    return int(call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer))
+
+
+@contextlib.contextmanager
+def on_device(ordinal: int) -> Iterator[None]:
+    """Keeps the caller's context if it is on that device, and otherwise borrows the device's primary one."""
+    status, current = api().cuCtxGetDevice()
+    if not status and int(current) == ordinal:
+        yield
+        return
+    call("cuCtxPushCurrent", _primary_context(ordinal))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def order_streams(first: int, then: int) -> None:
+    """Makes later work on `then` wait for what is queued on `first`."""
+    event = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    try:
+        call("cuEventRecord", event, first)
+        call("cuStreamWaitEvent", then, event, 0)
+    finally:
+        call("cuEventDestroy", event)
+
+
+def synchronize(ordinal: int, stream: int) -> None:
+    with on_device(ordinal):
+        call("cuStreamSynchronize", stream)
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> Any:
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))

@@ -1,0 +1,40 @@
+"""Describes an operand to TMA."""
+
+import ctypes
+
+from jitgemm.kernels.family import TensorMapSpec, ceil_div
+from jitgemm.runtime import driver
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.matrix import Matrix
+
+MAP_BYTES = 128
+
+
+def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes:
+    """A map over (along a line, line, batch), so that no box overhangs into the next matrix of a batch."""
+    cuda = driver.api()
+    size = DTYPES[matrix.dtype].bytes
+    length, lines, line_stride = matrix.lines(spec.layout)
+    batch = matrix.batch if matrix.batch_stride else 1
+    # A dimension of size 1 never uses its stride, but must have a valid one.
+    spare_stride = ceil_div(length * size, 16) * 16
+    strides = (line_stride * size if lines > 1 else spare_stride, matrix.batch_stride * size or spare_stride)
+    swizzle = "NONE" if spec.line_bytes == 16 else f"{spec.line_bytes}B"
+    tensor_map = driver.call(
+        "cuTensorMapEncodeTiled",
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+        3,
+        address,
+        [cuda.cuuint64_t(extent) for extent in (length, lines, batch)],
+        [cuda.cuuint64_t(stride) for stride in strides],
+        [cuda.cuuint32_t(extent) for extent in (spec.line_bytes // size, spec.box_lines, 1)],
+        [cuda.cuuint32_t(1)] * 3,
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        getattr(cuda.CUtensorMapL2promotion, PROMOTION),
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which means zeros
+    )
+    return ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
+
+
+PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_256B"

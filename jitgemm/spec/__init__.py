@@ -1,0 +1,1 @@
+"""Frozen values that describe work. This package imports nothing else of jitgemm."""

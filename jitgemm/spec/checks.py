@@ -1,0 +1,37 @@
+"""Argument checks, so that one mistake gets one wording everywhere."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+
+
+def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ArgumentError(f"{name} must be at most {most}, not {number}")
+    return number
+
+
+def integers(name: str, value: Any, parts: str, most: int) -> tuple[int, ...]:
+    """A tuple of positive integers, one for each letter of `parts`."""
+    if not isinstance(value, tuple | list) or len(value) != len(parts):
+        raise ArgumentTypeError(f"{name} must be {len(parts)} integers ({', '.join(parts)}), not {value!r}")
+    return tuple(integer(f"{name}'s {part}", item, 1, most) for part, item in zip(parts, value, strict=True))
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

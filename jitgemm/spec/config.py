@@ -1,0 +1,50 @@
+"""How a problem is cut up on the GPU."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from jitgemm.spec import checks
+
+KERNELS = ("wgmma",)
+
+# Far above anything legal: a family's rules explain the real limits.
+_LARGEST = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A kernel's tuning choices. The planner fills in whatever is left as None.
+
+    Shapes follow the problem as the caller sees it, also when `swap_ab` puts `b` on the tensor core's row side.
+    """
+
+    kernel: str | None = None
+    tile: tuple[int, int, int] | None = None
+    """(M, N, K) of the work that one CTA does per stage."""
+    warp_tile: tuple[int, int, int] | None = None
+    """(M, N, K) of one warpgroup's part of the tile."""
+    stages: int | None = None
+    cluster: tuple[int, int] | None = None
+    """CTAs along (M, N) that share their loads by multicast."""
+    split_k: int | None = None
+    """CTAs that share one tile's K and add up their results. They multiply the cluster's size."""
+    swap_ab: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.kernel is not None:
+            checks.choice("kernel", self.kernel, KERNELS)
+        for name, parts in (("tile", "MNK"), ("warp_tile", "MNK"), ("cluster", "MN")):
+            if (shape := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checks.integers(name, shape, parts, _LARGEST))
+        for name in ("stages", "split_k"):
+            if (count := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checks.integer(name, count, 1, _LARGEST))
+        if self.swap_ab is not None:
+            object.__setattr__(self, "swap_ab", checks.flag("swap_ab", self.swap_ab))
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in chosen_fields(self).items())})"
+
+
+def chosen_fields(config: Config) -> dict[str, Any]:
+    return {field.name: value for field in fields(config) if (value := getattr(config, field.name)) is not None}

@@ -1,0 +1,32 @@
+"""The choices that shape a call's kernel and launch."""
+
+from dataclasses import dataclass
+
+from jitgemm.spec import checks
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    sm_count: int | None = None
+    config: Config | None = None
+    constant_b: bool = False
+    batch_invariant: bool = False
+    dynamic: str = "m"
+
+    def __post_init__(self) -> None:
+        if self.sm_count is not None:
+            try:
+                object.__setattr__(self, "sm_count", checks.integer("sm_count", self.sm_count, 1))
+            except ArgumentError as error:
+                raise ArgumentError(f"{error}; leave it out to use every SM") from None
+        if self.config is not None and not isinstance(self.config, Config):
+            raise ArgumentTypeError(f"config must be a jitgemm.Config, not {self.config!r}")
+        for name in ("constant_b", "batch_invariant"):
+            object.__setattr__(self, name, checks.flag(name, getattr(self, name)))
+        if not isinstance(self.dynamic, str) or not set(self.dynamic) <= set("mnk"):
+            raise ArgumentError(
+                f"dynamic must name the dimensions that stay arguments, such as 'm', 'k' or '', not {self.dynamic!r}"
+            )
+        object.__setattr__(self, "dynamic", "".join(letter for letter in "mnk" if letter in self.dynamic))

@@ -1,0 +1,105 @@
+"""What is to be computed, with no arrays attached."""
+
+from dataclasses import KW_ONLY, dataclass
+from math import gcd
+from typing import Any, NamedTuple
+
+from jitgemm.spec import checks
+from jitgemm.spec.dtypes import DTYPES, dtype_name
+from jitgemm.spec.errors import ArgumentError
+
+LAYOUTS = ("row", "col")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+
+# Coordinates are signed 32-bit on the GPU, and the last cluster's tiles may overhang the matrix.
+MAX_EXTENT = 2**31 - 2**16
+
+# No kernel gains from more than this many bytes of alignment.
+FULL_ALIGNMENT = 16
+
+
+class Traits(NamedTuple):
+    """All that a kernel compiles in about a problem, apart from its sizes."""
+
+    dtype: str
+    out_dtype: str
+    layout_a: str
+    layout_b: str
+    layout_out: str
+    align_a: int
+    align_b: int
+    align_out: int
+    c_dtype: str | None
+    bias_dtype: str | None
+    activation: str | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`out[m, n] = activation(alpha * a[m, k] @ b[k, n] + beta * c[m, n] + bias[n])`, `batch` times over.
+
+    `c_dtype` and `bias_dtype` are None when that term is absent. An `align_*` is the largest power of two, up to 16,
+    that divides an operand's address and strides in bytes; None stands for a packed array.
+    """
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bf16"
+    _: KW_ONLY
+    out_dtype: str | None = None
+    layout_a: str = "row"
+    layout_b: str = "col"
+    layout_out: str = "row"
+    batch: int = 1
+    c_dtype: str | None = None
+    bias_dtype: str | None = None
+    activation: str | None = None
+    align_a: int | None = None
+    align_b: int | None = None
+    align_out: int | None = None
+
+    def __post_init__(self) -> None:
+        def settle(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        for name in ("m", "n", "k", "batch"):
+            settle(name, checks.integer(name, getattr(self, name), 0, MAX_EXTENT))
+        settle("dtype", dtype_name("dtype", self.dtype))
+        settle("out_dtype", self.dtype if self.out_dtype is None else dtype_name("out_dtype", self.out_dtype))
+        for name in ("c_dtype", "bias_dtype"):
+            if getattr(self, name) is not None:
+                settle(name, dtype_name(name, getattr(self, name)))
+        for name in ("layout_a", "layout_b", "layout_out"):
+            checks.choice(name, getattr(self, name), LAYOUTS)
+        if self.activation is not None:
+            checks.choice("activation", self.activation, ACTIVATIONS)
+        for name in ("align_a", "align_b", "align_out"):
+            value = getattr(self, name)
+            if value is not None and FULL_ALIGNMENT % checks.integer(name, value, 1):
+                raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {value}")
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.m, self.n, self.batch)
+
+    @property
+    def traits(self) -> Traits:
+        out_dtype = self.out_dtype or self.dtype
+        return Traits(
+            self.dtype,
+            out_dtype,
+            self.layout_a,
+            self.layout_b,
+            self.layout_out,
+            self.align_a or self._packed_alignment(self.m, self.k, self.layout_a, self.dtype),
+            self.align_b or self._packed_alignment(self.k, self.n, self.layout_b, self.dtype),
+            self.align_out or self._packed_alignment(self.m, self.n, self.layout_out, out_dtype),
+            self.c_dtype,
+            self.bias_dtype,
+            self.activation,
+        )
+
+    def _packed_alignment(self, rows: int, columns: int, layout: str, dtype: str) -> int:
+        lines, line_length = (rows, columns) if layout == "row" else (columns, rows)
+        return gcd(FULL_ALIGNMENT, line_length * DTYPES[dtype].bytes) if lines else FULL_ALIGNMENT

@@ -1,0 +1,48 @@
+"""The GPU that a kernel is planned for."""
+
+import re
+from typing import Any, NamedTuple
+
+from jitgemm.spec.errors import ArgumentError
+
+
+class Target(NamedTuple):
+    """All that planning knows of a GPU, so cards that agree on it share their kernels."""
+
+    arch: str
+    sm_count: int
+
+    def __str__(self) -> str:
+        return f"{self.arch}:{self.sm_count}"
+
+
+CARDS = {
+    "h100": Target("sm_90a", 132),
+    "h100-nvl": Target("sm_90a", 132),
+    "h100-pcie": Target("sm_90a", 114),
+    "h200": Target("sm_90a", 132),
+    "h800": Target("sm_90a", 132),
+    "gh200": Target("sm_90a", 132),
+    "h20": Target("sm_90a", 78),
+    "t4": Target("sm_75", 40),
+    "a100": Target("sm_80", 108),
+    "l40s": Target("sm_89", 142),
+    "b200": Target("sm_100a", 148),
+}
+
+
+def target_of(capability: int, sm_count: int) -> Target:
+    """The target for a compute capability written as one number, such as 90."""
+    # wgmma and tcgen05 exist only under the architecture-specific names.
+    return Target(f"sm_{capability}a" if capability in (90, 100) else f"sm_{capability}", sm_count)
+
+
+def parse_target(value: Any) -> Target:
+    text = str(value).strip().lower()
+    if text in CARDS:
+        return CARDS[text]
+    if match := re.fullmatch(r"sm_([0-9]{2,3})a?:([1-9][0-9]{0,2})", text):
+        return target_of(int(match[1]), int(match[2]))
+    raise ArgumentError(
+        f"target must be a card ({', '.join(CARDS)}) or an architecture and SM count such as sm_90a:114, not {value!r}"
+    )

@@ -1,0 +1,1 @@
+"""Timing and benchmarks. These need torch, through which they also reach cuBLAS."""

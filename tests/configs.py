@@ -1,0 +1,60 @@
+"""A spread of kernels that between them take every path through the templates."""
+
+import random
+
+from jitgemm import Config, ConfigError, Problem
+from jitgemm.kernels.wgmma.candidates import legal_layouts
+
+SPREAD = {
+    "wide": Config(tile=(128, 256, 64), cluster=(2, 1), split_k=1, swap_ab=False),
+    "2x2": Config(tile=(128, 128, 64), cluster=(2, 2), split_k=1, swap_ab=False),
+    "1x2-swapped": Config(tile=(208, 128, 64), cluster=(1, 2), split_k=1, swap_ab=True),
+    "three-warpgroups": Config(tile=(200, 192, 64), cluster=(1, 1), split_k=1, swap_ab=True),
+    "two-blocks": Config(tile=(176, 256, 64), cluster=(2, 1), split_k=1, swap_ab=True),
+    "two-boxes": Config(tile=(32, 384, 64), cluster=(1, 1), split_k=1, swap_ab=True),
+    "side-by-side": Config(tile=(64, 256, 64), warp_tile=(64, 128, 64), cluster=(1, 1), split_k=1, swap_ab=False),
+    "narrow": Config(tile=(64, 24, 64), cluster=(1, 1), split_k=1, swap_ab=False, stages=2),
+    "decode": Config(tile=(8, 64, 128), cluster=(1, 1), split_k=1, swap_ab=True),
+    "one-owner": Config(tile=(8, 64, 64), cluster=(1, 1), split_k=8, swap_ab=True),
+    "some-owners": Config(tile=(32, 128, 64), cluster=(1, 1), split_k=3, swap_ab=True),
+    "split-and-multicast": Config(tile=(128, 128, 64), cluster=(2, 1), split_k=4, swap_ab=False),
+}
+
+
+def sample(seed):
+    """A seeded problem, with ragged sizes, and a config that the rules accept for it."""
+    rng = random.Random(seed)
+    dtypes = ["bf16", "fp16", "fp32"]
+    problem = Problem(
+        *(rng.choice([rng.randint(2, 40), rng.randint(41, 700), 8 * rng.randint(1, 90)]) for _ in range(3)),
+        rng.choice(dtypes[:2]),
+        out_dtype=rng.choice(dtypes),
+        layout_a=rng.choice(["row", "row", "col"]),
+        layout_b=rng.choice(["col", "col", "row"]),
+        layout_out=rng.choice(["row", "col"]),
+        batch=rng.choice([1, 1, 3]),
+        c_dtype=rng.choice([None, None, None, *dtypes]),
+        bias_dtype=rng.choice([None, None, None, *dtypes]),
+        activation=rng.choice([None, "relu"]),
+        align_a=16,
+        align_b=16,
+        align_out=rng.choice([16, 16, 16, 4]),
+    )
+    while True:
+        swap_ab, depth = rng.random() < 0.5, rng.choice([64, 64, 64, 128, 192, 256])
+        row_groups, column_groups = rng.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (1, 3)])
+        part = (64 * rng.choice([1, 1, 1, 2, 2, 3]), rng.choice([8 * rng.randint(1, 32), 64 * rng.randint(1, 4)]))
+        whole = (part[0] * row_groups, part[1] * column_groups)
+        step = -1 if swap_ab else 1
+        config = Config(
+            tile=(*whole[::step], depth),
+            warp_tile=(*part[::step], depth),
+            cluster=rng.choice([(1, 1), (1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 3)]),
+            split_k=rng.choice([1, 1, 1, 1, 2, 2, 3, 4, 5, 8]),
+            stages=rng.choice([None, None, 2, 3]),
+            swap_ab=swap_ab,
+        )
+        try:
+            return problem, legal_layouts(problem.traits, config)[0].config
+        except ConfigError:
+            continue

@@ -1,0 +1,77 @@
+"""Exact checks: small integers in, NaN in all padding, guard bands around the output, and a bitwise comparison."""
+
+import jitgemm
+from jitgemm.spec.dtypes import DTYPES
+
+GUARD = 256  # elements before and after each array
+SENTINEL = -12288.0  # exact in every dtype, and beyond any result
+
+ORDERS = {"row": (0, 1, 2), "col": (0, 2, 1), "interleaved": (1, 0, 2), "interleaved-col": (2, 0, 1)}
+
+
+def dtype_of(name):
+    import torch
+
+    return getattr(torch, DTYPES[name].long_name)
+
+
+def integers(*shape, dtype="bf16"):
+    import torch
+
+    return torch.randint(-2, 3, shape, device="cuda", dtype=torch.int8).to(dtype_of(dtype))
+
+
+def embedded(values, layout="row", pad=8, fill=float("nan"), shift=0):
+    """(a view of `values`, its whole buffer), with `fill` after every line and matrix and at both ends."""
+    import torch
+
+    order = ORDERS[layout]
+    outer, lines, length = (values.shape[axis] for axis in order)
+    pitch = -(-length // 8) * 8 + pad
+    size = outer * (lines + 1) * pitch
+    buffer = torch.full((2 * GUARD + size,), fill, device="cuda", dtype=values.dtype)
+    stored = buffer[GUARD + shift : GUARD + shift + size].view(outer, lines + 1, pitch)[:, :lines, :length]
+    view = stored.permute(*(order.index(axis) for axis in range(3)))
+    view.copy_(values)
+    return view, buffer
+
+
+def check(
+    m,
+    n,
+    k,
+    *,
+    batch=1,
+    dtype="bf16",
+    out_dtype="fp32",
+    layouts=("row", "col", "row"),
+    out_pad=8,
+    out_shift=0,
+    c_dtype=None,
+    bias_dtype=None,
+    **options,
+):
+    import torch
+
+    torch.manual_seed(m + n + k)
+    a, _ = embedded(integers(batch, m, k, dtype=dtype), layouts[0])
+    b, _ = embedded(integers(batch, k, n, dtype=dtype), layouts[1])
+    poison = torch.full((batch, m, n), float("nan"), device="cuda", dtype=dtype_of(out_dtype))
+    out, buffer = embedded(poison, layouts[2], out_pad, SENTINEL, out_shift)
+
+    expected = options.get("alpha", 1) * (a.double() @ b.double())
+    if c_dtype:
+        options["c"], _ = embedded(integers(batch, m, n, dtype=c_dtype), layouts[2], pad=3)
+        expected += options.get("beta", 1) * options["c"].double()
+    if bias_dtype:
+        options["bias"] = embedded(integers(1, 1, n, dtype=bias_dtype))[0][0, 0]
+        expected += options["bias"].double()
+    if options.get("activation") == "relu":
+        expected = expected.relu()
+
+    assert jitgemm.gemm(a, b, out=out, **options) is out
+    wrong = (out != expected.float().to(out.dtype)).nonzero()
+    assert not len(wrong), f"{len(wrong)} wrong elements, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
+    out.fill_(SENTINEL)
+    stray = (buffer != SENTINEL).nonzero()
+    assert not len(stray), f"{len(stray)} elements outside out were written, from offset {stray[0].item() - GUARD}"

@@ -1,0 +1,99 @@
+"""Each array library, for real."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jitgemm
+from tests.gpu.exact import integers
+from tests.unit import arrays
+from tests.unit.test_exchange import DLPackOnly, interface_only
+
+X, WEIGHT = arrays.integers(2, 12, 64), arrays.integers(40, 64)
+EXPECTED = arrays.product(X, WEIGHT.T)
+
+
+def test_numpy():
+    assert_array_equal(jitgemm.linear(X, WEIGHT), EXPECTED)
+    assert_array_equal(jitgemm.gemm(X[0, :, :7], WEIGHT[:5, :7].T), arrays.product(X[0, :, :7], WEIGHT[:5, :7].T))
+
+
+def test_cupy():
+    cupy = pytest.importorskip("cupy")
+    x, weight = cupy.asarray(X), cupy.asarray(WEIGHT)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Stream.null.synchronize()
+        result = jitgemm.linear(x, weight)
+        assert isinstance(result, cupy.ndarray)
+        assert_array_equal(result.get(), EXPECTED)
+    assert_array_equal(jitgemm.linear(x, weight, stream=stream, out_dtype=cupy.float32).get(stream=stream), EXPECTED)
+    shared = jitgemm.linear(interface_only(x), interface_only(weight))
+    assert_array_equal(cupy.asarray(shared).get(), EXPECTED)
+    assert_array_equal(cupy.from_dlpack(shared).get(), EXPECTED)
+
+
+def test_jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA build of JAX")
+    x, weight = (jax.numpy.asarray(array, jax.numpy.bfloat16) for array in (X, WEIGHT))
+    result = jitgemm.linear(x, weight)
+    assert isinstance(result, jax.Array)
+    assert_array_equal(np.asarray(result, np.float32), EXPECTED)
+    with pytest.raises(jitgemm.ArgumentTypeError, match="immutable"):
+        jitgemm.linear(x, weight, out=result)
+    with pytest.raises(jitgemm.ArgumentTypeError, match="tracer"):
+        jax.jit(jitgemm.linear)(x, weight)
+
+
+def test_dlpack_in_and_out(torch):
+    x, weight = integers(12, 64), integers(40, 64)
+    result = jitgemm.linear(DLPackOnly(x), DLPackOnly(weight))
+    assert isinstance(result, jitgemm.Array)
+    tensor = torch.from_dlpack(result)
+    del result
+    assert torch.equal(tensor, x @ weight.T)
+    assert torch.equal(jitgemm.linear(x, DLPackOnly(weight)), tensor)
+
+
+def test_torch_leading_dimensions_that_need_a_copy(torch):
+    x, weight = integers(3, 4, 5, 64).permute(2, 1, 0, 3), integers(40, 64)
+    assert torch.equal(jitgemm.linear(x, weight), x @ weight.T)
+    assert jitgemm.linear(x[:0], weight).shape == (0, 4, 3, 40)
+
+
+def test_what_torch_tensors_hide_is_refused(torch):
+    x, weight = integers(12, 64), torch.nn.Parameter(integers(40, 64))
+    with torch.no_grad():
+        jitgemm.linear(x, weight)
+    with pytest.raises(jitgemm.ArgumentError, match="weight requires grad"):
+        jitgemm.linear(x, weight)
+    with pytest.raises(jitgemm.ArgumentError, match="weight is on the CPU"):
+        jitgemm.linear(x, weight.cpu())
+    with pytest.raises(jitgemm.ArgumentTypeError, match="dense tensor"):
+        jitgemm.linear(x.to_sparse(), weight)
+    with pytest.raises(jitgemm.ArgumentTypeError, match="lazily negated"):
+        jitgemm.linear(x, weight, torch.ones(40, device="cuda", dtype=torch.complex64).conj().imag)
+
+
+def test_a_plan_takes_tensors_and_raw_pointers(torch):
+    plan = jitgemm.plan(jitgemm.Problem(12, 40, 64))
+    for raw in (False, True, True):
+        x, weight, out = integers(12, 64), integers(40, 64), integers(12, 40)
+        plan(*(array.data_ptr() if raw else array for array in (x, weight.T, out)))
+        assert torch.equal(out, x @ weight.T)
+
+
+def test_the_demo_launches_without_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('torch is not installed')")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-m", "jitgemm", "demo", "--json"]
+    report = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
+    assert (report["launched"], report["correct"]) == (True, True)
+    assert [step["source"] for step in report["steps"]] == ["compiled", "disk", "memory"]

@@ -1,0 +1,156 @@
+import itertools
+
+import pytest
+
+import jitgemm
+from jitgemm import Config
+from tests.configs import SPREAD, sample
+from tests.gpu.exact import check, dtype_of, embedded, integers
+
+
+@pytest.mark.parametrize("config", SPREAD.values(), ids=SPREAD)
+def test_every_count_of_stages_and_tiles(config):
+    complete = jitgemm.plan(jitgemm.Problem(64, 64, 64), config=config).config
+    depth = complete.tile[2]
+    options = {"config": complete, "dynamic": "mnk", "out_dtype": "bf16"}
+    for steps, tail in itertools.product(range(2 * complete.stages + 2), (0, 9)):
+        check(77, 200, steps * depth + tail, **options)
+    for m, n in ((1, 8), (513, 1000), (1409, 1416)):
+        for sm_count in (None, 8, 113):
+            check(m, n, 520, sm_count=sm_count, **options)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_config_that_passes_the_rules_is_right(seed):
+    problem, config = sample(seed)
+    check(
+        problem.m,
+        problem.n,
+        problem.k,
+        batch=problem.batch,
+        dtype=problem.dtype,
+        out_dtype=problem.out_dtype,
+        layouts=(problem.layout_a, problem.layout_b, problem.layout_out),
+        out_pad=8 if problem.align_out == 16 else 1,
+        c_dtype=problem.c_dtype,
+        bias_dtype=problem.bias_dtype,
+        activation=problem.activation,
+        alpha=-2,
+        beta=0.5,
+        config=config,
+        sm_count=[None, 8, 20][seed % 3],
+    )
+
+
+@pytest.mark.parametrize("layouts", list(itertools.product(["row", "col"], repeat=3)), ids="-".join)
+def test_every_layout(layouts):
+    check(328, 456, 333, layouts=layouts, dtype="fp16", out_dtype="fp16")
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "interleaved-col"])
+def test_a_batch_stride_below_the_row_stride(layout):
+    check(40, 128, 512, batch=16, layouts=(layout, layout, layout), out_dtype="bf16")
+
+
+@pytest.mark.parametrize("m", [1, 7, 16, 33, 64, 100, 128, 256, 777, 2049])
+def test_the_planners_own_choice(m):
+    for sm_count in (None, 1, 112):
+        check(m, 1280, 2056, out_dtype="bf16", sm_count=sm_count)
+
+
+@pytest.mark.parametrize("dynamic", ["", "k", "mn"])
+def test_each_choice_of_dynamic_dimensions(dynamic):
+    check(200, 264, 1000, layouts=("col", "row", "row"), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(("n", "pad", "shift"), [(61, 8, 0), (64, 1, 0), (64, 8, 1), (1, 8, 0)])
+def test_outputs_that_end_or_start_off_the_16_byte_grid(n, pad, shift):
+    check(50, n, 64, out_dtype="bf16", out_pad=pad, out_shift=shift)
+
+
+def test_k_of_zero_gives_the_epilogue_of_zero():
+    check(70, 136, 0, c_dtype="fp32", bias_dtype="bf16", activation="relu", beta=2)
+
+
+@pytest.mark.parametrize("shared", ["a", "b", "rows"])
+def test_broadcast_operands(torch, shared):
+    a, b = integers(5, 24, 72), integers(5, 72, 40)
+    a, b = {"a": (a[0], b), "b": (a[:, :20], b[0].expand_as(b)), "rows": (a[:, :1].expand_as(a), b)}[shared]
+    assert torch.equal(jitgemm.gemm(a, b, out_dtype="fp32"), a.float() @ b.float())
+
+
+def test_c_is_not_read_when_beta_is_zero_and_may_be_out(torch):
+    a, b = integers(300, 64), integers(64, 264)
+    out = torch.full((300, 264), float("nan"), device="cuda")
+    jitgemm.gemm(a, b, out, out=out, beta=0)
+    jitgemm.gemm(a, b, out, out=out, beta=2)
+    assert torch.equal(out, 3 * (a.float() @ b.float()))
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+def test_activations_are_as_accurate_as_fp32_and_keep_nan(torch, activation):
+    functional = torch.nn.functional
+    reference = getattr(functional, activation, lambda x: functional.gelu(x, approximate="tanh"))
+    special = torch.tensor([0, 1e-30, 100, -100, 1e30, -1e30, float("inf"), float("nan")], device="cuda")
+    x = torch.cat([torch.linspace(-12, 12, 4088, device="cuda"), special])
+    result = jitgemm.gemm(integers(1, 0), integers(0, 4096), bias=x, activation=activation, out_dtype="fp32")
+    torch.testing.assert_close(
+        result[0].double(),
+        reference(x.double().cpu()).cuda().nan_to_num(0, float("inf")).where(~x.isnan(), x.double()),
+        rtol=2e-6,
+        atol=5e-7,
+        equal_nan=True,
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("m", [3, 1000])
+def test_a_real_layer_is_as_close_to_fp64_as_torch_is(torch, dtype, m):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(4096, 6144, device="cuda", dtype=dtype_of(dtype))
+    x = torch.randn(1, m, 4096, device="cuda", dtype=dtype_of(dtype))
+    with torch.no_grad():
+        exact = x.double() @ layer.weight.double().T + layer.bias.double()
+        ours, theirs = ((y - exact).norm() for y in (jitgemm.linear(x, layer.weight, layer.bias), layer(x)))
+    assert ours <= 1.02 * theirs
+
+
+@pytest.mark.parametrize("name", ["wide", "some-owners", "split-and-multicast"])
+def test_results_repeat_bit_for_bit(torch, name):
+    x, weight = (torch.randn(rows, 2048, device="cuda", dtype=torch.bfloat16) for rows in (600, 3072))
+    first = jitgemm.linear(x, weight, config=SPREAD[name], out_dtype="fp32")
+    differences = sum(
+        (jitgemm.linear(x, weight, config=SPREAD[name], out_dtype="fp32") != first).sum() for _ in range(2000)
+    )
+    assert differences == 0
+
+
+def test_batch_invariant_rows_do_not_depend_on_their_company(torch):
+    x, weight = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (4096, 512))
+    whole = jitgemm.linear(x, weight, batch_invariant=True, out_dtype="fp32")
+    for m, sm_count in itertools.product((1, 31, 33, 129), (None, 7)):
+        part = jitgemm.linear(x[5 : 5 + m], weight, batch_invariant=True, out_dtype="fp32", sm_count=sm_count)
+        assert torch.equal(part, whole[5 : 5 + m])
+
+
+@pytest.mark.parametrize(("n", "with_c"), [(65536, False), (65537, True)], ids=["by-tma", "by-threads"])
+def test_an_output_of_more_than_two_to_the_31_elements(torch, n, with_c):
+    a, b = integers(32769, 16), integers(n, 16).T
+    out = torch.ones(32769, n, device="cuda", dtype=torch.bfloat16)
+    jitgemm.gemm(a, b, out if with_c else None, out=out)
+    for rows in (slice(0, 300), slice(16300, 16500), slice(-300, None)):
+        assert torch.equal(out[rows].float(), a[rows].float() @ b.float() + with_c)
+
+
+def test_inputs_and_batch_strides_of_more_than_two_to_the_31_elements(torch):
+    big, b = integers(2**21 + 300, 1024), integers(16, 1024).T
+    assert torch.equal(jitgemm.gemm(big, b, out_dtype="fp32")[-500:], big[-500:].float() @ b.float())
+    far_apart = big.as_strided((2, 200, 1024), (2**31 + 1024, 1024, 1))
+    assert torch.equal(jitgemm.gemm(far_apart, b, out_dtype="fp32"), far_apart.float() @ b.float())
+
+
+def test_nan_stays_in_its_own_row_and_column(torch):
+    a, b = (embedded(integers(1, 100, 200))[0][0] for _ in range(2))
+    a[17, 199] = b[3, 0] = float("nan")
+    result = jitgemm.linear(a, b, config=Config(split_k=2), out_dtype="fp32")
+    torch.testing.assert_close(result, a.float() @ b.float().T, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,237 @@
+"""Two pretend H100s whose memory is the host's.
+
+The structs are the real bindings'. A launch decodes its parameters as a kernel would, and computes the result from
+them with NumPy, so a wrong address, stride or flag shows as a wrong number.
+"""
+
+import ctypes
+import json
+import struct
+import threading
+import types
+
+import ml_dtypes
+import numpy as np
+from cuda.bindings import driver as real
+
+import jitgemm
+from jitgemm.kernels import arguments
+
+OK = real.CUresult.CUDA_SUCCESS
+INVALID = real.CUresult.CUDA_ERROR_INVALID_VALUE
+NO_CONTEXT = real.CUresult.CUDA_ERROR_INVALID_CONTEXT
+DTYPES = {"bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype("float16"), "fp32": np.dtype("float32")}
+MAP = struct.Struct("6Q")  # address, three extents, two strides
+
+# Measured on an H100 at one CTA per SM, by cluster size.
+RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+
+
+class FakeDriver:
+    def __init__(self):
+        self.launches, self.waits, self.synchronized = [], [], []
+        self.version, self.capability, self.ctas_per_sm = 13000, (9, 0), 1
+        self.launch_status = OK
+        self._kernels, self._memory, self._events = [], {}, []
+        self._thread = threading.local()
+
+    def __getattr__(self, name):
+        if name.startswith("cu") and not name.endswith("_t"):
+            raise AttributeError(f"the fake driver has no {name}")
+        return getattr(real, name)
+
+    @property
+    def contexts(self):
+        """This thread's stack of contexts, as device ordinals."""
+        return self._thread.__dict__.setdefault("contexts", [])
+
+    def array(self, host, device=0):
+        """`host`'s own memory, declared to be on a GPU."""
+        base = host if host.base is None else host.base
+        self._memory[base.ctypes.data] = (base, device)
+        strides = [stride // host.itemsize for stride in host.strides]
+        return jitgemm.Array(host.ctypes.data, host.shape, host.dtype, strides=strides, device=device, owner=host)
+
+    def read(self, array):
+        size = DTYPES[array.dtype].itemsize
+        return strided(array.pointer, array.shape, [stride * size for stride in array.strides], array.dtype).copy()
+
+    def cuInit(self, flags):
+        return (OK,)
+
+    def cuGetErrorString(self, status):
+        return OK, b"it went wrong"
+
+    def cuDriverGetVersion(self):
+        return OK, self.version
+
+    def cuDeviceGetCount(self):
+        return OK, 2
+
+    def cuDeviceGet(self, ordinal):
+        return (OK, real.CUdevice(ordinal)) if ordinal < 2 else (real.CUresult.CUDA_ERROR_INVALID_DEVICE, None)
+
+    def cuDeviceGetName(self, length, device):
+        return OK, b"Fake H100\0   "
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        values = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 132}
+        return OK, values[attribute.name.rpartition("_")[2]]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, int(device)
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        return OK, self.contexts.pop()
+
+    def cuCtxGetDevice(self):
+        return (OK, real.CUdevice(self.contexts[-1])) if self.contexts else (NO_CONTEXT, None)
+
+    def cuMemAlloc(self, size):
+        memory = np.full(size, 0xFF, np.uint8)
+        self._memory[memory.ctypes.data] = (memory, self.contexts[-1])
+        return OK, real.CUdeviceptr(memory.ctypes.data)
+
+    def cuMemFree(self, pointer):
+        self._memory.pop(pointer, None)
+        return (OK,)
+
+    def cuMemcpyHtoD(self, destination, source, size):
+        ctypes.memmove(destination, source, size)
+        return (OK,)
+
+    cuMemcpyDtoH = cuMemcpyHtoD
+
+    def cuPointerGetAttribute(self, attribute, pointer):
+        for start, (memory, device) in self._memory.items():
+            if start <= pointer < start + memory.nbytes:
+                return OK, device if attribute.name.endswith("ORDINAL") else real.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        return INVALID, None
+
+    def cuStreamSynchronize(self, stream):
+        self.synchronized.append(stream)
+        return (OK,)
+
+    def cuEventCreate(self, flags):
+        return OK, types.SimpleNamespace()
+
+    def cuEventRecord(self, event, stream):
+        event.stream = stream
+        return (OK,)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.waits.append((stream, event.stream))
+        return (OK,)
+
+    def cuEventDestroy(self, event):
+        return (OK,)
+
+    def cuLibraryLoadData(self, cubin, *options):
+        try:
+            self._kernels.append(types.SimpleNamespace(**json.loads(cubin), smem_limit={}))
+        except ValueError:
+            return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
+        return OK, len(self._kernels)
+
+    def cuLibraryGetKernel(self, library, name):
+        return OK, real.CUkernel(library)
+
+    def cuKernelGetFunction(self, kernel):
+        return (OK, real.CUfunction(int(kernel))) if self.contexts else (NO_CONTEXT, None)
+
+    def cuKernelSetAttribute(self, attribute, value, kernel, device):
+        self._kernels[int(kernel) - 1].smem_limit[int(device)] = value
+        return (OK,)
+
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        return OK, RESIDENT_CLUSTERS[launch_attributes(config)["cluster"]] * self.ctas_per_sm
+
+    def cuTensorMapEncodeTiled(self, dtype, rank, address, extents, strides, box, *rest):
+        extents, strides, box = ([int(value) for value in values] for values in (extents, strides, box))
+        if not address or address % 16 or any(s % 16 for s in strides) or 0 in extents or max(box) > 256:
+            return INVALID, None
+        tensor_map = real.CUtensorMap()
+        ctypes.memmove(tensor_map.getPtr(), MAP.pack(address, *extents, *strides), MAP.size)
+        return OK, tensor_map
+
+    def cuTensorMapReplaceAddress(self, tensor_map, address):
+        if address % 16 or tensor_map.getPtr() % 64:
+            return (INVALID,)
+        ctypes.c_uint64.from_address(tensor_map.getPtr()).value = address
+        return (OK,)
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        kernel, attributes = self._kernels[int(function) - 1], launch_attributes(config)
+        if not self.contexts:
+            return (NO_CONTEXT,)
+        if config.gridDimX % attributes["cluster"] or config.sharedMemBytes > kernel.smem_limit[self.contexts[-1]]:
+            return (INVALID,)
+        if self.launch_status:
+            return (self.launch_status,)
+        *maps, struct_address = (ctypes.c_void_p * 4).from_address(parameters)
+        fields = unpack_arguments(ctypes.string_at(struct_address, arguments.ARGUMENTS.size))
+        self.launches.append(
+            types.SimpleNamespace(
+                ctas=config.gridDimX, stream=int(config.hStream), device=self.contexts[-1], fields=fields, **attributes
+            )
+        )
+        emulate(kernel, maps, fields)
+        return (OK,)
+
+
+def launch_attributes(config):
+    found = {"cluster": 1, "pdl": False}
+    for attribute in config.attrs[: config.numAttrs]:
+        if attribute.id == real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+            found["cluster"] = attribute.value.clusterDim.x
+        else:
+            found["pdl"] = bool(attribute.value.programmaticStreamSerializationAllowed)
+    return found
+
+
+def unpack_arguments(data):
+    values = iter(arguments.ARGUMENTS.unpack(data))
+    fields = {f.name: [next(values) for _ in range(3 if f.type == "Divisor" else 1)][0] for f in arguments.FIELDS}  # noqa: RUF015
+    return types.SimpleNamespace(**fields)
+
+
+def strided(address, shape, byte_strides, dtype):
+    dtype = DTYPES[dtype]
+    interface = {"version": 3, "data": (address, False), "shape": tuple(shape), "strides": tuple(byte_strides)}
+    bits = np.asarray(types.SimpleNamespace(__array_interface__=interface | {"typestr": f"<u{dtype.itemsize}"}))
+    return bits.view(dtype)
+
+
+def emulate(kernel, maps, fields):
+    m, n, k = (getattr(fields, f"dynamic_{x}") if getattr(kernel, x) is None else getattr(kernel, x) for x in "mnk")
+    batch = fields.tiles // fields.group_tiles
+
+    def through_map(address, layout, dtype):
+        pointer, length, lines, count, line_stride, batch_stride = MAP.unpack(ctypes.string_at(address, MAP.size))
+        array = strided(pointer, (count, lines, length), (batch_stride, line_stride, DTYPES[dtype].itemsize), dtype)
+        return array if layout == "row" else array.transpose(0, 2, 1)
+
+    def through_pointer(name, dtype):
+        strides = [getattr(fields, f"{name}_stride_{axis}") * DTYPES[dtype].itemsize for axis in ("batch", "m", "n")]
+        return strided(getattr(fields, name), (batch, m, n), strides, dtype)
+
+    result = np.zeros((batch, m, n), np.float32)
+    if k:
+        a = through_map(maps[0], kernel.layout_a, kernel.dtype)[np.arange(batch) * fields.a_batch_step]
+        b = through_map(maps[1], kernel.layout_b, kernel.dtype)[np.arange(batch) * fields.b_batch_step]
+        result += fields.alpha * (a.astype(np.float32) @ b.astype(np.float32))
+    if kernel.c_dtype and fields.beta:
+        result += fields.beta * through_pointer("c", kernel.c_dtype).astype(np.float32)
+    if kernel.bias_dtype:
+        stride = fields.bias_stride * DTYPES[kernel.bias_dtype].itemsize
+        result += strided(fields.bias, (n,), (stride,), kernel.bias_dtype).astype(np.float32)
+    if kernel.activation:
+        result = {"relu": lambda x: np.maximum(x, 0)}[kernel.activation](result)
+    if kernel.align_out == 16:
+        through_map(maps[2], kernel.layout_out, kernel.out_dtype)[...] = result
+    else:
+        through_pointer("out", kernel.out_dtype)[...] = result
