@@ -3,7 +3,6 @@ from hypothesis import HealthCheck, settings
 
 from jitgemm.api import calls
 from jitgemm.cache import folder
-from jitgemm.runtime import modules
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +29,5 @@ def cache_dir(tmp_path, monkeypatch):
 
 
 def forget():
-    calls.prepared_calls.clear()
-    modules.forget()
+    calls.forget()
     folder.warn_once.cache_clear()

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from jitgemm.api.layouts import ScatteredRows, problem_of
-from jitgemm.api.prepared import Prepared, remember
+from jitgemm.api.prepared import ONE, Prepared, remember
 from jitgemm.api.shapes import Views, product_of
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver
+from jitgemm.runtime import driver, modules
 from jitgemm.runtime.arrays import LIBRARIES, library_of
 from jitgemm.runtime.arrays.library import stream_handle
 from jitgemm.runtime.arrays.view import Signature, view_of
@@ -53,8 +53,8 @@ def gemm(
     c: Any = None,
     *,
     out: Any = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = ONE,
+    beta: float = ONE,
     bias: Any = None,
     activation: str | None = None,
     out_dtype: Any = None,
@@ -93,8 +93,8 @@ def linear(
     *,
     c: Any = None,
     out: Any = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = ONE,
+    beta: float = ONE,
     activation: str | None = None,
     out_dtype: Any = None,
     sm_count: int | None = None,
@@ -144,9 +144,15 @@ def execute(
     if out is not None:
         prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
         return out
-    out, out_address = library.empty(a, prepared.shape, prepared.dtype, prepared.device, stream)
+    out, out_address = library.empty(prepared.out, stream)
     prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
     return library.deliver(out)
+
+
+def forget() -> None:
+    """Empties the memory cache, so that the next use of each kernel goes to the disk."""
+    prepared_calls.clear()
+    modules.forget()
 
 
 def views_of(names: tuple[str, ...], signatures: tuple[Signature | None, ...]) -> Views:

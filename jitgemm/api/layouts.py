@@ -64,10 +64,8 @@ def alignment_as(layout: str, matrix: Matrix, view: View, is_output: bool = Fals
     in_range = all(0 <= stride * size < _MAX_STRIDE_BYTES for stride in (line_stride, matrix.batch_stride))
     if not in_range or not matrix.has_layout(layout):
         return 0
-    return matrix.alignment(layout, view.address_offset | (length * size * WHOLE_LINES if is_output else 0))
-
-
-WHOLE_LINES = True
+    # TMA stores whole 16-byte units, even past a line's end, so the ends of the output's lines must be aligned too.
+    return matrix.alignment(layout, view.address_offset | (length * size if is_output else 0))
 
 
 def _layout(matrix: Matrix, view: View, usual: str, is_output: bool = False) -> tuple[str, int]:

@@ -4,13 +4,14 @@ from typing import Any
 
 from jitgemm.api.calls import GEMM_NAMES, views_of
 from jitgemm.api.layouts import alignment_as
-from jitgemm.api.prepared import Prepared, remember
+from jitgemm.api.prepared import ONE, Prepared, remember
 from jitgemm.api.shapes import Product, product_of, readings
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import LIBRARIES, library_of
 from jitgemm.runtime.arrays.library import Library, stream_handle
 from jitgemm.runtime.arrays.view import Signature
+from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
@@ -77,8 +78,8 @@ class Plan:
         *,
         c: Any = None,
         bias: Any = None,
-        alpha: float = 1.0,
-        beta: float = 1.0,
+        alpha: float = ONE,
+        beta: float = ONE,
         stream: Any = None,
         workspace: Any = None,
     ) -> Any:
@@ -91,9 +92,9 @@ class Plan:
         if stream is not None:
             stream = stream_handle(stream)
         describe = library.describe
-        a_address, a_signature = (a, a & 15) if type(a) is int else describe(a, "a", stream)
-        b_address, b_signature = (b, b & 15) if type(b) is int else describe(b, "b", stream)
-        out_address, out_signature = (out, out & 15) if type(out) is int else describe(out, "out", stream)
+        a_address, a_signature = _raw(a, "a") if type(a) is int else describe(a, "a", stream)
+        b_address, b_signature = _raw(b, "b") if type(b) is int else describe(b, "b", stream)
+        out_address, out_signature = _raw(out, "out") if type(out) is int else describe(out, "out", stream)
         c_address, c_signature = (0, None) if c is None else _describe(library, c, "c", stream)
         bias_address, bias_signature = (0, None) if bias is None else _describe(library, bias, "bias", stream)
         device = driver.current_device() if type(a_signature) is int else a_signature[3]  # type: ignore[index]
@@ -166,5 +167,12 @@ class Plan:
                 )
 
 
+def _raw(address: int, name: str) -> tuple[int, int]:
+    """A raw pointer's signature is just its alignment."""
+    if address >> 64:
+        checks.integer(name, address, 0, 2**64 - 1)
+    return address, address & 15
+
+
 def _describe(library: Library, operand: Any, name: str, stream: int | None) -> tuple[int, Signature | int]:
-    return (operand, operand & 15) if type(operand) is int else library.describe(operand, name, stream)
+    return _raw(operand, name) if type(operand) is int else library.describe(operand, name, stream)

@@ -13,69 +13,71 @@ from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.library import Library
 from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD
 from jitgemm.runtime.launcher import Launcher
-from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
 
 # Bounds memory however many shapes pass through. A call that has fallen out is planned again, but never recompiled.
 _MAX_REMEMBERED = 1024
 
-_ADDRESSES = 2**64
+# The default alpha and beta, recognised by identity so that the usual call checks neither.
+ONE = 1.0
+
 _FLOAT32_MAX = 3.4028234663852886e38
 
 
 class Prepared:
     def __init__(self, product: Product, operands: Operands, launches: Sequence[Launch]) -> None:
-        a, b, out, c, bias = self._product = product
+        a, b, out, c, bias = product.views
         overlap.check_distinct_elements(out)
-        self.shape, self.dtype, self.device = out.shape, out.dtype, a.device
-        self._operands, self._launches = operands, launches
+        self.out, self._device = out, a.device
+        self._product, self._operands, self._launches = product, operands, launches
         self._launchers: list[Launcher] | None = None
-        self._tracked = next((view.name for view in product if view and view.flags & REQUIRES_GRAD), None)
-        self._foreign = any(view.flags & FOREIGN for view in product if view)
-        self._zones = [overlap.danger_zone(out, view) if view else (0, 0) for view in (a, b, c, bias)]
+        views = [view for view in product.views if view]
+        self._tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
+        self._foreign = any(view.flags & FOREIGN for view in views)
+        self._zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
+        self._c_zone, self._bias_zone = (view and overlap.danger_zone(out, view) for view in (c, bias))
         self._c_may_be_out = bool(c and overlap.same_elements(c, out))
-        self._has_c, self._has_bias = c is not None, bias is not None
 
     def run(
         self, library: Library, a: int, b: int, out: int, c: int, bias: int, alpha: Any, beta: Any, stream: int | None
     ) -> None:
         """Takes addresses, with 0 for an absent `c` or `bias`."""
-        if type(alpha) is not float or not -_FLOAT32_MAX <= alpha <= _FLOAT32_MAX:
+        if alpha is not ONE:
             alpha = scalar("alpha", alpha)
-        if type(beta) is not float or not -_FLOAT32_MAX <= beta <= _FLOAT32_MAX:
+        if beta is not ONE:
             beta = scalar("beta", beta)
         if self._tracked and library.records_gradients():
             raise ArgumentError(
                 f"{self._tracked} requires grad, and autograd cannot see this call; make it under torch.no_grad() or "
                 "torch.inference_mode(), or detach the tensor"
             )
-        (a_low, a_high), (b_low, b_high), (c_low, c_high), (bias_low, bias_high) = self._zones
+        a_low, a_high, b_low, b_high = self._zones
+        c_zone, bias_zone = self._c_zone, self._bias_zone
         if (
-            not (0 < a < _ADDRESSES and 0 < b < _ADDRESSES and 0 < out < _ADDRESSES)
+            not (a and b and out)
             or a_low < out - a < a_high
             or b_low < out - b < b_high
-            or (self._has_c and not 0 < c < _ADDRESSES)
-            or (c_low < out - c < c_high and not (c == out and self._c_may_be_out))
-            or (self._has_bias and (not 0 < bias < _ADDRESSES or bias_low < out - bias < bias_high))
+            or (c_zone and (not c or (c_zone[0] < out - c < c_zone[1] and not (c == out and self._c_may_be_out))))
+            or (bias_zone and (not bias or bias_zone[0] < out - bias < bias_zone[1]))
         ):
             self._check_addresses(a, b, out, c, bias)
 
         launchers = self._launchers
         if launchers is None:  # only now, so that a call that is refused costs no compile
-            launchers = self._launchers = [Launcher(each, self._operands, self.device) for each in self._launches]
-        handle = library.current_stream(self.device) if stream is None else stream
+            launchers = self._launchers = [Launcher(each, self._operands, self._device) for each in self._launches]
+        handle = library.current_stream(self._device) if stream is None else stream
         for launcher in launchers:
             launcher.launch(a, b, out, c, bias, alpha, beta, handle)
         if self._foreign and stream is None and launchers:
             # An array's library does not know this stream, and may read or free the memory as soon as we return.
-            driver.synchronize(self.device, handle)
+            driver.synchronize(self._device, handle)
 
     def _check_addresses(self, a: int, b: int, out: int, c: int, bias: int) -> None:
         if not self._launches:
             return
-        for view, address in zip(self._product, (a, b, out, c, bias), strict=True):
-            if view and not checks.integer(view.name, address, 0, _ADDRESSES - 1) and 0 not in view.shape:
+        for view, address in zip(self._product.views, (a, b, out, c, bias), strict=True):
+            if view and not address and 0 not in view.shape:
                 raise ArgumentError(f"{view.name} has a null address; pass an array that has memory of its own")
         check_out_is_separate(self._product, a, b, out, c, bias)
 
@@ -89,7 +91,7 @@ def check_out_is_separate(product: Product, a: int, b: int, out: int, c: int, bi
 
 def scalar(name: str, value: Any) -> float:
     # A tensor would convert too, but by synchronising, and a graph would freeze its value.
-    if not isinstance(value, numbers.Real):
+    if type(value) is not float and not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a real number on the host, not a {type(value).__name__}")
     number: Any = value
     if _FLOAT32_MAX < abs(number) < math.inf:

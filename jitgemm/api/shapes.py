@@ -20,22 +20,25 @@ class Views(NamedTuple):
 
 
 class Product(NamedTuple):
-    """Views that fit together: `b` is [..., K, N], and `out` is there even if it is still to be allocated."""
+    """Views that fit together. `out` is there even if it is still to be allocated."""
 
     a: View
     b: View
     out: View
     c: View | None
     bias: View | None
+    b_transposed: bool  # whether b is [N, K]
+
+    @property
+    def views(self) -> Views:
+        return Views(*self[:5])
 
 
 def product_of(views: Views, out_dtype: Any, linear: bool) -> Product:
     a, b, out, c, bias = views
     shape = _linear_shape(a, b) if linear else _gemm_shape(a, b)
-    if linear:
-        b = b._replace(name=f"{b.name}.T", shape=b.shape[::-1], strides=b.strides[::-1])
     if a.dtype != b.dtype:
-        raise ArgumentTypeError(f"{a.name} is {a.dtype} but {views.b.name} is {b.dtype}; convert one of them")
+        raise ArgumentTypeError(f"{a.name} is {a.dtype} but {b.name} is {b.dtype}; convert one of them")
     for view in views:
         if view and view.device != a.device:
             raise ArgumentError(f"{a.name} is on GPU {a.device} but {view.name} on GPU {view.device}; move one of them")
@@ -54,7 +57,7 @@ def product_of(views: Views, out_dtype: Any, linear: bool) -> Product:
         raise ArgumentError(f"c must broadcast to the result's shape {list(shape)}, but has shape {list(c.shape)}")
     if bias and bias.shape != shape[-1:]:
         raise ArgumentError(f"bias must have shape [N] = [{shape[-1]}], not {list(bias.shape)}")
-    return Product(a, b, out, c, bias)
+    return Product(a, b, out, c, bias, b_transposed=linear)
 
 
 def _gemm_shape(a: View, b: View) -> tuple[int, ...]:
@@ -89,7 +92,9 @@ def _linear_shape(x: View, weight: View) -> tuple[int, ...]:
 
 def readings(product: Product) -> Iterator[Operands]:
     """Each way to read the leading dimensions as one batch and one M, the one with the longest M first."""
-    a, b, out, c, bias = product
+    a, b, out, c, bias, b_transposed = product
+    if b_transposed:
+        b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
     rank = max(2, len(out.shape))
     *leading, n = (1, *out.shape)[-rank:]
     k = a.shape[-1]

@@ -47,9 +47,9 @@ _PER_SHAPE = (
     Field("bool", "a_read_once"),
     Field("bool", "b_read_once"),
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
-    Field("unsigned char", "overlap_next", "whether the next kernel may start before this one ends"),
+    Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
 )
-_CODES = {"float": "f", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I", "unsigned char": "B"}
+_CODES = {"float": "f", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I"}
 
 
 def _struct(fields: tuple[Field, ...]) -> struct.Struct:

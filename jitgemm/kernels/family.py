@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from jitgemm.spec.config import Config
 from jitgemm.spec.problem import Traits
@@ -38,11 +38,19 @@ class Workload(NamedTuple):
 
 
 class TensorMapSpec(NamedTuple):
-    """How a kernel moves one operand by TMA: boxes of `box_lines` lines, each `line_bytes` long and swizzled."""
+    """How a kernel moves an operand by TMA: in boxes of `box_lines` lines, each `line_bytes` long and swizzled."""
 
+    operand: Literal["a", "b", "out"]
     layout: str
     line_bytes: int
     box_lines: int
+    l2_fetch_bytes: int = 128
+    boxes: Literal["all", "whole", "edge", "none"] = "all"  # which of the matrix's boxes go through this map
+
+    def box_lines_for(self, lines: int) -> int:
+        """The box's height in a matrix of `lines` lines, or 0 if no box goes through this map."""
+        whole = self.box_lines if lines >= self.box_lines else 0
+        return {"all": self.box_lines, "whole": whole, "edge": lines % self.box_lines, "none": 0}[self.boxes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +68,7 @@ class Kernel:
     cluster_size: int
     threads: int
     smem_bytes: int
-    tensor_maps: tuple[TensorMapSpec | None, ...]  # for a, b and out
+    tensor_maps: tuple[TensorMapSpec, ...]  # the first parameters; `Arguments` follows them
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,14 @@ class KernelSet:
     def kernels(self) -> list[Kernel]:
         return [self._build(config) for config in self._members.configs]
 
+    def used_by(self, workloads: list[Workload]) -> list[Kernel]:
+        """The kernels that `best` gives for any of these workloads."""
+        times = self._members.microseconds(workloads)
+        served = times.min(axis=0) < float("inf")
+        return [
+            self._build(self._members.configs[index]) for index in sorted(set(times.argmin(axis=0)[served].tolist()))
+        ]
+
     def best(self, workload: Workload) -> Kernel:
         times = self._members.microseconds([workload])[:, 0]
         index = int(times.argmin())

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from typing import Any
 
 from jitgemm.kernels.arguments import ARGUMENTS, PER_CALL, operand_fields, pack_arguments
 from jitgemm.planning.grid import clusters_to_launch
@@ -12,7 +13,7 @@ from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.matrix import Operands
 
 _MAP_ALIGNMENT = 128
-_ARGUMENTS_OFFSET = 3 * MAP_BYTES
+_pack_per_call = PER_CALL.pack_into
 
 
 def pdl_enabled() -> bool:
@@ -23,38 +24,49 @@ def pdl_enabled() -> bool:
 
 
 class _Frame:
-    """The memory that one launch reads its parameters from: the maps of a, b and out, then `Arguments`."""
+    """The memory that one launch reads its parameters from: the tensor maps, then `Arguments`."""
 
-    __slots__ = ("a", "b", "buffer", "config", "map_a", "map_b", "map_out", "out", "parameters", "pointers", "stream")
+    __slots__ = (
+        "a",
+        "arguments",
+        "b",
+        "config",
+        "maps_a",
+        "maps_b",
+        "maps_out",
+        "out",
+        "parameters",
+        "pointers",
+        "stream",
+    )
 
     def __init__(self, launcher: "Launcher", a: int, b: int, out: int) -> None:
-        size = _ARGUMENTS_OFFSET + ARGUMENTS.size
-        memory = ctypes.create_string_buffer(size + _MAP_ALIGNMENT)
+        specs = launcher.kernel.tensor_maps
+        maps_bytes = len(specs) * MAP_BYTES
+        memory = ctypes.create_string_buffer(_MAP_ALIGNMENT + maps_bytes + ARGUMENTS.size)
         padding = -ctypes.addressof(memory) % _MAP_ALIGNMENT
         start = ctypes.addressof(memory) + padding
-        self.buffer = memoryview(memory).cast("B")[padding : padding + size]
-        self.buffer[_ARGUMENTS_OFFSET:] = launcher.arguments
+        self.arguments = memoryview(memory).cast("B")[padding + maps_bytes :][: ARGUMENTS.size]
+        self.arguments[:] = launcher.arguments
 
-        maps = []
-        for index, address in enumerate((a, b, out)):
-            spec, matrix = launcher.kernel.tensor_maps[index], launcher.operands[index]
-            # With K = 0 nothing is loaded, and there is nothing to describe.
-            if spec and matrix and matrix.rows and matrix.columns:
-                self.buffer[index * MAP_BYTES : (index + 1) * MAP_BYTES] = tensor_map.encode(spec, matrix, address)
-                maps.append(driver.api().CUtensorMap(_ptr=start + index * MAP_BYTES))
-            else:
-                maps.append(None)
-        self.map_a, self.map_b, self.map_out = maps
         self.a, self.b, self.out = a, b, out
+        maps: dict[str, list[Any]] = {"a": [], "b": [], "out": []}
+        for spec, place in zip(specs, range(start, start + maps_bytes, MAP_BYTES), strict=True):
+            if encoded := tensor_map.encode(
+                spec, getattr(launcher.operands, spec.operand), getattr(self, spec.operand)
+            ):
+                ctypes.memmove(place, encoded, MAP_BYTES)
+                maps[spec.operand].append(driver.api().CUtensorMap(_ptr=place))
+        self.maps_a, self.maps_b, self.maps_out = maps.values()
 
-        self.pointers = (ctypes.c_void_p * 4)(*range(start, start + _ARGUMENTS_OFFSET + 1, MAP_BYTES))
+        self.pointers = (ctypes.c_void_p * (len(specs) + 1))(*range(start, start + maps_bytes + 1, MAP_BYTES))
         self.parameters = ctypes.addressof(self.pointers)
         self.config = modules.launch_config(launcher.kernel, launcher.clusters, launcher.overlaps)
         self.stream = 0
 
 
 class Launcher:
-    def __init__(self, launch: Launch, operands: Operands, device: int, sm_trace: int = 0, **tweaks) -> None:
+    def __init__(self, launch: Launch, operands: Operands, device: int, sm_trace: int = 0) -> None:
         kernel, schedule = launch.kernel, launch.schedule
         # Under a cap, an overlapping neighbour would take the SMs that were meant to stay free.
         self.overlaps = launch.sm_cap is None and pdl_enabled()
@@ -72,7 +84,6 @@ class Launcher:
                 "overlap_next": self.overlaps,
                 "sm_trace": sm_trace,
             }
-            | tweaks
         )
         # The launch releases the GIL, so each call in flight takes a frame of its own from this pool.
         self._frames: list[_Frame] = []
@@ -91,15 +102,23 @@ class Launcher:
         except IndexError:
             frame = _Frame(self, a, b, out)
 
+        # Written out, since a loop or a helper would cost as much as the driver calls do. A frame that fails is dropped.
         replace = self._replace_address
-        if (
-            (a != frame.a and frame.map_a is not None and (status := replace(frame.map_a, a)[0]))
-            or (b != frame.b and frame.map_b is not None and (status := replace(frame.map_b, b)[0]))
-            or (out != frame.out and frame.map_out is not None and (status := replace(frame.map_out, out)[0]))
-        ):
+        if a != frame.a:
+            frame.a = a
+            for each in frame.maps_a:
+                status = status or replace(each, a)[0]
+        if b != frame.b:
+            frame.b = b
+            for each in frame.maps_b:
+                status = status or replace(each, b)[0]
+        if out != frame.out:
+            frame.out = out
+            for each in frame.maps_out:
+                status = status or replace(each, out)[0]
+        if status:
             raise driver.failure("cuTensorMapReplaceAddress", status)
-        frame.a, frame.b, frame.out = a, b, out
-        PER_CALL.pack_into(frame.buffer, _ARGUMENTS_OFFSET, out, c, bias, alpha, beta)
+        _pack_per_call(frame.arguments, 0, out, c, bias, alpha, beta)
         if stream != frame.stream:
             frame.config.hStream = frame.stream = stream
 

@@ -10,11 +10,17 @@ from jitgemm.spec.matrix import Matrix
 MAP_BYTES = 128
 
 
-def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes:
-    """A map over (along a line, line, batch), so that no box overhangs into the next matrix of a batch."""
+def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes | None:
+    """A map over (along a line, line, batch), so that no box overhangs into the next matrix of a batch.
+
+    None if the kernel will not use this map.
+    """
     cuda = driver.api()
     size = DTYPES[matrix.dtype].bytes
     length, lines, line_stride = matrix.lines(spec.layout)
+    box_lines = spec.box_lines_for(lines)
+    if not (box_lines and length and lines):
+        return None
     batch = matrix.batch if matrix.batch_stride else 1
     # A dimension of size 1 never uses its stride, but must have a valid one.
     spare_stride = ceil_div(length * size, 16) * 16
@@ -27,14 +33,11 @@ def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes:
         address,
         [cuda.cuuint64_t(extent) for extent in (length, lines, batch)],
         [cuda.cuuint64_t(stride) for stride in strides],
-        [cuda.cuuint32_t(extent) for extent in (spec.line_bytes // size, spec.box_lines, 1)],
+        [cuda.cuuint32_t(extent) for extent in (spec.line_bytes // size, box_lines, 1)],
         [cuda.cuuint32_t(1)] * 3,
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        getattr(cuda.CUtensorMapL2promotion, PROMOTION),
+        getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{spec.l2_fetch_bytes}B"),
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which means zeros
     )
     return ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
-
-
-PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_256B"

@@ -39,7 +39,8 @@ class Problem:
     """`out[m, n] = activation(alpha * a[m, k] @ b[k, n] + beta * c[m, n] + bias[n])`, `batch` times over.
 
     `c_dtype` and `bias_dtype` are None when that term is absent. An `align_*` is the largest power of two, up to 16,
-    that divides an operand's address and strides in bytes; None stands for a packed array.
+    that divides an operand's address and strides in bytes; None stands for a packed array. The output counts as no
+    more aligned than a packed one, since its lines must also end on that boundary.
     """
 
     m: int
@@ -94,7 +95,7 @@ class Problem:
             self.layout_out,
             self.align_a or self._packed_alignment(self.m, self.k, self.layout_a, self.dtype),
             self.align_b or self._packed_alignment(self.k, self.n, self.layout_b, self.dtype),
-            self.align_out or self._packed_alignment(self.m, self.n, self.layout_out, out_dtype),
+            gcd(self.align_out or FULL_ALIGNMENT, self._packed_alignment(self.m, self.n, self.layout_out, out_dtype)),
             self.c_dtype,
             self.bias_dtype,
             self.activation,

@@ -172,7 +172,7 @@ class FakeDriver:
             return (INVALID,)
         if self.launch_status:
             return (self.launch_status,)
-        *maps, struct_address = (ctypes.c_void_p * 4).from_address(parameters)
+        *maps, struct_address = (ctypes.c_void_p * 6).from_address(parameters)
         fields = unpack_arguments(ctypes.string_at(struct_address, arguments.ARGUMENTS.size))
         self.launches.append(
             types.SimpleNamespace(
@@ -210,8 +210,10 @@ def emulate(kernel, maps, fields):
     m, n, k = (getattr(fields, f"dynamic_{x}") if getattr(kernel, x) is None else getattr(kernel, x) for x in "mnk")
     batch = fields.tiles // fields.group_tiles
 
-    def through_map(address, layout, dtype):
-        pointer, length, lines, count, line_stride, batch_stride = MAP.unpack(ctypes.string_at(address, MAP.size))
+    def through_map(addresses, layout, dtype):
+        # An operand's maps differ only in their boxes, and one that is not needed is blank.
+        (described,) = {MAP.unpack(ctypes.string_at(address, MAP.size)) for address in addresses} - {(0,) * 6}
+        pointer, length, lines, count, line_stride, batch_stride = described
         array = strided(pointer, (count, lines, length), (batch_stride, line_stride, DTYPES[dtype].itemsize), dtype)
         return array if layout == "row" else array.transpose(0, 2, 1)
 
@@ -221,8 +223,8 @@ def emulate(kernel, maps, fields):
 
     result = np.zeros((batch, m, n), np.float32)
     if k:
-        a = through_map(maps[0], kernel.layout_a, kernel.dtype)[np.arange(batch) * fields.a_batch_step]
-        b = through_map(maps[1], kernel.layout_b, kernel.dtype)[np.arange(batch) * fields.b_batch_step]
+        a = through_map(maps[0:2], kernel.layout_a, kernel.dtype)[np.arange(batch) * fields.a_batch_step]
+        b = through_map(maps[2:4], kernel.layout_b, kernel.dtype)[np.arange(batch) * fields.b_batch_step]
         result += fields.alpha * (a.astype(np.float32) @ b.astype(np.float32))
     if kernel.c_dtype and fields.beta:
         result += fields.beta * through_pointer("c", kernel.c_dtype).astype(np.float32)
@@ -232,6 +234,6 @@ def emulate(kernel, maps, fields):
     if kernel.activation:
         result = {"relu": lambda x: np.maximum(x, 0)}[kernel.activation](result)
     if kernel.align_out == 16:
-        through_map(maps[2], kernel.layout_out, kernel.out_dtype)[...] = result
+        through_map(maps[4:], kernel.layout_out, kernel.out_dtype)[...] = result
     else:
         through_pointer("out", kernel.out_dtype)[...] = result

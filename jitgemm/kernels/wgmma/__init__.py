@@ -6,7 +6,7 @@ from jitgemm.kernels import cluster
 from jitgemm.kernels.arguments import problem_constants
 from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec
 from jitgemm.kernels.wgmma.candidates import legal_layouts
-from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout
+from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout, OperandTile
 from jitgemm.spec.config import Config
 from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 from jitgemm.spec.target import Target
@@ -32,7 +32,7 @@ def refusal(traits: Traits, target: Target) -> str | None:
 def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
     from jitgemm.kernels.wgmma.cost import CostedMenu  # imports NumPy
 
-    return CostedMenu.of(legal_layouts(traits, wanted), target)
+    return CostedMenu(legal_layouts(traits, wanted), target)
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
@@ -68,13 +68,24 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         threads=layout.threads,
         smem_bytes=layout.offsets.end,
         tensor_maps=(
-            TensorMapSpec(traits.layout_a, LINE_BYTES, layout.a.box_lines),
-            TensorMapSpec(traits.layout_b, LINE_BYTES, layout.b.box_lines),
-            TensorMapSpec(traits.layout_out, layout.staging.line_bytes, layout.staging.box_lines)
-            if tma_store
-            else None,
+            *_load_maps(TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines), layout.a),
+            # b is usually a weight coming from DRAM, where wider fetches pay.
+            *_load_maps(TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256), layout.b),
+            TensorMapSpec(
+                "out",
+                traits.layout_out,
+                layout.staging.line_bytes,
+                layout.staging.box_lines,
+                boxes="all" if tma_store else "none",
+            ),
         ),
     )
+
+
+def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec, TensorMapSpec]:
+    if operand.trimmed:
+        return spec._replace(boxes="whole"), spec._replace(boxes="edge")
+    return spec, spec._replace(boxes="none")
 
 
 _LAYOUT_CONSTANTS = (

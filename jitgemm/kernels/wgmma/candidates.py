@@ -27,23 +27,22 @@ def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int = 6
     return Shape((groups * rows, columns, depth), (rows, columns, depth), False)
 
 
-def _menu_shapes(depth: int) -> Iterator[Shape]:
+def _menu_shapes() -> Iterator[Shape]:
     # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8.
-    for tile_m in (8, 16, 24, 32, 48, 64, 80, 96, 112, 128):
-        yield _shape(1, 1, tile_m, True, depth)
-    for tile_m in (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200, 208, 224, 240, 256):
-        yield _shape(2, 1, tile_m, True, depth)
-    for tile_m in (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200):
-        yield _shape(3, 1, tile_m, True, depth)
-    for tile_m in (16, 32, 64, 96, 112, 128, 144, 160, 176, 192):
-        yield _shape(2, 2, tile_m, True, depth)
-    for groups, blocks, widths in (
-        (1, 1, (16, 32, 48, 64, 96, 128)),
-        (2, 1, (32, 48, 64, 96, 112, 128, 160, 192, 224, 256)),
-        (2, 2, (64, 96, 112, 128, 160)),
+    for groups, blocks, depth, tile_ms in (
+        (1, 1, 128, (8, 16, 32, 48, 64)),
+        (1, 1, 64, (32, 48, 64, 80, 96, 128)),
+        (2, 1, 64, (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200, 224, 240, 256)),
+        (3, 1, 64, (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200)),
+        (2, 2, 64, (96, 112, 144, 160, 176)),
     ):
-        for tile_n in widths:
-            yield _shape(groups, blocks, tile_n, False, depth)
+        yield from (_shape(groups, blocks, tile_m, True, depth) for tile_m in tile_ms)
+    for groups, blocks, tile_ns in (
+        (1, 1, (32, 48, 64, 96, 128)),
+        (2, 1, (48, 64, 96, 112, 128, 160, 192, 224, 256)),
+        (2, 2, (128, 160)),
+    ):
+        yield from (_shape(groups, blocks, tile_n, False) for tile_n in tile_ns)
 
 
 def _shapes(wanted: Config) -> Iterator[Shape]:
@@ -61,25 +60,32 @@ def _shapes(wanted: Config) -> Iterator[Shape]:
         for swap_ab, count in product(swaps, (1, 2, 3)):
             yield Shape((m, count * n, k) if swap_ab else (count * m, n, k), wanted.warp_tile, swap_ab)
     else:
-        yield from (shape for shape in _menu_shapes(64) if shape.swap_ab in swaps)
+        yield from (shape for shape in _menu_shapes() if shape.swap_ab in swaps)
 
 
-def _clusters(shape: Shape, wanted: Config) -> list[tuple[tuple[int, int], int]]:
-    """(multicast shape, split_k) pairs."""
-    area = shape.tile[0] * shape.tile[1]
-    splits = (1, 2, 3, 4, 6, 8) if area <= 64 * 128 else (1, 2, 3, 4) if area <= 128 * 128 else (1, 2)
-    multicasts = [(1, 1), (2, 1), (1, 2)] if shape.tile[0] >= 64 else [(1, 1)]
-    if wanted.cluster or wanted.split_k:
-        return list(
-            product([wanted.cluster] if wanted.cluster else multicasts, (wanted.split_k,) if wanted.split_k else splits)
-        )
-    return [(multicast, split) for multicast, split in product(multicasts, splits) if split == 1 or multicast == (1, 1)]
+def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:
+    """(multicast shape, split_k) pairs. Multicast over more than two CTAs is legal, but was rarely the fastest."""
+    area = tile[0] * tile[1]
+    splits = (1, 2, 3, 4, 6, 8) if area <= 64 * 64 else (1, 2, 3, 4) if area <= 128 * 128 else (1, 2)
+    splits = splits if area <= 256 * 128 else (1,)
+    multicasts = [(1, 1), (2, 1), (1, 2)] if tile[0] >= 64 else [(1, 1)]
+    pairs = product([wanted.cluster] if wanted.cluster else multicasts, [wanted.split_k] if wanted.split_k else splits)
+    return [
+        (cluster, split)
+        for cluster, split in pairs
+        if wanted.cluster or wanted.split_k or cluster != (1, 2) or split == 1
+    ]
 
 
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
-    for shape in _shapes(wanted):
-        for cluster, split_k in _clusters(shape, wanted):
-            yield Layout(traits, shape.tile, shape.warp_tile, cluster, split_k, shape.swap_ab, wanted.stages)
+    for tile, warp_tile, swap_ab in _shapes(wanted):
+        for cluster, split_k in _clusters(tile, wanted):
+            yield Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages)
+            # With half the shared memory, the next kernel's CTA can wait on the same SM.
+            if not wanted.stages and tile[0] + tile[1] <= 192:
+                half = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, None, ctas_per_sm=2)
+                if half.ctas_per_sm == 2 and half.stages * tile[2] >= 4 * 64:
+                    yield half
 
 
 def legal_layouts(traits: Traits, wanted: Config) -> list[Layout]:

@@ -3,13 +3,12 @@
 Everything is computed for illegal configs too, so that the rules can quote the numbers.
 """
 
-from math import gcd
 from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
 from jitgemm.kernels.family import ceil_div
+from jitgemm.kernels.wgmma.staging import Staging, staging_options
 from jitgemm.spec.config import Config, chosen_fields
-from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import Traits
 
 SMEM_PER_SM = 233_472
@@ -33,6 +32,7 @@ class OperandTile(NamedTuple):
     """An operand's part of a stage: panels of 128-byte lines, fetched in slices by the CTAs that share it."""
 
     k_major: bool
+    trimmed: bool  # whether lines beyond M or N are left out, rather than filled with zeros
     offset: int
     panels: int
     lines: int
@@ -42,28 +42,18 @@ class OperandTile(NamedTuple):
     box_lines: int
 
     @classmethod
-    def of(cls, k_major: bool, extent: int, depth: int, sharers: int, offset: int) -> Self:
+    def of(cls, k_major: bool, may_trim: bool, extent: int, depth: int, sharers: int, offset: int) -> Self:
         along, lines = (depth, extent) if k_major else (extent, depth)
         slice_lines = ceil_div(lines, sharers)
         box_lines = slice_lines // ceil_div(slice_lines, MAX_BOX_LINES)
         panels = ceil_div(along, LINE_ELEMENTS)
-        return cls(k_major, offset, panels, lines, lines * LINE_BYTES, sharers, slice_lines, box_lines)
+        return cls(
+            k_major, k_major and may_trim, offset, panels, lines, lines * LINE_BYTES, sharers, slice_lines, box_lines
+        )
 
     @property
     def end(self) -> int:
         return self.offset + self.panels * self.panel_bytes
-
-
-class Staging(NamedTuple):
-    """One warpgroup's output buffers, each for 64 of wgmma's rows by `chunk_columns`."""
-
-    transposed: bool
-    buffers: int
-    chunks: int
-    chunk_columns: int
-    chunk_bytes: int
-    line_bytes: int
-    box_lines: int
 
 
 class Offsets(NamedTuple):
@@ -113,8 +103,13 @@ class Layout:
         self.groups = self.row_groups * ceil_div(tile[column_axis], self.columns)
         self.accumulators = self.blocks * self.columns // 2
 
-        self.a = OperandTile.of(traits.layout_a == "row", tile[0], tile[2], sharers=cluster[1], offset=0)
-        self.b = OperandTile.of(traits.layout_b == "col", tile[1], tile[2], sharers=cluster[0], offset=self.a.end)
+        # A CTA that expects no bytes from a neighbour could run a lap ahead of it. In a single row or column of CTAs
+        # the empty barriers hold everyone together, but in a grid they do not.
+        may_trim = 1 in cluster
+        self.a = OperandTile.of(traits.layout_a == "row", may_trim, tile[0], tile[2], sharers=cluster[1], offset=0)
+        self.b = OperandTile.of(
+            traits.layout_b == "col", may_trim, tile[1], tile[2], sharers=cluster[0], offset=self.a.end
+        )
         self.stage_bytes = self.b.end
         self.empty_arrivals = 4 * self.groups * receivers_per_cta(*cluster)
 
@@ -125,8 +120,7 @@ class Layout:
         self.inbox_slot_bytes = self.groups * self.blocks * 64 * self.own_columns * 4
         self.inbox_arrivals = 4 * self.groups * self.owners
 
-        self._lay_out_shared_memory(stages, ctas_per_sm)
-        self._assign_registers()
+        self._share_out_the_sm(stages, ctas_per_sm)
 
     @classmethod
     def of(cls, traits: Traits, config: Config) -> Self:
@@ -146,50 +140,35 @@ class Layout:
             swap_ab=self.swap_ab,
         )
 
-    def _lay_out_shared_memory(self, stages: int | None, ctas_per_sm: int) -> None:
-        out_bytes = DTYPES[self.traits.out_dtype].bytes
-        transposed = self.swap_ab == (self.traits.layout_out == "row")
-        if transposed:
-            chunk_columns = min(self.own_columns, 64 // out_bytes)
-            line_bytes, box_lines = LINE_BYTES, gcd(chunk_columns, self.own_columns)
-        else:
-            chunk_columns = gcd(self.own_columns, LINE_BYTES // out_bytes)
-            line_bytes, box_lines = chunk_columns * out_bytes, 64
-        chunk_bytes = 64 * chunk_columns * out_bytes
-        bytes_per_buffer = self.groups * chunk_bytes
+    def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
+        """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
+        options = staging_options(self.traits, self.swap_ab, self.blocks, self.own_columns)
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
+        per_stage, warps = self.stage_bytes + 16, 4 * self.groups + 1
 
-        # Two buffers are the least that lets a store overlap the next chunk. More take only what the ring leaves.
-        fixed, per_stage = 2 * bytes_per_buffer + inbox_bytes + 16, self.stage_bytes + 16
-        self.stages = stages or max(2, min(MAX_STAGES, (smem_limit(ctas_per_sm) - fixed) // per_stage))
-        needed = fixed + self.stages * per_stage
-        self._ctas_by_smem = 2 if needed <= smem_limit(2) else 1
-        spare = max(0, smem_limit(self._ctas_by_smem) - needed) // bytes_per_buffer
-        chunks = self.blocks * ceil_div(self.own_columns, chunk_columns)
-        buffers = min(2 + spare, chunks + 1)
-        self.staging = Staging(transposed, buffers, chunks, chunk_columns, chunk_bytes, line_bytes, box_lines)
+        def smem(staging: Staging, stages: int) -> int:
+            return stages * per_stage + self.groups * staging.buffers * staging.chunk_bytes + inbox_bytes + 16
 
-        staging = self.stages * self.stage_bytes
-        inbox = staging + buffers * bytes_per_buffer
-        full = inbox + inbox_bytes
-        inbox_full = full + 16 * self.stages
-        self.offsets = Offsets(
-            staging, inbox, full, full + 8 * self.stages, inbox_full, inbox_full + 8, inbox_full + 16
-        )
+        least = options[-1]
+        self.stages = stages or max(2, min(MAX_STAGES, (smem_limit(ctas_per_sm) - smem(least, 0)) // per_stage))
+        two_fit = smem(least, self.stages) <= smem_limit(2)
+        self.ctas_per_sm = 2 if two_fit and self.accumulators + least.registers <= register_limit(2 * warps) else 1
+        self.launch_registers = register_limit(self.ctas_per_sm * warps)
+        split = REGISTER_SPLITS.get(self.groups) if self.ctas_per_sm == 1 else None
+        spare_registers = (split.consumer if split else self.launch_registers) - self.accumulators
+        room = smem_limit(self.ctas_per_sm)
 
-    def _assign_registers(self) -> None:
-        # Beside the accumulators: addresses, the scheduler and the epilogue's temporaries, as ptxas allots them.
-        values = self.staging.chunk_columns // 2
-        loaded = values if self.traits.c_dtype else values // 2 if self.traits.bias_dtype else 0
-        overhead = 24 + values + loaded
-        self.registers_needed = self.accumulators + overhead
+        staging = next((o for o in options if o.registers <= spare_registers and smem(o, self.stages) <= room), least)
+        spare_buffers = max(0, room - smem(staging, self.stages)) // (self.groups * staging.chunk_bytes)
+        self.staging = staging._replace(buffers=min(staging.buffers + spare_buffers, staging.chunks + 1))
+
+        end = smem(self.staging, self.stages)
+        full = end - 16 * self.stages - 16
+        ring_bytes = self.stages * self.stage_bytes
+        self.offsets = Offsets(ring_bytes, full - inbox_bytes, full, full + 8 * self.stages, end - 16, end - 8, end)
 
         # The producer needs one warp, but only a whole warpgroup can hand its registers to the consumers.
-        warps = 4 * self.groups + 1
-        short_of_registers = self.registers_needed > register_limit(warps)
-        self.register_split = REGISTER_SPLITS.get(self.groups) if short_of_registers else None
+        self.registers_needed = self.accumulators + staging.registers
+        self.register_split = split if self.registers_needed > self.launch_registers else None
         self.threads = 32 * (warps + 3 if self.register_split else warps)
-        two_fit = self._ctas_by_smem == 2 and self.registers_needed <= register_limit(2 * warps)
-        self.ctas_per_sm = 2 if two_fit else 1
-        self.launch_registers = register_limit(self.ctas_per_sm * warps)
         self.consumer_registers = self.register_split.consumer if self.register_split else self.launch_registers

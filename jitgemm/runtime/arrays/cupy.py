@@ -8,7 +8,7 @@ import cupy
 
 from jitgemm.runtime.arrays.host import numpy_dtype
 from jitgemm.runtime.arrays.library import Library
-from jitgemm.runtime.arrays.view import BYTE_STRIDES, Signature
+from jitgemm.runtime.arrays.view import BYTE_STRIDES, Signature, View
 
 
 class CuPy(Library):
@@ -22,9 +22,9 @@ class CuPy(Library):
     def current_stream(self, device: int) -> int:
         return int(cupy.cuda.get_current_stream(device).ptr)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int, stream: int | None) -> tuple[Any, int]:
-        with like.device, _using(stream):
-            array = cupy.empty(shape, numpy_dtype(dtype))
+    def empty(self, packed: View, stream: int | None) -> tuple[Any, int]:
+        with cupy.cuda.Device(packed.device), _using(stream):
+            array = cupy.empty(packed.shape, numpy_dtype(packed.dtype))
         return array, array.data.ptr
 
     def packed_copy(self, array: Any, stream: int | None) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import dlpack
 from jitgemm.runtime.arrays.array import Array, allocate
-from jitgemm.runtime.arrays.view import BYTE_STRIDES, FOREIGN, READ_ONLY, Signature
+from jitgemm.runtime.arrays.view import BYTE_STRIDES, FOREIGN, READ_ONLY, Signature, View
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 _LEGACY_STREAM = 1  # both protocols' name for the default stream, which the driver also knows as 0
@@ -35,9 +35,9 @@ class Library:
     def current_stream(self, device: int) -> int:
         return 0
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int, stream: int | None) -> tuple[Any, int]:
-        """A packed array for use on `stream`, or on the current one, and its address."""
-        array = allocate(shape, dtype, device, stream)
+    def empty(self, packed: View, stream: int | None) -> tuple[Any, int]:
+        """A new array for use on `stream`, or on the current one, and its address."""
+        array = allocate(packed.shape, packed.dtype, packed.device, stream)
         return array, array.pointer
 
     def packed_copy(self, array: Any, stream: int | None) -> Any | None:

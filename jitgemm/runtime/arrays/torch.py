@@ -1,12 +1,13 @@
 """torch tensors."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 
 from jitgemm.runtime.arrays.library import Library, not_on_gpu
-from jitgemm.runtime.arrays.view import Signature
+from jitgemm.runtime.arrays.view import Signature, View
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentTypeError
 
@@ -14,12 +15,21 @@ _Tensor = torch.Tensor
 _DTYPES = {name: getattr(torch, dtype.long_name) for name, dtype in DTYPES.items()}
 
 
+def _private(path: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch._C)
+
+
+# The shortcuts that torch.compile's own output takes. Each public equivalent costs about as much as a launch.
+_raw_stream = _private("_cuda_getCurrentRawStream")
+_current_device = _private("_cuda_getDevice") or torch.cuda.current_device
+_empty_on_current_device = _private("_dynamo.guards._empty_strided_cuda")
+
+
 class Torch(Library):
     def __init__(self) -> None:
         super().__init__()
-        # The public route to the handle costs more than a launch.
-        if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
-            self.__dict__["current_stream"] = raw_stream
+        if _raw_stream:
+            setattr(self, "current_stream", _raw_stream)  # noqa: B010
 
     def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
         if not isinstance(array, _Tensor):
@@ -37,12 +47,13 @@ class Torch(Library):
     def current_stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: int, stream: int | None) -> tuple[Any, int]:
-        if stream is None:
-            array = like.new_empty(shape, dtype=_DTYPES[dtype])
+    def empty(self, packed: View, stream: int | None) -> tuple[Any, int]:
+        _, shape, strides, dtype, device, _, _ = packed
+        if stream is None and _empty_on_current_device and _current_device() == device:
+            array = _empty_on_current_device(shape, strides, _DTYPES[dtype])
         else:
             with self._using(stream, device):
-                array = like.new_empty(shape, dtype=_DTYPES[dtype])
+                array = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
         return array, array.data_ptr()
 
     def packed_copy(self, array: Any, stream: int | None) -> Any:

@@ -51,7 +51,7 @@ def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for extent in reversed(shape):
         strides.append(step)
-        step *= extent
+        step *= max(1, extent)
     return tuple(reversed(strides))
 
 

@@ -1,0 +1,97 @@
+"""Check the compiler, the driver, the GPUs and the cache, and say how to fix what is wrong."""
+
+import argparse
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jitgemm
+from jitgemm.cache.folder import Folder, cache_root
+from jitgemm.cli import output
+from jitgemm.compiler import toolchain
+from jitgemm.compiler.nvrtc import compile_source
+from jitgemm.compiler.render import render
+from jitgemm.planning.resolve import resolve
+from jitgemm.runtime import driver
+from jitgemm.runtime.launcher import pdl_enabled
+from jitgemm.spec.options import Options
+from jitgemm.spec.target import CARDS
+
+_PROBLEM = jitgemm.Problem(8, 64, 64, "fp16")
+
+
+class Finding(NamedTuple):
+    check: str
+    status: str  # "ok", "warning" or "failed"
+    detail: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> int:
+    findings = [
+        Finding("jitgemm", "ok", f"{jitgemm.__version__} on Python {platform.python_version()}"),
+        _attempt("compiler", _compile),
+        *_gpus(),
+        _cache(),
+        _attempt("overlap", lambda: f"programmatic dependent launch is {'on' if pdl_enabled() else 'off'}"),
+    ]
+    if arguments.json:
+        output.print_json([finding._asdict() for finding in findings])
+    else:
+        output.print_table(("Check", "Status", "Detail"), findings)
+    return int(any(finding.status == "failed" for finding in findings))
+
+
+def _attempt(check: str, action: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, "ok", action())
+    except jitgemm.Error as error:
+        return Finding(check, "failed", str(error))
+
+
+def _compile() -> str:
+    from importlib.metadata import version
+
+    (launch,) = resolve(_PROBLEM, CARDS["h100"], Options())
+    compile_source(render(launch.kernel), launch.kernel.name, launch.kernel.arch)
+    return f"NVRTC {toolchain.load().version} compiles a kernel, through cuda-bindings {version('cuda-bindings')}"
+
+
+def _gpus() -> Iterator[Finding]:
+    try:
+        count = driver.call("cuDeviceGetCount")
+    except jitgemm.DriverError as error:
+        yield Finding("driver", "warning", str(error))  # a build machine needs none
+        return
+    yield Finding("driver", "ok", "runs CUDA up to {}.{}".format(*driver.cuda_version()))
+    for ordinal in range(count):
+        yield _attempt(f"GPU {ordinal}", lambda ordinal=ordinal: _launch(ordinal))  # type: ignore[misc]
+
+
+def _launch(ordinal: int) -> str:
+    import numpy as np
+
+    device = driver.device(ordinal)
+    a = (np.arange(_PROBLEM.m * _PROBLEM.k).reshape(_PROBLEM.m, _PROBLEM.k) % 251).astype(np.float16)
+    with driver.on_device(ordinal):
+        result = jitgemm.linear(a, np.eye(_PROBLEM.n, dtype=np.float16)[::-1])
+    if not np.array_equal(result, a[:, ::-1]):
+        raise jitgemm.Error(f"{device.name} gave a wrong result; please report this")
+    return f"{device.name} ({device.target}) runs a kernel correctly"
+
+
+def _cache() -> Finding:
+    root = cache_root()
+    if root is None:
+        return Finding("cache", "warning", "there is no home folder, so nothing is kept; set JITGEMM_CACHE_DIR")
+    try:
+        count = len(Folder(root).paths())
+        nearest = next(folder for folder in (root, *root.absolute().parents) if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        return Finding("cache", "warning", f"{root} cannot be written ({error.strerror}), so new kernels are not kept")
+    return Finding("cache", "ok", f"{root} holds {count} kernel{'s' * (count != 1)}")

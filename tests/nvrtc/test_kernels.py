@@ -1,0 +1,117 @@
+"""Real compiles: no spills, no serialised wgmma, and the instructions that the design calls for."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import jitgemm
+from jitgemm import Problem
+from jitgemm.cache.fetch import fetch
+from jitgemm.compiler import toolchain
+from jitgemm.compiler.nvrtc import compile_source
+from jitgemm.compiler.render import render
+from jitgemm.planning.resolve import kernels_for
+from jitgemm.spec.options import Options
+from tests.configs import SPREAD, sample
+from tests.unit.test_planning import H100, kernel_for
+
+LAYER = Problem(4096, 4096, 4096)
+VARIANTS = {
+    "fp16-mn-major": {"dtype": "fp16", "out_dtype": "fp16", "layout_a": "col", "layout_b": "row", "layout_out": "col"},
+    "bias-gelu": {"bias_dtype": "bf16", "activation": "gelu"},
+    "c-silu": {"c_dtype": "bf16", "bias_dtype": "fp32", "activation": "silu"},
+    "fp32-gelu-tanh": {"out_dtype": "fp32", "c_dtype": "fp32", "activation": "gelu_tanh"},
+    "odd-output-relu": {"n": 50257, "activation": "relu"},
+}
+
+
+def flawless(kernel):
+    compiled = compile_source(render(kernel), kernel.name, kernel.arch)
+    assert compiled.report.flaws == ()
+    assert compiled.report.registers > 0
+    return compiled.cubin
+
+
+@pytest.fixture(scope="module")
+def sass(tmp_path_factory):
+    folders = [str(Path(folder, "nvidia/cu13/bin")) for folder in sys.path] + os.get_exec_path()
+    program = shutil.which("nvdisasm", path=os.pathsep.join(folders))
+    if not program:
+        pytest.skip("needs nvdisasm, from the [test] extra")
+    path = tmp_path_factory.mktemp("sass") / "kernel.cubin"
+
+    def disassemble(cubin):
+        path.write_bytes(cubin)
+        return subprocess.check_output([program, "-c", path], text=True)
+
+    return disassemble
+
+
+@pytest.mark.parametrize("config", SPREAD.values(), ids=SPREAD)
+def test_the_machine_code_is_what_the_config_says(sass, config):
+    kernel = kernel_for(LAYER, config=config)
+    code, constants = sass(flawless(kernel)), kernel.constants
+    products = re.findall(r"HGMMA\.64x(\d+)x16\.F32\.BF16", code)
+    assert products == [str(constants["columns"])] * (constants["blocks"] * config.tile[2] // 16)
+    assert code.count("WARPGROUP.DEPBAR") == 2  # the two waits that the main loop has, and none added
+    assert all(instruction in code for instruction in ("UTMALDG", "UTMASTG", "STSM"))
+    assert ("MULTICAST" in code) == (config.cluster != (1, 1))
+    assert ("STAS" in code) == (config.split_k > 1)
+    assert ("USETMAXREG" in code) == bool(constants["registers"])
+    assert "MEMBAR.ALL.GPU" not in code
+
+
+def test_loads_of_c_and_bias_cannot_move_above_the_wait_for_the_previous_kernel(sass):
+    code = sass(flawless(kernel_for(replace(LAYER, m=16, **VARIANTS["c-silu"]))))
+    assert 0 < code.index("ACQBULK") < code.index("LDG.E")
+    assert "LDG.E.CONSTANT" not in code.replace(".U16", "")
+
+
+def test_every_kernel_of_a_weight():
+    kernels = kernels_for(Problem(1, 6144, 4096), H100, Options()).kernels
+    assert len({flawless(kernel) for kernel in kernels}) == len(kernels)
+
+
+@pytest.mark.parametrize("m", [8, 104, 776, 8192])
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_the_planners_choice_under_each_epilogue_and_layout(variant, m):
+    flawless(kernel_for(replace(LAYER, m=m, **variant)))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_seeded_sample_of_legal_configs(seed):
+    problem, config = sample(seed)
+    flawless(kernel_for(problem, config=config, dynamic=["m", "k", "", "mnk"][seed % 4]))
+
+
+def test_the_debug_build_and_k_of_zero():
+    kernel = kernel_for(replace(LAYER, k=0))
+    flawless(replace(kernel, constants=kernel.constants | {"trace_sms": True}))
+
+
+def test_a_flaw_would_be_noticed():
+    kernel = kernel_for(LAYER, config=SPREAD["wide"])
+    without_a_fence = render(kernel).replace("    wgmma_fence();\n", "")
+    assert "C75" in "".join(compile_source(without_a_fence, kernel.name, kernel.arch).report.flaws)
+
+
+def test_a_compile_error_carries_the_log_and_the_source_and_caches_nothing(cache_dir):
+    kernel = kernel_for(LAYER)
+    with pytest.raises(jitgemm.CompileError, match="no_such_type") as caught:
+        fetch(replace(kernel, constants=kernel.constants | {"out_dtype": "no_such_type"}), 13)
+    assert "no_such_type" in caught.value.log
+    assert "using Out = no_such_type;" in caught.value.source
+    assert not list(cache_dir.rglob("*.kernel"))
+
+
+def test_the_chosen_compiler_is_the_one_that_runs():
+    if "torch" in sys.modules:
+        pytest.skip("torch may have loaded its own NVRTC first")
+    assert toolchain.load().major == toolchain.chosen_major()
+    assert toolchain.installed_version() in (None, toolchain.load().version)

@@ -1,0 +1,196 @@
+"""Whatever happens to the cache costs a compile at most."""
+
+import errno
+import os
+import shutil
+import stat
+from dataclasses import replace
+from pathlib import Path
+
+import filelock
+import pytest
+
+import jitgemm
+from jitgemm import Config, Problem
+from jitgemm.cache import entry, key, lock
+from jitgemm.cache.fetch import fetch
+from jitgemm.cache.folder import Folder, cache_root
+from jitgemm.compiler import nvrtc, render, toolchain
+from tests.conftest import forget
+from tests.unit.arrays import integers, product
+from tests.unit.test_planning import kernel_for
+
+PROBLEM = Problem(16, 512, 512)
+KERNEL, OTHER = kernel_for(PROBLEM), kernel_for(replace(PROBLEM, k=1024))
+
+
+@pytest.fixture
+def folder(fake_compiler, cache_dir):
+    return Folder(cache_dir)
+
+
+def stored(folder, kernel=KERNEL):
+    fetch(kernel, 13)
+    return folder.path_of(key.key_of(kernel), "13.0")
+
+
+def files(root):
+    return {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+
+
+def test_a_hit_takes_no_lock_and_writes_nothing(folder, monkeypatch):
+    first = fetch(KERNEL, 13)
+    before = files(folder.root)
+    monkeypatch.setattr(filelock, "FileLock", None)
+    second = fetch(KERNEL, 13)
+    assert (first.compiled, second.compiled, second.entry.cubin) == (True, False, first.entry.cubin)
+    assert files(folder.root) == before
+
+
+def test_an_entry_of_format_1_opens():
+    folder = Folder(Path(__file__).parent / "released" / "cache")
+    found = folder.find("0123456789abcdef0123456789abcdef", 13, set())
+    assert (found.nvrtc, found.about["config"]["tile"], found.cubin) == ("13.0", [8, 64, 64], b"\x7fELF")
+
+
+DAMAGE = {
+    "empty": lambda data, other: b"",
+    "halved": lambda data, other: data[: len(data) // 2],
+    "flipped": lambda data, other: data[:-1] + bytes([data[-1] ^ 1]),
+    "header length": lambda data, other: data[:12] + bytes([data[12] ^ 1]) + data[13:],
+    "version": lambda data, other: data[:8] + b"\2" + data[9:],
+    "swapped": lambda data, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_entry_is_counted_and_rebuilt(folder, damage):
+    path = stored(folder)
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole, stored(folder, OTHER).read_bytes()))
+    repairs = jitgemm.stats().repairs
+    assert fetch(KERNEL, 13).compiled
+    assert (jitgemm.stats().repairs, path.read_bytes()) == (repairs + 1, whole)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_what_is_no_file_under_an_entrys_name_does_not_stop_a_call(folder, make):
+    path = stored(folder)
+    path.unlink()
+    make(path)
+    assert fetch(KERNEL, 13).compiled
+
+
+def test_an_entry_that_the_driver_refuses_is_rebuilt(gpu, cache_dir):
+    a, b = integers(4, 8), integers(8, 8)
+    jitgemm.gemm(a, b)
+    (path,) = Folder(cache_dir).paths()
+    whole = path.read_bytes()
+    path.write_bytes(entry.encode(entry.decode(whole)._replace(cubin=b"for another driver")))
+    forget()
+    assert (jitgemm.gemm(a, b) == product(a, b)).all()
+    assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.ESTALE])
+@pytest.mark.parametrize("function", ["mkdir", "open", "replace"])
+def test_a_failing_disk_costs_one_warning_and_leaves_no_draft(folder, monkeypatch, caplog, function, code):
+    def fail(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, function, fail)
+        results = [fetch(kernel, 13) for kernel in (KERNEL, OTHER)]
+    assert all(result.entry.cubin and os.strerror(code) in result.unsaved for result in results)
+    assert len(caplog.records) == 1
+    assert not [path for path in folder.root.rglob("*") if path.suffix in (".tmp", ".kernel")]
+
+
+def test_a_lock_that_is_never_released_delays_a_compile_but_does_not_stop_it(folder, monkeypatch, caplog):
+    monkeypatch.setattr(lock, "TIMEOUT_SECONDS", 0.05)
+    path = folder.lock_path(key.key_of(KERNEL))
+    path.parent.mkdir(parents=True)
+    with filelock.FileLock(path):
+        assert fetch(KERNEL, 13).compiled
+    assert "compiling without it" in caplog.text
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600), (0, 0o664)])
+def test_entries_follow_the_umask_but_are_never_world_writable(folder, umask, mode):
+    previous = os.umask(umask)
+    try:
+        assert stat.S_IMODE(stored(folder).stat().st_mode) == mode
+    finally:
+        os.umask(previous)
+
+
+def test_a_strangers_entry_is_trusted_only_in_a_folder_that_not_everyone_can_write(folder, monkeypatch):
+    path = stored(folder)
+    if os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert not fetch(KERNEL, 13).compiled
+    folder.root.chmod(0o777)
+    assert fetch(KERNEL, 13).compiled
+
+
+def test_the_installed_compilers_entry_is_preferred_and_any_loadable_one_will_do(folder, monkeypatch):
+    for version in ("12.8", "12.10", "13.2"):
+        folder.publish(entry.Entry(key.key_of(KERNEL), version, {}, b"cubin"))
+
+    def found(installed, newest_major):
+        monkeypatch.setattr(toolchain, "installed_version", lambda: installed)
+        return fetch(KERNEL, newest_major).entry.nvrtc
+
+    assert [found("12.8", 13), found("13.0", 13), found("13.2", 12)] == ["12.8", "13.2", "12.10"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"JITGEMM_CACHE_DIR": "~/k", "XDG_CACHE_HOME": "/x"}, "/h/k"),
+        ({"JITGEMM_CACHE_DIR": "", "XDG_CACHE_HOME": "/x"}, "/x/jitgemm"),
+        ({"JITGEMM_CACHE_DIR": "", "XDG_CACHE_HOME": "relative"}, "/h/.cache/jitgemm"),
+    ],
+)
+def test_where_the_cache_lives(monkeypatch, variables, expected):
+    for name, value in (variables | {"HOME": "/h"}).items():
+        monkeypatch.setenv(name, value)
+    assert cache_root() == Path(expected)
+
+
+def test_with_no_home_kernels_are_compiled_in_memory(fake_compiler, monkeypatch):
+    monkeypatch.delenv("JITGEMM_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert "no home folder" in fetch(KERNEL, 13).unsaved
+
+
+def test_whatever_is_compiled_in_changes_the_key(monkeypatch):
+    config = Config(tile=(128, 128, 64), warp_tile=(64, 128, 64), stages=3, cluster=(1, 1), split_k=1, swap_ab=False)
+    problems = [{}, {"n": 1024}, {"k": 1024}, {"dtype": "fp16"}, {"out_dtype": "fp16"}, {"align_out": 2}]
+    problems += [{"layout_a": "col"}, {"layout_b": "row"}, {"layout_out": "col"}, {"c_dtype": "bf16"}]
+    problems += [{"bias_dtype": "bf16"}, {"bias_dtype": "fp32"}, {"activation": "gelu"}, {"activation": "gelu_tanh"}]
+    configs = [{"tile": (64, 128, 64)}, {"warp_tile": (128, 64, 64)}, {"stages": 4}, {"cluster": (2, 1)}]
+    configs += [{"cluster": (1, 2)}, {"split_k": 2}, {"swap_ab": True}]
+    kernels = [kernel_for(replace(PROBLEM, **change), config=config) for change in problems]
+    kernels += [kernel_for(PROBLEM, config=replace(config, **change)) for change in configs]
+    kernels += [kernel_for(PROBLEM, config=config, dynamic=""), replace(kernels[0], arch="sm_100a")]
+    keys = [key.key_of(kernel) for kernel in kernels]
+    assert key.key_of(kernel_for(replace(PROBLEM, m=999, batch=4), config=config, sm_count=3)) == keys[0]
+    monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-lineinfo"))
+    assert len({*keys, key.key_of(kernels[0])}) == len(kernels) + 1
+
+
+def test_the_key_follows_every_templates_text_and_not_its_place(tmp_path, monkeypatch):
+    def digest():
+        return key.sources_digest.__wrapped__(KERNEL.template)
+
+    digests = [digest()]
+    monkeypatch.setattr(render, "TEMPLATES", shutil.copytree(render.TEMPLATES, tmp_path / "moved"))
+    assert digest() == digests[0]
+    for path in sorted(render.TEMPLATES.glob("*/*")):
+        path.write_text(path.read_text() + "\n")
+        digests.append(digest())
+    assert len(set(digests)) == len(digests) > 10

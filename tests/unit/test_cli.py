@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+import jitgemm
+from jitgemm.cache.folder import Folder
+from jitgemm.cli import main
+from tests.unit import fake_driver
+from tests.unit.arrays import integers
+from tests.unit.conftest import forget_driver
+
+WARM = ["warm", "--target", "h100", "--json"]
+
+
+@pytest.fixture
+def no_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "cuInit", lambda flags: (gpu.CUresult.CUDA_ERROR_NO_DEVICE,))
+    forget_driver()
+
+
+def report(capsys, *arguments, status=0):
+    assert main(arguments) == status
+    return json.loads(capsys.readouterr().out)
+
+
+def test_warm_compiles_once(no_gpu, cache_dir, capsys):
+    first = report(capsys, *WARM, "--shape", "1-16384x4096x4096")
+    count = len(Folder(cache_dir).paths())
+    assert first == {"kernels": count, "compiled": count, "cached": 0, "failed": 0}
+    assert 1 < count <= 32
+    again = report(
+        capsys, *WARM, "--shape", " 1 - 16384 X 4096 X 4096 ", "--shape", "7x4096x4096", "--dtype", "BFloat16"
+    )
+    assert again == {"kernels": count, "compiled": 0, "cached": count, "failed": 0}
+
+
+def test_warm_for_one_shape_and_cap_is_one_kernel(no_gpu, capsys):
+    assert report(capsys, *WARM, "--shape", "16x4096x4096", "--sm-count", "132")["kernels"] == 1
+
+
+def test_calls_after_warming_compile_nothing(gpu, capsys):
+
+    report(capsys, "warm", "--json", "--shape", "1-100x61x64", "--dtype", "fp16", "--bias-dtype", "fp16")
+    compiles = jitgemm.stats().compiles
+    for m in range(1, 101, 9):
+        jitgemm.linear(integers(m, 64), integers(61, 64), integers(61), sm_count=m)
+    assert jitgemm.stats().compiles == compiles
+
+
+def test_warm_fails_when_nothing_could_be_saved(no_gpu, cache_dir, capsys):
+    cache_dir.write_text("a file is in the way")
+    assert report(capsys, *WARM, "--shape", "16x64x64", "--sm-count", "132", status=1)["failed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([*WARM, "--shape", "4096x4096"], "--shape must be MxNxK"),
+        ([*WARM, "--shape", "1-1000000000000x64x64"], "M in --shape must be at most"),
+        ([*WARM, "--shape", "9-1x64x64"], "runs backwards"),
+        ([*WARM, "--shape", "0x64x64"], "M in --shape must be at least 1"),
+        ([*WARM, "--shape", "8x64x63"], "TMA cannot address a"),
+        ([*WARM, "--shape", "8x64x64", "--dtype", "int4"], "dtype is int4"),
+        ([*WARM, "--shape", "8x64x64", "--sm-count", "0"], "sm_count must be at least 1"),
+        ([*WARM, "--shape", "8x64x64", "--tile", "128x128x32"], "tile-depth"),
+        ([*WARM, "--shape", "1-9999x64x64", "--dynamic", ""], "at most 256 values"),
+        (["warm", "--shape", "8x64x64", "--target", "a100"], "need a Hopper GPU"),
+        (["warm", "--shape", "8x64x64"], "--target h100"),
+        (["bench", "--shape", "1-8x64x64"], "one M for each --shape"),
+    ],
+)
+def test_bad_input_exits_2_with_a_reason(no_gpu, capsys, arguments, message):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_bench_without_a_gpu_exits_1(no_gpu, capsys):
+    assert main(["bench"]) == 1
+    assert "no usable GPU" in capsys.readouterr().err
+
+
+def test_the_demo_without_a_gpu_says_that_nothing_was_launched(no_gpu, capsys):
+    for _ in range(2):
+        facts = report(capsys, "demo", "--json")
+        assert [step["source"] for step in facts["steps"]] == ["compiled", "disk"]
+    assert main(["demo"]) == 0
+    assert "Nothing was launched" in capsys.readouterr().out
+
+
+def test_the_demo_checks_its_result(gpu, capsys, monkeypatch):
+    monkeypatch.setattr("jitgemm.cli.demo._WARM_CALLS", 1)
+    facts = report(capsys, "demo", "--json")
+    assert ([step["source"] for step in facts["steps"]], facts["correct"]) == (["compiled", "disk", "memory"], True)
+    monkeypatch.setattr(fake_driver, "emulate", lambda *arguments: None)
+    assert report(capsys, "demo", "--json", status=1)["correct"] is False
+
+
+def test_doctor_tries_each_gpu(gpu, capsys):
+    def statuses(status):
+        return {finding["check"]: finding["status"] for finding in report(capsys, "doctor", "--json", status=status)}
+
+    assert set(statuses(0).values()) == {"ok"}
+    assert [launch.device for launch in gpu.launches] == [0, 1]
+    gpu.launch_status = fake_driver.INVALID
+    assert statuses(1)["GPU 1"] == "failed"
+
+
+def test_doctor_accepts_a_build_machine(no_gpu, capsys):
+    assert {"check": "driver", "status": "warning"}.items() <= report(capsys, "doctor", "--json")[2].items()

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+import jitgemm
+from jitgemm import Config, Problem
+from jitgemm.kernels.wgmma.layout import REGISTER_SPLITS, Layout, register_limit, smem_limit
+from jitgemm.kernels.wgmma.rules import RULES
+from tests.configs import sample
+
+BROKEN = {
+    "tile-depth": (Config(tile=(128, 128, 32)), "it is 32"),
+    "warp-tile-divides": (
+        Config(tile=(128, 192, 64), warp_tile=(128, 128, 64)),
+        "128x192x64 and the warp tile 128x128x64",
+    ),
+    "warpgroups": (Config(tile=(256, 64, 64), warp_tile=(64, 64, 64)), "makes 4"),
+    "instruction-rows": (Config(tile=(32, 64, 64), warp_tile=(32, 64, 64), swap_ab=False), "it is 32"),
+    "instruction-columns": (
+        Config(tile=(64, 264, 64), warp_tile=(64, 264, 64), swap_ab=False, cluster=(3, 1)),
+        "it is 264",
+    ),
+    "mn-major-panels": (Config(tile=(64, 96, 64), swap_ab=False), "its N is 96"),
+    "cluster-size": (Config(cluster=(2, 2), split_k=3), "2x2x3 is 12"),
+    "multicast-slices": (Config(tile=(200, 128, 64), cluster=(1, 2)), "200 lines of a / 2 is 100"),
+    "stages": (Config(stages=1), "there are 1"),
+    "shared-memory": (Config(tile=(128, 256, 64), stages=5), r"5 x 49,152 \+ 16,384 \+ 0 \+ 96 is 262,240"),
+    "registers": (Config(tile=(256, 256, 64), warp_tile=(128, 256, 64), stages=2), r"256 \+ 40 exceeds the 232"),
+    "instruction-registers": (Config(tile=(192, 208, 64), warp_tile=(64, 208, 64)), r"208 / 2 \+ 26 exceeds the 128"),
+}
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_each_rule_refuses_by_name_with_its_arithmetic(rule):
+    config, arithmetic = BROKEN[rule.name]
+    problem = Problem(512, 512, 512, layout_b="row" if rule.name == "mn-major-panels" else "col")
+    with pytest.raises(jitgemm.ConfigError, match=f"{rule.name}: .*{arithmetic}") as caught:
+        jitgemm.plan(problem, target="h100", config=config)
+    assert caught.value.rules == (rule.name,)
+
+
+def test_every_broken_rule_is_listed():
+    config = Config(tile=(48, 20, 32), warp_tile=(48, 20, 32), swap_ab=False, stages=40)
+    with pytest.raises(jitgemm.ConfigError) as caught:
+        jitgemm.plan(Problem(512, 512, 512), target="h100", config=config)
+    assert {"tile-depth", "instruction-rows", "instruction-columns", "stages"} <= set(caught.value.rules)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_the_manual_states_each_rule(rule):
+    assert f"| `{rule.name}` | {rule.statement} |" in (Path(__file__).parents[2] / "docs/planning.md").read_text()
+
+
+@pytest.mark.parametrize(("groups", "split"), REGISTER_SPLITS.items())
+def test_setmaxnreg_asks_for_no_more_than_the_cta_has(groups, split):
+    assert split.producer + groups * split.consumer <= (groups + 1) * register_limit(4 * (groups + 1))
+
+
+def test_the_buffers_of_a_legal_config_are_aligned_apart_and_within_the_sm():
+    for seed in range(300):
+        problem, config = sample(seed)
+        layout = Layout.of(problem.traits, config)
+        offsets, staging = layout.offsets, layout.staging
+        sizes = (
+            layout.stages * layout.stage_bytes,
+            layout.groups * staging.buffers * staging.chunk_bytes,
+            (layout.split_k - 1) * layout.inbox_slot_bytes,
+            *(8 * layout.stages, 8 * layout.stages, 8, 8),
+        )
+        assert tuple(end - start for start, end in zip((0, *offsets), offsets, strict=False)) == sizes
+        swizzled = (layout.a.panel_bytes, layout.b.offset, layout.stage_bytes, offsets.staging, staging.chunk_bytes)
+        assert all(offset % 1024 == 0 for offset in swizzled)
+        assert offsets.end <= smem_limit(layout.ctas_per_sm)
+        assert staging.buffers >= 2

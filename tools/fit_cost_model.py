@@ -1,0 +1,78 @@
+"""Fits the wgmma cost model to the times from measure_configs.py, and prints its coefficients. Needs SciPy.
+
+python -m tools.fit_cost_model times.jsonl [--check other.jsonl]
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.optimize import least_squares
+
+import jitgemm
+from jitgemm.kernels.family import Workload
+from jitgemm.kernels.wgmma import cost
+from jitgemm.kernels.wgmma.layout import Layout
+from jitgemm.spec.target import CARDS
+
+TARGET = CARDS["h100"]
+TRAITS = jitgemm.Problem(64, 64, 64).traits
+
+
+class Races:
+    """Measurements as flat arrays. `race` numbers the shapes, whose configs were timed together."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+        points = [(race, line, *point) for race, line in enumerate(self.lines) for point in line["configs"]]
+        layouts = [Layout.of(TRAITS, jitgemm.Config(**config)) for _, _, config, _ in points]
+        self.features = cost.Features(*np.array([cost.Features.of(layout, TARGET) for layout in layouts], float).T)
+        self.workloads = Workload(
+            *np.array([(*line["shape"], 1, TARGET.sm_count) for _, line, _, _ in points], float).T
+        )
+        self.race = np.array([race for race, *_ in points])
+        self.times = np.array([time for *_, time in points])
+        self.best = np.array([min(time for _, time in line["configs"]) for line in self.lines])
+
+    def predict(self, coefficients: cost.Coefficients) -> Any:
+        return cost.microseconds(self.features, self.workloads, TARGET.sm_count, coefficients)
+
+    def regrets(self, coefficients: cost.Coefficients) -> Any:
+        """For each shape, the measured time of the model's favourite over the best measured."""
+        predicted = self.predict(coefficients)
+        picks = [self.times[self.race == race][predicted[self.race == race].argmin()] for race in range(len(self.best))]
+        return picks / self.best
+
+
+def fit(races: Races) -> cost.Coefficients:
+    # Only the order within a race matters, and mostly among its leaders. The clock also drifts between races.
+    weights = (races.best[races.race] / races.times) ** 4 + 0.1
+    start = np.log(cost.FITTED)
+
+    def residuals(logs: Any) -> Any:
+        errors = np.log(races.predict(cost.Coefficients(*np.exp(logs))) / races.times)
+        offsets = np.bincount(races.race, errors * weights) / np.bincount(races.race, weights)
+        return np.concatenate([(errors - 0.8 * offsets[races.race]) * weights, 0.01 * (logs - start)])
+
+    return cost.Coefficients(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.02, max_nfev=60).x))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("times", type=Path, nargs="+")
+    parser.add_argument("--check", type=Path, nargs="+", help="times to judge the fit on, and not to fit")
+    arguments = parser.parse_args()
+
+    races = Races(arguments.times)
+    fitted = fit(races)
+    for name, value in fitted._asdict().items():
+        print(f"{name} = {value:.3g}")
+    for label, judged in [("fitted", races)] + ([("check", Races(arguments.check))] if arguments.check else []):
+        regrets = judged.regrets(fitted) - 1
+        print(f"{label}: the favourite is {regrets.mean():.1%} slower than the best, and {regrets.max():.1%} at worst")
+
+
+if __name__ == "__main__":
+    main()
