@@ -45,7 +45,7 @@ def contenders(m: int, n: int, k: int, count: int) -> list[Config]:
     ranked = times.argsort().tolist()
     doubted = [index for index in ranked[count // 2 : 3 * count] if times[index] < 2 * times.min()]
     chosen = ranked[: count // 2] + random.Random(m + n + k).sample(doubted, min(len(doubted), count // 2))
-    return [MENU.configs[index] for index in chosen]
+    return [MENU.config(index) for index in chosen]
 
 
 def compile_all(configs: set[Config]) -> None:

@@ -83,8 +83,9 @@ class Rule(Generic[Subject]):
 class Menu(Protocol):
     """Legal configs with a cost model over them."""
 
-    @property
-    def configs(self) -> Sequence[Config]: ...
+    def __len__(self) -> int: ...
+
+    def config(self, index: int) -> Config: ...
 
     def microseconds(self, workloads: Sequence[Workload]) -> Floats:
         """Estimates as [config, workload]; infinite where the cluster is larger than the SMs allowed."""

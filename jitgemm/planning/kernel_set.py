@@ -39,15 +39,13 @@ class KernelSet:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [self._build(config) for config in self._members.configs]
+        return [self._member(index) for index in range(len(self._members))]
 
     def used_by(self, workloads: list[Workload]) -> list[Kernel]:
         """The kernels that `best` gives for any of these workloads."""
         times = self._members.microseconds(workloads)
         served = times.min(axis=0) < float("inf")
-        return [
-            self._build(self._members.configs[index]) for index in sorted(set(times.argmin(axis=0)[served].tolist()))
-        ]
+        return [self._member(index) for index in sorted(set(times.argmin(axis=0)[served].tolist()))]
 
     def best(self, workload: Workload) -> Kernel:
         times = self._members.microseconds([workload])[:, 0]
@@ -59,7 +57,10 @@ class KernelSet:
                 "used; raise sm_count, or leave cluster and split_k to the planner",
                 ("cluster-within-sm-count",),
             )
-        return self._build(self._members.configs[index])
+        return self._member(index)
+
+    def _member(self, index: int) -> Kernel:
+        return self._build(self._members.config(index))
 
 
 kernel_set = functools.cache(KernelSet)
@@ -106,12 +107,13 @@ def _choose(times: Floats) -> list[int]:
     chosen = [int(regret[:, 0].argmin())]
     left = regret[chosen[0]]
     contenders = np.flatnonzero(regret.min(axis=1) < _UNIT // 8)
-    regret = regret[contenders]
+    by_probe = regret[contenders].T.copy()  # NumPy adds rows far faster than it sums along one
+    total = int(left.sum())
     while len(chosen) < MAX_KERNELS:
-        totals = np.minimum(regret, left).sum(axis=1)
+        totals = np.minimum(by_probe, left[:, None]).sum(axis=0, dtype=np.int32)
         best = int(totals.argmin())
-        if left.sum() - totals[best] < _LEAST_GAIN:
+        if total - totals[best] < _LEAST_GAIN:
             break
         chosen.append(int(contenders[best]))
-        left = np.minimum(left, regret[best])
+        left, total = np.minimum(left, by_probe[:, best]), int(totals[best])
     return chosen

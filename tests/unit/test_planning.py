@@ -45,7 +45,8 @@ def test_the_set_loses_little_against_the_whole_menu(n, k):
     menu = wgmma.menu(problem.traits, H100, Config())
     ms = [*range(1, 300, 7), *range(300, 5000, 83)]
     times = menu.microseconds([Workload(m, n, k, 1, 132) for m in ms])
-    chosen = [menu.configs.index(kernel_for(replace(problem, m=m)).config) for m in ms]
+    configs = [menu.config(index) for index in range(len(menu))]
+    chosen = [configs.index(kernel_for(replace(problem, m=m)).config) for m in ms]
     assert statistics.mean(times[chosen, range(len(ms))] / times.min(axis=0)) < 1.02
 
 

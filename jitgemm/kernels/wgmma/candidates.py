@@ -30,17 +30,17 @@ def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int = 6
 def _menu_shapes() -> Iterator[Shape]:
     # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8.
     for groups, blocks, depth, tile_ms in (
-        (1, 1, 128, (8, 16, 32, 48, 64)),
-        (1, 1, 64, (32, 48, 64, 80, 96, 128)),
-        (2, 1, 64, (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200, 224, 240, 256)),
+        (1, 1, 128, (8, 16, 32, 48, 64)),  # such small stages are deeper, to spread the cost of their barriers
+        (1, 1, 64, (64, 80, 96, 128)),
+        (2, 1, 64, (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200, 224, 240, 256)),
         (3, 1, 64, (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200)),
-        (2, 2, 64, (96, 112, 144, 160, 176)),
+        (2, 2, 64, (96, 112, 144)),
     ):
         yield from (_shape(groups, blocks, tile_m, True, depth) for tile_m in tile_ms)
     for groups, blocks, tile_ns in (
-        (1, 1, (32, 48, 64, 96, 128)),
-        (2, 1, (48, 64, 96, 112, 128, 160, 192, 224, 256)),
-        (2, 2, (128, 160)),
+        (1, 1, (48, 96, 128)),
+        (2, 1, (64, 96, 112, 128, 160, 192, 224, 256)),
+        (2, 2, (160,)),
     ):
         yield from (_shape(groups, blocks, tile_n, False) for tile_n in tile_ns)
 
@@ -64,17 +64,16 @@ def _shapes(wanted: Config) -> Iterator[Shape]:
 
 
 def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:
-    """(multicast shape, split_k) pairs. Multicast over more than two CTAs is legal, but was rarely the fastest."""
+    """(multicast shape, split_k) pairs. Multicast over more than two CTAs is legal, but is rarely the fastest."""
     area = tile[0] * tile[1]
-    splits = (1, 2, 3, 4, 6, 8) if area <= 64 * 64 else (1, 2, 3, 4) if area <= 128 * 128 else (1, 2)
-    splits = splits if area <= 256 * 128 else (1,)
-    multicasts = [(1, 1), (2, 1), (1, 2)] if tile[0] >= 64 else [(1, 1)]
-    pairs = product([wanted.cluster] if wanted.cluster else multicasts, [wanted.split_k] if wanted.split_k else splits)
-    return [
-        (cluster, split)
-        for cluster, split in pairs
-        if wanted.cluster or wanted.split_k or cluster != (1, 2) or split == 1
-    ]
+    most = 8 if area <= 64 * 64 else 4 if area <= 96 * 128 else 2 if area <= 128 * 160 else 1
+    splits = [wanted.split_k] if wanted.split_k else [split for split in (1, 2, 3, 4, 6, 8) if split <= most]
+    if wanted.cluster:
+        return [(wanted.cluster, split) for split in splits]
+    pairs = [((1, 1), split) for split in splits]
+    if tile[0] >= 64:  # a shorter tile is meant to hold all of M, and has little of `a` to share
+        pairs += [((2, 1), split) for split in splits if wanted.split_k or split in (1, 2, 4)] + [((1, 2), splits[0])]
+    return pairs
 
 
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
@@ -82,7 +81,7 @@ def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
         for cluster, split_k in _clusters(tile, wanted):
             yield Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages)
             # With half the shared memory, the next kernel's CTA can wait on the same SM.
-            if not wanted.stages and tile[0] + tile[1] <= 192:
+            if not wanted.stages and tile[0] + tile[1] <= 160 and (tile[0] < 64 or split_k == 1):
                 half = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, None, ctas_per_sm=2)
                 if half.ctas_per_sm == 2 and half.stages * tile[2] >= 4 * 64:
                     yield half

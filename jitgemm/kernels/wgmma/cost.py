@@ -7,7 +7,6 @@ and a server choose the same kernels.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,36 +26,38 @@ _RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 _H100_SMS = 132
 
 
-class Coefficients(NamedTuple):
-    """Microseconds: for each event, each MFLOP or each MB."""
+# Sustained work runs at the power limit, where every byte moved slows the clock. Contenders that take short turns
+# share one clock, so a fit cannot see this; it is set to break ties.
+_POWER_PER_FETCHED_MB = 0.008
 
-    launch: float = 2.5
-    launch_alone: float = 0.4  # a CTA that fills its SM cannot start until the previous kernel's has left
-    launch_multicast: float = 0.3
-    tensor_mflop: float = 0.135  # one SM's tensor cores
-    shared_mb: float = 4.4  # one SM's shared memory, read by wgmma
-    arriving_mb: float = 8.0  # one SM's port from the L2
-    lone_warpgroup: float = 0.02  # per stage, with no second warpgroup to cover its waits
-    issue: float = 0.03  # per TMA box
-    latency: float = 0.6  # of a load, shared among the stages in flight
-    latency_mb: float = 5.0
-    latency_multicast: float = 0.2
-    l2_mb: float = 0.15  # the whole chip's
-    power_mflop: float = 0.0011  # at the power limit, every FLOP and byte slows the clock
-    power_padding_mflop: float = 0.0005
-    power_l2_mb: float = 0.02
-    power_shared_mb: float = 0.002
-    power_dram_mb: float = 0.05
-    dram_mb: float = 0.325
-    dram_crowding: float = 0.002  # per MB in flight: too many requests at once cost row-buffer hits
-    dram_shallow: float = 0.01  # for stages that read only 128 bytes of each row
-    tile: float = 0.2
-    store_mb: float = 15.0
-    store_chunk: float = 0.03
-    store_box: float = 0.01
-    reduce: float = 0.4
-    reduce_mb: float = 15.0
-    reduce_part: float = 0.03
+
+class Coefficients(NamedTuple):
+    """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
+
+    launch: float = 1.28
+    launch_multicast: float = 0.0012
+    first_stage_mb: float = 18.8
+    doubled_up: float = 0.103  # when some SMs get two CTAs, and the next kernel's settle unevenly
+    stage: float = 0.0879  # its barriers
+    tensor_mflop: float = 0.144  # one SM's tensor cores
+    arriving_mb: float = 3.61  # one SM's port from the L2
+    arriving_unshared_mb: float = 8.13  # extra, for lines that another cluster is also fetching from DRAM
+    neighbour: float = 0.122  # ratio: the risk of sharing an SM while others stand idle
+    latency_mb: float = 19.6  # of a load, spread over the stages in flight
+    latency_multicast: float = 0.305
+    latency_dram: float = 0.654
+    power_mflop: float = 0.00106  # the whole chip's
+    dram_mb: float = 0.316
+    dram_shallow_mb: float = 0.0149  # extra, for stages that read only 128 bytes of each row
+    dram_uneven_mb: float = 0.0251  # extra, when some SMs share their pair's bandwidth and others do not
+    dram_doubled_up_mb: float = 0.0715
+    unshared_mb: float = 0.0733
+    unshared_alone: float = 0.284  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
+    store_chunk: float = 0.0915
+    store_box: float = 0.0187
+    store_mb: float = 18.0
+    store_chip_mb: float = 0.0027  # the whole chip's
+    push_mb: float = 23.8  # split-K sums, through one SM's port
 
 
 FITTED = Coefficients()
@@ -73,16 +74,16 @@ class Features(NamedTuple):
     resident_clusters: Any  # at one CTA per SM
     ctas_per_sm: Any
     multicast: Any
-    groups: Any
     stages: Any
-    boxes: Any
-    mflop: Any  # these five are for one stage of one CTA
-    tensor_mflop: Any  # a narrow wgmma takes as long as a wider one
-    shared_mb: Any
-    stage_mb: Any
-    fetched_mb: Any
     out_bytes: Any
-    stored_mb: Any  # these four are for one tile of one CTA
+    # For one stage of one CTA.
+    mflop: Any
+    tensor_mflop: Any  # a narrow wgmma takes as long as a wider one
+    stage_mb: Any
+    fetched_a_mb: Any
+    fetched_b_mb: Any
+    # For one tile of one CTA.
+    stored_mb: Any
     chunks: Any
     store_boxes: Any
     pushed_mb: Any
@@ -91,77 +92,86 @@ class Features(NamedTuple):
     def of(cls, layout: Layout, target: Target) -> Features:
         tile_m, tile_n, tile_k = layout.tile
         a, b, staging = layout.a, layout.b, layout.staging
-        instructions = layout.groups * layout.blocks * tile_k // 16
         out_bytes = DTYPES[layout.traits.out_dtype].bytes
         own_bytes = layout.inbox_slot_bytes // 4 * out_bytes
+        mflop = 2e-6 * tile_m * tile_n * tile_k
         return cls(
-            tile_m * layout.cluster[0],
-            tile_n * layout.cluster[1],
-            tile_k,
-            layout.split_k,
-            layout.cluster_size,
-            max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // _H100_SMS),
-            layout.ctas_per_sm,
-            layout.multicast,
-            layout.groups,
-            layout.stages,
-            a.panels * a.slice_lines // a.box_lines + b.panels * b.slice_lines // b.box_lines,
-            2e-6 * tile_m * tile_n * tile_k,
-            2e-6 * instructions * 64 * 16 * max(layout.columns, 32 + layout.columns / 2),
-            1e-6 * (instructions * 32 * (64 + layout.columns) + layout.stage_bytes),
-            1e-6 * layout.stage_bytes,
-            1e-6 * LINE_BYTES * (a.panels * a.slice_lines + b.panels * b.slice_lines),
-            out_bytes,
-            1e-6 * own_bytes,
-            staging.chunks,
-            own_bytes / (staging.box_lines * staging.line_bytes),
-            1e-6 * (layout.split_k - 1) * layout.inbox_slot_bytes,
+            span_m=tile_m * layout.cluster[0],
+            span_n=tile_n * layout.cluster[1],
+            tile_k=tile_k,
+            split_k=layout.split_k,
+            cluster_size=layout.cluster_size,
+            resident_clusters=max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // _H100_SMS),
+            ctas_per_sm=layout.ctas_per_sm,
+            multicast=layout.multicast,
+            stages=layout.stages,
+            out_bytes=out_bytes,
+            mflop=mflop,
+            tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),
+            stage_mb=1e-6 * layout.stage_bytes,
+            fetched_a_mb=1e-6 * LINE_BYTES * a.panels * a.slice_lines,
+            fetched_b_mb=1e-6 * LINE_BYTES * b.panels * b.slice_lines,
+            stored_mb=1e-6 * own_bytes,
+            chunks=staging.chunks,
+            store_boxes=own_bytes / (staging.box_lines * staging.line_bytes),
+            pushed_mb=1e-6 * (layout.split_k - 1) * layout.inbox_slot_bytes,
         )
 
 
-def _slowest(*times: Any) -> Any:
-    """A soft maximum (the 8-norm), since two resources that are both nearly busy do not overlap perfectly."""
-    total = sum(np.square(np.square(np.square(time))) for time in times)
+def _eighth_power(time: Any) -> Any:
+    time = time * time
+    time *= time
+    time *= time
+    return time
+
+
+def _eighth_root(total: Any) -> Any:
+    """Of summed eighth powers, this is a soft maximum: resources that are both nearly busy do not overlap perfectly."""
     return np.sqrt(np.sqrt(np.sqrt(total)))
 
 
 def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED) -> Any:
-    """`f` holds columns of features and `w` a `Workload` of rows, or any arrays that broadcast."""
+    """`f` holds columns of features and `w` is a `Workload` of rows, or any arrays that broadcast."""
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
     tiles = rows * columns * w.batch
     steps = np.ceil(np.ceil(w.k / f.tile_k) / f.split_k)
-    capped = w.sms < sm_count
     allowed = np.floor(w.sms / f.cluster_size)
-    slots = np.where(capped, np.clip(allowed, 1, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
+    slots = np.where(w.sms < sm_count, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
+    slots = np.maximum(slots, 1)
     full_waves = np.ceil(tiles / slots) - 1
+    clusters = np.minimum(tiles, slots)
+    doubled_up = np.minimum(np.ceil(clusters / f.resident_clusters) - 1, 1)
+    ctas, sm_pairs = clusters * f.cluster_size, sm_count / 2
+    uneven = np.ceil(ctas / sm_pairs) * sm_pairs / np.maximum(ctas, sm_pairs) - 1
 
-    # What one stage costs its SM, its CTA, and the whole chip.
-    on_sm = _slowest(c.tensor_mflop * f.tensor_mflop, c.shared_mb * f.shared_mb, c.arriving_mb * f.stage_mb)
-    on_sm = on_sm + c.lone_warpgroup * (f.groups == 1).astype(np.float32)
-    latency = c.latency + c.latency_mb * f.stage_mb + c.latency_multicast * f.multicast
-    on_cta = _slowest(latency / (f.stages - 1), c.issue * f.boxes)
-    filled = w.m * w.n / (rows * columns * (f.span_m * f.span_n))
-    unique_mb = 1e-6 * w.batch * (2 * w.k * (w.m + w.n) + f.out_bytes * (w.m * w.n))
-    dram_mb = unique_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
-    power = (
-        f.mflop * (c.power_padding_mflop + (c.power_mflop - c.power_padding_mflop) * filled)
-        + (c.power_l2_mb * f.fetched_mb + c.power_shared_mb * f.shared_mb)
-        + c.power_dram_mb * dram_mb
-    )
-    in_flight_mb = f.stages * f.stage_mb * f.cluster_size * np.minimum(tiles, slots)
-    dram = dram_mb * (c.dram_mb + c.dram_shallow * (64 / f.tile_k) + c.dram_crowding * 0.1 * in_flight_mb)
-    on_chip = _slowest(c.l2_mb * f.fetched_mb, power, dram) * f.cluster_size
+    # Bytes for one stage of one CTA: its share of what leaves DRAM, and what it fetches of that along with others.
+    dram_mb = 1e-6 * w.batch * (2 * w.k * (w.m + w.n) + f.out_bytes * (w.m * w.n))
+    dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
+    share_of_a = w.m / (w.m + w.n)
+    unshared_b_mb = f.fetched_b_mb * np.where(f.cluster_size == 1, c.unshared_alone, 1).astype(rows.dtype)
+    unshared_mb = f.fetched_a_mb * share_of_a * (1 - 1 / columns) + unshared_b_mb * (1 - share_of_a) * (1 - 1 / rows)
 
-    finish = c.tile + c.store_mb * f.stored_mb + c.store_chunk * f.chunks + c.store_box * f.store_boxes
-    finish = (
-        finish + np.minimum(f.split_k - 1, 1) * c.reduce + c.reduce_mb * f.pushed_mb + c.reduce_part * (f.split_k - 1)
-    )
+    # What that stage costs its SM, its CTA, and the whole chip.
+    arriving = c.stage + c.arriving_mb * f.stage_mb + c.arriving_unshared_mb * unshared_mb
+    on_sm = _eighth_power(c.tensor_mflop * f.tensor_mflop) + _eighth_power(arriving)
+    latency = (c.latency_mb * f.stage_mb + c.latency_multicast * f.multicast) / (f.stages - 1)
+    on_cta = _eighth_power(latency + c.latency_dram / (f.stage_mb * (f.stages - 1)) * dram_mb)
+    power = c.power_mflop * f.mflop + _POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
+    per_dram_mb = c.dram_mb + c.dram_shallow_mb * 64 / f.tile_k + c.dram_uneven_mb * uneven
+    dram = (per_dram_mb + c.dram_doubled_up_mb * doubled_up * uneven) * dram_mb + c.unshared_mb * unshared_mb
+    on_chip = _eighth_power(power * f.cluster_size) + _eighth_power(dram * f.cluster_size)
+
+    finish = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb + c.push_mb * f.pushed_mb
 
     def wave(clusters: Any) -> Any:
-        return steps * _slowest(on_sm * np.ceil(clusters / f.resident_clusters), on_cta, on_chip * clusters) + finish
+        load = clusters / f.resident_clusters
+        per_sm = np.ceil(load)
+        per_sm += c.neighbour * (f.ctas_per_sm - per_sm) * load
+        return steps * _eighth_root(on_sm * _eighth_power(per_sm) + on_cta + on_chip * _eighth_power(clusters))
 
-    start = c.launch + c.launch_alone * (2 - f.ctas_per_sm) + c.launch_multicast * f.multicast
-    time = start + full_waves * wave(slots) + wave(tiles - full_waves * slots)
+    start = c.launch + c.launch_multicast * f.multicast + c.first_stage_mb * f.stage_mb + finish
+    time = start + c.doubled_up * doubled_up + c.store_chip_mb * f.stored_mb * f.cluster_size * tiles
+    time = time + full_waves * (wave(slots) + finish) + wave(np.clip(tiles - full_waves * slots, 1, slots))
     return np.where(allowed < 1, np.float32(np.inf), time)
 
 
@@ -172,9 +182,11 @@ class CostedMenu:
         self._table = np.asarray(rows, np.float32)
         self._features = Features(*self._table.T.copy()[:, :, None])
 
-    @functools.cached_property
-    def configs(self) -> list[Config]:
-        return [layout.config for layout in self._layouts]
+    def __len__(self) -> int:
+        return len(self._layouts)
+
+    def config(self, index: int) -> Config:
+        return self._layouts[index].config
 
     def microseconds(self, workloads: Sequence[Workload]) -> Floats:
         columns = Workload(*np.array(workloads, np.float32).T.copy())

@@ -3,6 +3,7 @@
 Everything is computed for illegal configs too, so that the rules can quote the numbers.
 """
 
+import functools
 from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
@@ -128,7 +129,7 @@ class Layout:
         del fields["kernel"]
         return cls(traits, **fields)
 
-    @property
+    @functools.cached_property
     def config(self) -> Config:
         return Config(
             kernel="wgmma",
