@@ -1,15 +1,17 @@
 """`gemm` and `linear`."""
 
+import functools
 from typing import Any, NamedTuple
 
 from jitgemm.api.layouts import ScatteredRows, problem_of
-from jitgemm.api.prepared import ONE, Prepared, remember
+from jitgemm.api.prepared import ONE, Prepared, Remembered
 from jitgemm.api.shapes import Views, product_of
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver, modules
 from jitgemm.runtime.arrays import LIBRARIES, library_of
-from jitgemm.runtime.arrays.library import stream_handle
 from jitgemm.runtime.arrays.view import Signature, view_of
+from jitgemm.runtime.streams import stream_handle
+from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentTypeError, UnsupportedError
 from jitgemm.spec.options import Options
@@ -44,7 +46,7 @@ class Settings(NamedTuple):
         )
 
 
-prepared_calls: dict[Any, Prepared] = {}
+prepared_calls = Remembered()
 
 
 def gemm(
@@ -127,26 +129,30 @@ def execute(
     c_address, c_signature = (0, None) if c is None else describe(c, "c", stream)
     bias_address, bias_signature = (0, None) if bias is None else describe(bias, "bias", stream)
 
+    if settings[3] is not None and type(settings[3]) is not int:  # a tensor, say, whose value can change
+        settings = Settings(*settings)._replace(sm_count=checks.integer("sm_count", settings[3], 1))
     key = (a_signature, b_signature, out_signature, c_signature, bias_signature, settings)
     try:
-        prepared = prepared_calls.get(key)
-    except TypeError:  # an unhashable setting, which preparing will name
+        prepared = prepared_calls.recent[key]
+    except (KeyError, TypeError):
         prepared = None
     if prepared is None:
         try:
-            prepared = remember(prepared_calls, key, _prepare(key[:5], Settings(*settings)))
+            prepared = prepared_calls.recall(key, functools.partial(_prepare, key[:5], Settings(*settings)))
         except ScatteredRows:
-            packed = library.packed_copy(a, stream)
+            # The library's copy would not keep to a cap on SMs.
+            packed = library.packed_copy(a, stream) if settings[3] is None else None
             if packed is None or packed is a:
                 raise
             return execute(packed, b, out, c, bias, alpha, beta, stream, settings)
 
     if out is not None:
-        prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+        used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+        library.wrote(out, used)
         return out
     out, out_address = library.empty(prepared.out, stream)
-    prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
-    return library.deliver(out)
+    used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+    return library.deliver(out, used)
 
 
 def forget() -> None:

@@ -69,8 +69,8 @@ def alignment_as(layout: str, matrix: Matrix, view: View, is_output: bool = Fals
 
 
 def _layout(matrix: Matrix, view: View, usual: str, is_output: bool = False) -> tuple[str, int]:
-    """Only a vector can be read both ways, and it keeps to the usual layout where it can, to share that one's kernels."""
+    """Only a vector can be read both ways. It keeps to the usual layout if it can, to share that one's kernels."""
     other = "col" if usual == "row" else "row"
-    return max(
-        ((name, alignment_as(name, matrix, view, is_output)) for name in (usual, other)), key=lambda pair: pair[1]
-    )
+    as_usual, as_other = (alignment_as(layout, matrix, view, is_output) for layout in (usual, other))
+    usual_will_do = as_usual >= as_other or (is_output and as_usual > 0)
+    return (usual, as_usual) if usual_will_do else (other, as_other)

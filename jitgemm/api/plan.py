@@ -1,16 +1,18 @@
 """`plan`: settle a problem's kernel once, then launch it with the least work per call."""
 
+import functools
 from typing import Any
 
 from jitgemm.api.calls import GEMM_NAMES, views_of
 from jitgemm.api.layouts import alignment_as
-from jitgemm.api.prepared import ONE, Prepared, remember
+from jitgemm.api.prepared import ONE, Prepared, Remembered
 from jitgemm.api.shapes import Product, product_of, readings
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import LIBRARIES, library_of
-from jitgemm.runtime.arrays.library import Library, stream_handle
+from jitgemm.runtime.arrays.library import Library
 from jitgemm.runtime.arrays.view import Signature
+from jitgemm.runtime.streams import stream_handle
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
@@ -18,6 +20,9 @@ from jitgemm.spec.matrix import Operands
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
 from jitgemm.spec.target import Target, parse_target
+
+# By name, since the modules that define them may not be loaded.
+_POINTERS = frozenset({"int", "int64", "uint64", "CUdeviceptr"})
 
 
 def plan(
@@ -51,7 +56,7 @@ class Plan:
     def __init__(self, problem: Problem, target: Target, options: Options) -> None:
         self._problem, self._target = problem, target
         self._launches = resolve(problem, target, options)
-        self._prepared: dict[Any, Prepared] = {}
+        self._prepared = Remembered()
 
     @property
     def problem(self) -> Problem:
@@ -85,24 +90,34 @@ class Plan:
     ) -> Any:
         """Writes the result to `out` and returns it.
 
-        Each operand is a GPU array, or the address of one that is packed in the problem's layout on the current GPU.
-        `c` then lies like `out`. `workspace` is scratch memory of `workspace_bytes`, and is unused when that is 0.
+        Each operand is a GPU array, or the address of one that is packed in the problem's layout (`c` in that of
+        `out`). `workspace` is scratch memory of `workspace_bytes`, and is unused when that is 0.
         """
         library = LIBRARIES.get(type(a)) or library_of(a)
         if stream is not None:
             stream = stream_handle(stream)
         describe = library.describe
-        a_address, a_signature = _raw(a, "a") if type(a) is int else describe(a, "a", stream)
-        b_address, b_signature = _raw(b, "b") if type(b) is int else describe(b, "b", stream)
-        out_address, out_signature = _raw(out, "out") if type(out) is int else describe(out, "out", stream)
+        a_address, a_signature = (_raw if type(a).__name__ in _POINTERS else describe)(a, "a", stream)
+        b_address, b_signature = (_raw if type(b).__name__ in _POINTERS else describe)(b, "b", stream)
+        out_address, out_signature = (_raw if type(out).__name__ in _POINTERS else describe)(out, "out", stream)
         c_address, c_signature = (0, None) if c is None else _describe(library, c, "c", stream)
         bias_address, bias_signature = (0, None) if bias is None else _describe(library, bias, "bias", stream)
-        device = driver.current_device() if type(a_signature) is int else a_signature[3]  # type: ignore[index]
+        device = self._device_of(out_address) if isinstance(out_signature, int) else out_signature[3]
 
         key = (a_signature, b_signature, out_signature, c_signature, bias_signature, device)
-        prepared = self._prepared.get(key) or remember(self._prepared, key, self._prepare(key[:5], device))
-        prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+        prepared = self._prepared.recent.get(key)
+        if prepared is None:
+            prepared = self._prepared.recall(key, functools.partial(self._prepare, key[:5], device))
+        used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+        library.wrote(out, used)
         return out
+
+    def _device_of(self, out: int) -> int:
+        # Not the thread's current device: a new thread has none, and another library may have changed it.
+        device = driver.device_of(out) if self._launches else driver.current_device()
+        if device is None:
+            raise ArgumentError(f"out, at {out:#x}, is not GPU memory")
+        return device
 
     def _prepare(self, signatures: tuple[Signature | int | None, ...], device: int) -> Prepared:
         found = driver.device(device)
@@ -167,12 +182,13 @@ class Plan:
                 )
 
 
-def _raw(address: int, name: str) -> tuple[int, int]:
+def _raw(pointer: Any, name: str, stream: int | None) -> tuple[int, Signature | int]:
     """A raw pointer's signature is just its alignment."""
+    address = int(pointer)
     if address >> 64:
         checks.integer(name, address, 0, 2**64 - 1)
     return address, address & 15
 
 
 def _describe(library: Library, operand: Any, name: str, stream: int | None) -> tuple[int, Signature | int]:
-    return _raw(operand, name) if type(operand) is int else library.describe(operand, name, stream)
+    return (_raw if type(operand).__name__ in _POINTERS else library.describe)(operand, name, stream)

@@ -3,13 +3,13 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitgemm.api import overlap
 from jitgemm.api.shapes import Product
 from jitgemm.planning.resolve import Launch
-from jitgemm.runtime import driver
+from jitgemm.runtime import streams
 from jitgemm.runtime.arrays.library import Library
 from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD
 from jitgemm.runtime.launcher import Launcher
@@ -17,7 +17,7 @@ from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
 
 # Bounds memory however many shapes pass through. A call that has fallen out is planned again, but never recompiled.
-_MAX_REMEMBERED = 1024
+GENERATION = 1024
 
 # The default alpha and beta, recognised by identity so that the usual call checks neither.
 ONE = 1.0
@@ -27,22 +27,22 @@ _FLOAT32_MAX = 3.4028234663852886e38
 
 class Prepared:
     def __init__(self, product: Product, operands: Operands, launches: Sequence[Launch]) -> None:
-        a, b, out, c, bias = product.views
+        a, b, out, c, bias, _ = product
         overlap.check_distinct_elements(out)
         self.out, self._device = out, a.device
         self._product, self._operands, self._launches = product, operands, launches
         self._launchers: list[Launcher] | None = None
         views = [view for view in product.views if view]
         self._tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
-        self._foreign = any(view.flags & FOREIGN for view in views)
+        self._foreign = bool((a.flags | out.flags) & FOREIGN)
         self._zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
         self._c_zone, self._bias_zone = (view and overlap.danger_zone(out, view) for view in (c, bias))
         self._c_may_be_out = bool(c and overlap.same_elements(c, out))
 
     def run(
         self, library: Library, a: int, b: int, out: int, c: int, bias: int, alpha: Any, beta: Any, stream: int | None
-    ) -> None:
-        """Takes addresses, with 0 for an absent `c` or `bias`."""
+    ) -> int | None:
+        """Takes addresses, with 0 for an absent `c` or `bias`. Returns the stream on which `out` is being written."""
         if alpha is not ONE:
             alpha = scalar("alpha", alpha)
         if beta is not ONE:
@@ -69,9 +69,13 @@ class Prepared:
         handle = library.current_stream(self._device) if stream is None else stream
         for launcher in launchers:
             launcher.launch(a, b, out, c, bias, alpha, beta, handle)
-        if self._foreign and stream is None and launchers:
-            # An array's library does not know this stream, and may read or free the memory as soon as we return.
-            driver.synchronize(self._device, handle)
+        if not launchers:
+            return None
+        if self._foreign and stream is None:
+            # The caller's library does not know this stream, and may read or free the memory as soon as we return.
+            streams.synchronize(self._device, handle)
+            return None
+        return handle
 
     def _check_addresses(self, a: int, b: int, out: int, c: int, bias: int) -> None:
         if not self._launches:
@@ -93,15 +97,33 @@ def scalar(name: str, value: Any) -> float:
     # A tensor would convert too, but by synchronising, and a graph would freeze its value.
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a real number on the host, not a {type(value).__name__}")
-    number: Any = value
-    if _FLOAT32_MAX < abs(number) < math.inf:
-        raise ArgumentError(f"{name} must fit in fp32, and {value} does not")
-    return float(number)
+    with contextlib.suppress(OverflowError):
+        if not _FLOAT32_MAX < abs(float(value)) < math.inf:
+            return float(value)
+    raise ArgumentError(f"{name} must fit in fp32, whose largest value is {_FLOAT32_MAX:.3g}")
 
 
-def remember(table: dict[Any, Prepared], key: Any, prepared: Prepared) -> Prepared:
-    if len(table) >= _MAX_REMEMBERED:
-        with contextlib.suppress(RuntimeError, StopIteration):  # another thread is changing the table
-            table.pop(next(iter(table)), None)
-    table[key] = prepared
-    return prepared
+class Remembered:
+    """The prepared calls in recent use. Two generations stand in for an LRU, whose bookkeeping would slow each hit."""
+
+    def __init__(self) -> None:
+        self.recent: dict[Any, Prepared] = {}
+        self._older: dict[Any, Prepared] = {}
+
+    def __len__(self) -> int:
+        return len(self.recent) + len(self._older)
+
+    def recall(self, key: Any, prepare: Callable[[], Prepared]) -> Prepared:
+        """For a key that is not in `recent`."""
+        try:
+            prepared = self._older.pop(key, None)
+        except TypeError:  # an unhashable setting, which preparing will name
+            prepared = None
+        prepared = prepared or prepare()
+        if len(self.recent) >= GENERATION:
+            self._older, self.recent = self.recent, {}
+        self.recent[key] = prepared
+        return prepared
+
+    def clear(self) -> None:
+        self.recent, self._older = {}, {}

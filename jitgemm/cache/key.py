@@ -8,6 +8,7 @@ from jitgemm.compiler import nvrtc, render
 from jitgemm.kernels.family import Kernel
 
 
+@functools.cache
 def key_of(kernel: Kernel) -> str:
     """A hash of all that goes into the cubin, but for NVRTC's version. It needs no rendering and holds no path."""
     inputs = [sources_digest(kernel.template), kernel.template, kernel.constants, kernel.arch, nvrtc.OPTIONS]

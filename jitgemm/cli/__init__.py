@@ -29,12 +29,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     logging.basicConfig(format="jitgemm: %(message)s")
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
     except jitgemm.Error as error:
         print(f"jitgemm: {error}", file=sys.stderr)
         return _BAD_INPUT if isinstance(error, ValueError | TypeError) else _FAILURE
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            print(f"jitgemm: {error}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again, flushing at exit
         return _FAILURE

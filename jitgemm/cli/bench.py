@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shape", action="append", metavar="MxNxK", help="a shape of your own; repeatable")
     parser.add_argument("--dtype", default="bf16", help="bf16 (default) or fp16")
     parser.add_argument("--constant-b", action="store_true", help="promise that the weights are constant")
-    parser.add_argument("--rounds", type=int, default=15, help="turns for each contender (default: 15)")
+    parser.add_argument("--rounds", type=int, default=25, help="turns for each contender (default: 25)")
     parsing.add_config_flags(parser)
 
 

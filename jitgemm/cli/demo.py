@@ -15,7 +15,7 @@ from jitgemm.cli import output
 from jitgemm.compiler import toolchain
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver, modules
+from jitgemm.runtime import driver
 from jitgemm.spec.config import chosen_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
@@ -39,7 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
     steps, correct = _launch(gpu) if gpu else (_only_compile(launch.kernel), None)
 
     if arguments.json:
-        facts = {"gpu": gpu and gpu.name, "target": str(target), "config": chosen_fields(launch.kernel.config)}
+        facts: dict[str, Any] = {
+            "gpu": gpu and gpu.name,
+            "target": str(target),
+            "config": chosen_fields(launch.kernel.config),
+        }
         facts |= {"nvrtc": toolchain.load().version, "cache": root and str(root)}
         output.print_json(facts | {"steps": steps, "launched": gpu is not None, "correct": correct})
     else:

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     problem.add_argument("--batch", type=int, default=1)
     for name, default in (("a", "row"), ("b", "col"), ("out", "row")):
         problem.add_argument(f"--layout-{name}", choices=LAYOUTS, default=default, help=f"(default: {default})")
+        problem.add_argument(f"--align-{name}", type=int, metavar="BYTES", help="16 if padded (default: as if packed)")
     problem.add_argument("--dynamic", default="m", help="the dimensions that stay arguments (default: m)")
     problem.add_argument("--batch-invariant", action="store_true")
     parsing.add_config_flags(parser)
@@ -47,7 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         batch_invariant=arguments.batch_invariant,
         dynamic=arguments.dynamic,
     )
-    names = ("out_dtype", "bias_dtype", "c_dtype", "activation", "layout_a", "layout_b", "layout_out")
+    names: tuple[str, ...] = ("out_dtype", "bias_dtype", "c_dtype", "activation", "layout_a", "layout_b", "layout_out")
+    names += ("align_a", "align_b", "align_out")
     traits = {name: getattr(arguments, name) for name in names}
     traits["batch"] = checks.integer("--batch", arguments.batch, 1)
     problems = [(Problem(s.first_m, s.n, s.k, arguments.dtype, **traits), s.last_m) for s in shapes]

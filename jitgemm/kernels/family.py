@@ -68,7 +68,7 @@ class Kernel:
     cluster_size: int
     threads: int
     smem_bytes: int
-    tensor_maps: tuple[TensorMapSpec, ...]  # the first parameters; `Arguments` follows them
+    tensor_maps: tuple[TensorMapSpec, ...]  # the kernel's one parameter is these, then `Arguments`
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class Rule(Generic[Subject]):
 
 class Menu(Protocol):
     """Legal configs with a cost model over them."""
+
+    smallest_cluster: int
 
     def __len__(self) -> int: ...
 

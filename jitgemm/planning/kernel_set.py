@@ -23,9 +23,9 @@ _WORST_REGRET = 64 * _UNIT
 # Another kernel is worth its compile if it takes this much off the probes' regret in all.
 _LEAST_GAIN = _UNIT * 3 // 100
 
-# Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 6% apart.
+# Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 7% apart.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
-_RAGGED_SIZES = (*(270 * 106**step // 100**step for step in range(44)), 5000, 6500, 11000, 16384, 65536)
+_RAGGED_SIZES = (*(275 * 107**step // 100**step for step in range(37)), 5000, 6500, 11000, 16384, 65536)
 _COARSE_SIZES = (8, 32, 64, 128, 256, 512, 1024, 4096)
 
 
@@ -35,7 +35,7 @@ class KernelSet:
     def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
         self._build = functools.partial(_kernel, family, traits, sizes, target)
         menu = _menu(family, traits, target, wanted)
-        self._members = menu.subset(_choose(menu.microseconds(_probes(sizes, target.sm_count))))
+        self._members = menu.subset(_choose(menu.microseconds(_probes(sizes, menu.smallest_cluster, target.sm_count))))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -51,7 +51,7 @@ class KernelSet:
         times = self._members.microseconds([workload])[:, 0]
         index = int(times.argmin())
         if times[index] == float("inf"):
-            smallest = min(kernel.cluster_size for kernel in self.kernels)
+            smallest = self._members.smallest_cluster
             raise ConfigError(
                 f"config needs clusters of {smallest} SMs (cluster M x N x split_k), but only {workload.sms} may be "
                 "used; raise sm_count, or leave cluster and split_k to the planner",
@@ -76,8 +76,8 @@ def _kernel(family: Family, traits: Traits, sizes: Sizes, target: Target, config
     return family.kernel(traits, sizes, config, target)
 
 
-def _probes(sizes: Sizes, sm_count: int) -> list[Workload]:
-    """The workloads that a set is judged on. The first has a single SM."""
+def _probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
+    """The workloads that a set is judged on. The first has the fewest SMs that any config can run on."""
 
     def at(values: tuple[int, ...], batch: int, sms: int) -> list[Workload]:
         ms = values if sizes.m is None else (sizes.m,)
@@ -86,7 +86,7 @@ def _probes(sizes: Sizes, sm_count: int) -> list[Workload]:
         return [Workload(*shape, batch, max(1, sms)) for shape in shapes]
 
     return [
-        *at((512,), 1, 1),
+        *at((512,), 1, fewest_sms),
         *at(_ROUND_SIZES + _RAGGED_SIZES, 1, sm_count),
         *at(_COARSE_SIZES, 1, sm_count * 85 // 100),  # beside a communication kernel
         *at((16, 512), 1, sm_count // 4),
@@ -99,8 +99,6 @@ def _choose(times: Floats) -> list[int]:
     import numpy as np
 
     times = times[:, np.isfinite(times).any(axis=0)]
-    if not times.size:
-        return [0]
     regret = np.minimum((times / times.min(axis=0) - 1) * _UNIT, _WORST_REGRET).astype(np.int32)
 
     # The first pick serves the probe with the fewest SMs, so that no cap is left without a kernel.

@@ -81,13 +81,10 @@ def current_device() -> int:
 
 
 def device_of(pointer: int) -> int | None:
-    """The device that owns an address, or None if it is not GPU memory."""
+    """The device that owns an address, or None if the driver does not know it."""
     cuda = api()
-    attribute = cuda.CUpointer_attribute
-    status, kind = cuda.cuPointerGetAttribute(attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, pointer)
-    if status or int(kind) == int(cuda.CUmemorytype.CU_MEMORYTYPE_HOST):
-        return None
-    return int(call("cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer))
+    status, ordinal = cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer)
+    return None if status else int(ordinal)
 
 
 @contextlib.contextmanager
@@ -102,21 +99,6 @@ def on_device(ordinal: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
-
-
-def order_streams(first: int, then: int) -> None:
-    """Makes later work on `then` wait for what is queued on `first`."""
-    event = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-    try:
-        call("cuEventRecord", event, first)
-        call("cuStreamWaitEvent", then, event, 0)
-    finally:
-        call("cuEventDestroy", event)
-
-
-def synchronize(ordinal: int, stream: int) -> None:
-    with on_device(ordinal):
-        call("cuStreamSynchronize", stream)
 
 
 @functools.cache

@@ -24,7 +24,7 @@ def pdl_enabled() -> bool:
 
 
 class _Frame:
-    """The memory that one launch reads its parameters from: the tensor maps, then `Arguments`."""
+    """The struct that one launch takes as its parameter: the tensor maps, then `Arguments`."""
 
     __slots__ = (
         "a",
@@ -43,7 +43,7 @@ class _Frame:
     def __init__(self, launcher: "Launcher", a: int, b: int, out: int) -> None:
         specs = launcher.kernel.tensor_maps
         maps_bytes = len(specs) * MAP_BYTES
-        memory = ctypes.create_string_buffer(_MAP_ALIGNMENT + maps_bytes + ARGUMENTS.size)
+        memory = ctypes.create_string_buffer(maps_bytes + ARGUMENTS.size + 2 * _MAP_ALIGNMENT)  # padded at both ends
         padding = -ctypes.addressof(memory) % _MAP_ALIGNMENT
         start = ctypes.addressof(memory) + padding
         self.arguments = memoryview(memory).cast("B")[padding + maps_bytes :][: ARGUMENTS.size]
@@ -59,7 +59,7 @@ class _Frame:
                 maps[spec.operand].append(driver.api().CUtensorMap(_ptr=place))
         self.maps_a, self.maps_b, self.maps_out = maps.values()
 
-        self.pointers = (ctypes.c_void_p * (len(specs) + 1))(*range(start, start + maps_bytes + 1, MAP_BYTES))
+        self.pointers = (ctypes.c_void_p * 1)(start)
         self.parameters = ctypes.addressof(self.pointers)
         self.config = modules.launch_config(launcher.kernel, launcher.clusters, launcher.overlaps)
         self.stream = 0
@@ -102,7 +102,7 @@ class Launcher:
         except IndexError:
             frame = _Frame(self, a, b, out)
 
-        # Written out, since a loop or a helper would cost as much as the driver calls do. A frame that fails is dropped.
+        # Written out, since a helper would cost as much as the driver calls do. A frame that fails is dropped.
         replace = self._replace_address
         if a != frame.a:
             frame.a = a

@@ -8,9 +8,12 @@ from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
         raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
-    number = operator.index(value)
     if number < least:
         raise ArgumentError(f"{name} must be at least {least}, not {number}")
     if most is not None and number > most:
@@ -32,6 +35,6 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
 
 
 def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
+    if type(value).__name__ not in ("bool", "bool_", "int") or value not in (True, False):
         raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)

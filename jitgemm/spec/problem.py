@@ -67,8 +67,7 @@ class Problem:
         for name in ("m", "n", "k", "batch"):
             settle(name, checks.integer(name, getattr(self, name), 0, MAX_EXTENT))
         settle("dtype", dtype_name("dtype", self.dtype))
-        settle("out_dtype", self.dtype if self.out_dtype is None else dtype_name("out_dtype", self.out_dtype))
-        for name in ("c_dtype", "bias_dtype"):
+        for name in ("out_dtype", "c_dtype", "bias_dtype"):
             if getattr(self, name) is not None:
                 settle(name, dtype_name(name, getattr(self, name)))
         for name in ("layout_a", "layout_b", "layout_out"):
@@ -76,9 +75,10 @@ class Problem:
         if self.activation is not None:
             checks.choice("activation", self.activation, ACTIVATIONS)
         for name in ("align_a", "align_b", "align_out"):
-            value = getattr(self, name)
-            if value is not None and FULL_ALIGNMENT % checks.integer(name, value, 1):
-                raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {value}")
+            if getattr(self, name) is not None:
+                settle(name, alignment := checks.integer(name, getattr(self, name), 1))
+                if FULL_ALIGNMENT % alignment:
+                    raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {alignment}")
 
     @property
     def is_empty(self) -> bool:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -66,6 +67,8 @@ def test_torch_leading_dimensions_that_need_a_copy(torch):
     x, weight = integers(3, 4, 5, 64).permute(2, 1, 0, 3), integers(40, 64)
     assert torch.equal(jitgemm.linear(x, weight), x @ weight.T)
     assert jitgemm.linear(x[:0], weight).shape == (0, 4, 3, 40)
+    with pytest.raises(jitgemm.UnsupportedError, match="make them contiguous"):
+        jitgemm.linear(x, weight, sm_count=8)
 
 
 def test_what_torch_tensors_hide_is_refused(torch):
@@ -80,13 +83,26 @@ def test_what_torch_tensors_hide_is_refused(torch):
         jitgemm.linear(x.to_sparse(), weight)
     with pytest.raises(jitgemm.ArgumentTypeError, match="lazily negated"):
         jitgemm.linear(x, weight, torch.ones(40, device="cuda", dtype=torch.complex64).conj().imag)
+    with pytest.raises(jitgemm.ArgumentTypeError, match="lazily negated"):
+        jitgemm.linear(x, weight, c=torch.ones(40, 12, device="cuda", dtype=torch.complex64).conj().imag.T)
+
+
+def test_autograd_notices_that_out_was_overwritten(torch):
+    x, saved, parameter = integers(16, 16), integers(16, 16), torch.nn.Parameter(integers(16, 16))
+    loss = (parameter * saved).sum()
+    jitgemm.gemm(x, x, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert torch.equal(jitgemm.gemm(x, x, out=jitgemm.gemm(saved, x)), saved)
 
 
 def test_a_plan_takes_tensors_and_raw_pointers(torch):
     plan = jitgemm.plan(jitgemm.Problem(12, 40, 64))
     for raw in (False, True, True):
         x, weight, out = integers(12, 64), integers(40, 64), integers(12, 40)
-        plan(*(array.data_ptr() if raw else array for array in (x, weight.T, out)))
+        with ThreadPoolExecutor(1) as new_thread:
+            new_thread.submit(plan, *(array.data_ptr() if raw else array for array in (x, weight.T, out))).result()
         assert torch.equal(out, x @ weight.T)
 
 

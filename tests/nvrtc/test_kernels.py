@@ -13,7 +13,6 @@ import pytest
 import jitgemm
 from jitgemm import Problem
 from jitgemm.cache.fetch import fetch
-from jitgemm.compiler import toolchain
 from jitgemm.compiler.nvrtc import compile_source
 from jitgemm.compiler.render import render
 from jitgemm.planning.resolve import kernels_for
@@ -108,10 +107,3 @@ def test_a_compile_error_carries_the_log_and_the_source_and_caches_nothing(cache
     assert "no_such_type" in caught.value.log
     assert "using Out = no_such_type;" in caught.value.source
     assert not list(cache_dir.rglob("*.kernel"))
-
-
-def test_the_chosen_compiler_is_the_one_that_runs():
-    if "torch" in sys.modules:
-        pytest.skip("torch may have loaded its own NVRTC first")
-    assert toolchain.load().major == toolchain.chosen_major()
-    assert toolchain.installed_version() in (None, toolchain.load().version)

@@ -60,3 +60,13 @@ print(json.dumps([fetched.compiled, zlib.crc32(fetched.entry.cubin)]))
     compiled, checksums = zip(*map(result, processes), strict=True)
     assert (sum(compiled), len(set(checksums))) == (1, 1)
     assert [path.suffix for path in cache_dir.glob("v1/nvrtc-*/*")] == [".kernel"]
+
+
+def test_the_chosen_compiler_is_the_one_that_runs():
+    code = """
+from jitgemm.compiler import toolchain
+print(json.dumps([toolchain.chosen_major(), toolchain.installed_version(), toolchain.load().version]))
+"""
+    major, installed, loaded = result(start(code))
+    assert loaded.startswith(f"{major}.")
+    assert installed in (None, loaded)

@@ -109,7 +109,7 @@ class FakeDriver:
     def cuPointerGetAttribute(self, attribute, pointer):
         for start, (memory, device) in self._memory.items():
             if start <= pointer < start + memory.nbytes:
-                return OK, device if attribute.name.endswith("ORDINAL") else real.CUmemorytype.CU_MEMORYTYPE_DEVICE
+                return OK, device
         return INVALID, None
 
     def cuStreamSynchronize(self, stream):
@@ -172,7 +172,8 @@ class FakeDriver:
             return (INVALID,)
         if self.launch_status:
             return (self.launch_status,)
-        *maps, struct_address = (ctypes.c_void_p * 6).from_address(parameters)
+        start = ctypes.c_void_p.from_address(parameters).value
+        *maps, struct_address = range(start, start + 6 * 128, 128)
         fields = unpack_arguments(ctypes.string_at(struct_address, arguments.ARGUMENTS.size))
         self.launches.append(
             types.SimpleNamespace(

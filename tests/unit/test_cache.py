@@ -180,7 +180,7 @@ def test_whatever_is_compiled_in_changes_the_key(monkeypatch):
     keys = [key.key_of(kernel) for kernel in kernels]
     assert key.key_of(kernel_for(replace(PROBLEM, m=999, batch=4), config=config, sm_count=3)) == keys[0]
     monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-lineinfo"))
-    assert len({*keys, key.key_of(kernels[0])}) == len(kernels) + 1
+    assert len({*keys, key.key_of(replace(kernels[0]))}) == len(kernels) + 1
 
 
 def test_the_key_follows_every_templates_text_and_not_its_place(tmp_path, monkeypatch):

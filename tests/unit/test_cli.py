@@ -38,12 +38,13 @@ def test_warm_for_one_shape_and_cap_is_one_kernel(no_gpu, capsys):
     assert report(capsys, *WARM, "--shape", "16x4096x4096", "--sm-count", "132")["kernels"] == 1
 
 
-def test_calls_after_warming_compile_nothing(gpu, capsys):
-
-    report(capsys, "warm", "--json", "--shape", "1-100x61x64", "--dtype", "fp16", "--bias-dtype", "fp16")
+@pytest.mark.parametrize(("n", "k"), [(64, 64), (61, 64), (1, 64), (8, 60)])
+def test_calls_after_warming_compile_nothing(gpu, capsys, n, k):
+    flags = ["--dtype", "fp16", "--bias-dtype", "fp16", "--align-a", "16", "--align-b", "16"]
+    report(capsys, "warm", "--json", "--shape", f"1-70x{n}x{k}", *flags)
     compiles = jitgemm.stats().compiles
-    for m in range(1, 101, 9):
-        jitgemm.linear(integers(m, 64), integers(61, 64), integers(61), sm_count=m)
+    for m in range(1, 71):
+        jitgemm.linear(integers(m, k), integers(n, k), integers(n), sm_count=2 * m)
     assert jitgemm.stats().compiles == compiles
 
 

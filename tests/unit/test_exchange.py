@@ -43,13 +43,16 @@ def test_producers_are_ordered_before_the_launch(gpu):
     jitgemm.gemm(a, b)
     assert a.streams == [12, 1]
     assert gpu.waits == [(12, 11), (0, 11)]
+    assert gpu.synchronized == [0]  # only the call whose caller does not know its stream
 
 
 def test_consumers_of_a_result_are_ordered_after_it(gpu):
     result = jitgemm.gemm(gpu.array(integers(4, 8)), gpu.array(integers(8, 8)), stream=12)
     assert result.__cuda_array_interface__["stream"] == 12
     result.__dlpack__(stream=13)
-    assert gpu.waits == [(13, 12)]
+    jitgemm.gemm(gpu.array(integers(4, 8)), gpu.array(integers(8, 8)), out=result, stream=14)
+    result.__dlpack__(stream=13)
+    assert gpu.waits == [(13, 12), (14, 12), (13, 14)]
 
 
 def test_a_capsule_keeps_the_array_alive_until_it_is_dropped(gpu):

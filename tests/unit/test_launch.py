@@ -66,11 +66,11 @@ def test_constant_b_is_never_inferred_and_needs_no_other_kernel(gpu, wide):
     assert jitgemm.stats().compiles == compiles
 
 
-def test_each_call_takes_its_own_stream_and_only_a_call_without_one_synchronises(gpu, wide):
+def test_each_call_takes_its_own_stream_and_none_synchronises(gpu, wide):
     for stream in (5, None, gpu.CUstream(7), 0):
         jitgemm.gemm(*wide, stream=stream)
     assert [launch.stream for launch in gpu.launches] == [5, 0, 7, 0]
-    assert gpu.synchronized == [0]
+    assert gpu.synchronized == []
 
 
 def test_the_arrays_choose_the_device_and_the_callers_context_is_restored(gpu):
@@ -110,12 +110,26 @@ def test_a_warm_call_does_no_planning_hashing_or_file_access(gpu, wide, monkeypa
     assert len(gpu.launches) == 2
 
 
-def test_memory_is_bounded_however_many_shapes_pass(gpu, monkeypatch):
-    monkeypatch.setattr(prepared, "_MAX_REMEMBERED", 10)
+def test_memory_is_bounded_however_many_shapes_pass_and_a_hot_one_stays(gpu, monkeypatch):
+    monkeypatch.setattr(prepared, "GENERATION", 5)
+    planned, resolve = [], calls.resolve
+    monkeypatch.setattr(calls, "resolve", lambda problem, *rest: planned.append(problem.m) or resolve(problem, *rest))
     b = gpu.array(integers(8, 8))
-    for m in range(1, 40):
+    for m in range(2, 40):
+        jitgemm.gemm(gpu.array(integers(1, 8)), b)
         jitgemm.gemm(gpu.array(integers(m, 8)), b)
-    assert len(calls.prepared_calls) == 10
+    assert len(calls.prepared_calls) <= 10
+    assert planned == list(range(1, 40))
+
+
+def test_an_sm_count_that_changes_in_place_is_read_on_each_call(gpu, wide):
+    cap = np.array(64)
+    for value in (64, 4):
+        cap[...] = value
+        jitgemm.gemm(*wide, sm_count=cap, alpha=np.float16(2))
+        assert gpu.launches[-1].ctas <= value
+    with pytest.raises(jitgemm.ArgumentTypeError, match="sm_count must be an integer"):
+        jitgemm.gemm(*wide, sm_count=4.0)
 
 
 def test_a_failed_launch_is_named_and_spoils_nothing(gpu):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -25,9 +27,22 @@ def test_raw_pointers_are_packed_in_the_problems_layouts(gpu, layout_a, layout_b
     a, b = laid_out(integers(2, 8, 24), ORDERS[layout_a]), laid_out(integers(2, 24, 16), ORDERS[layout_b])
     out, c = (laid_out(integers(2, 8, 16, dtype=dtype), ORDERS[layout_out]) for dtype in ("fp16", "fp32"))
     bias = integers(16)
-    plan(a.ctypes.data, b.ctypes.data, out.ctypes.data, c=c.ctypes.data, bias=bias.ctypes.data, beta=2, stream=9)
+    pointers = np.uint64(a.ctypes.data), gpu.CUdeviceptr(b.ctypes.data), gpu.array(out).pointer
+    plan(*pointers, c=c.ctypes.data, bias=bias.ctypes.data, beta=2, stream=9)
     assert_array_equal(out, product(a, b) + 2 * c + bias)
     assert (gpu.launches[-1].stream, gpu.synchronized) == (9, [])
+
+
+def test_raw_pointers_run_on_their_own_gpu_whatever_the_threads_context(gpu):
+    plan = jitgemm.plan(Problem(8, 8, 8, "fp16"))
+    for device in (1, 0, 1):
+        arrays = [gpu.array(integers(8, 8), device) for _ in range(3)]
+        plan(*(array.pointer for array in arrays))
+    assert [launch.device for launch in gpu.launches] == [1, 0, 1]
+
+
+def test_the_output_dtype_follows_a_replaced_dtype():
+    assert replace(Problem(8, 8, 8, align_a=np.int64(16)), dtype="fp16").traits.out_dtype == "fp16"
 
 
 def test_arrays_bring_their_own_strides(gpu):
@@ -58,24 +73,24 @@ def test_arrays_that_are_not_the_problem_are_refused(gpu, change, message):
 @pytest.mark.parametrize(
     ("pointers", "message"),
     [
-        ((0, 4096, 8192), "a has a null address"),
-        ((1026, 4096, 8192), "2 bytes past a multiple of 16"),
-        ((1024, 4096, 4112), "out overlaps b"),
-        ((-1024, 4096, 8192), "a must be at least 0"),
-        ((1024, 4096, 2**64), "out must be at most"),
+        (lambda at: (0, at + 256, at + 1024), "a has a null address"),
+        (lambda at: (at + 2, at + 256, at + 1024), "2 bytes past a multiple of 16"),
+        (lambda at: (at, at + 256, at + 272), "out overlaps b"),
+        (lambda at: (-at, at + 256, at + 1024), "a must be at least 0"),
+        (lambda at: (at, at + 256, 2**64), "out must be at most"),
+        (lambda at: (at, at + 256, 4096), "out, at 0x1000, is not GPU memory"),
     ],
 )
 def test_bad_pointers_are_refused(gpu, pointers, message):
-    plan = jitgemm.plan(Problem(4, 16, 8, "fp16"))
     with pytest.raises(jitgemm.ArgumentError, match=message):
-        plan(*pointers)
+        jitgemm.plan(Problem(4, 16, 8, "fp16"))(*pointers(gpu.array(integers(1024)).pointer))
     assert not gpu.launches
 
 
 def test_a_plan_for_another_gpu_is_refused(gpu):
     plan = jitgemm.plan(Problem(4, 16, 8, "fp16"), target="h100-pcie")
     with pytest.raises(jitgemm.ArgumentError, match=r"for sm_90a:114, but GPU 0 \(Fake H100\) is sm_90a:132"):
-        plan(1024, 4096, 8192)
+        plan(1024, 4096, gpu.array(integers(4, 16)).pointer)
 
 
 def test_an_empty_plan_launches_nothing(gpu):

@@ -24,7 +24,7 @@ def refusal(traits: Traits, target: Target) -> str | None:
             return (
                 f"TMA cannot address {name}: its address and strides must be multiples of {FULL_ALIGNMENT} bytes, "
                 f"and are multiples of only {alignment}; copy it into an array whose leading dimension is padded to "
-                "a multiple of 8 elements"
+                f"a multiple of 8 elements, which a Problem describes as align_{name}=16"
             )
     return None
 

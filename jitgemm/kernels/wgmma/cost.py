@@ -35,29 +35,27 @@ class Coefficients(NamedTuple):
     """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
 
     launch: float = 1.28
-    launch_multicast: float = 0.0012
-    first_stage_mb: float = 18.8
-    doubled_up: float = 0.103  # when some SMs get two CTAs, and the next kernel's settle unevenly
-    stage: float = 0.0879  # its barriers
-    tensor_mflop: float = 0.144  # one SM's tensor cores
-    arriving_mb: float = 3.61  # one SM's port from the L2
-    arriving_unshared_mb: float = 8.13  # extra, for lines that another cluster is also fetching from DRAM
-    neighbour: float = 0.122  # ratio: the risk of sharing an SM while others stand idle
-    latency_mb: float = 19.6  # of a load, spread over the stages in flight
-    latency_multicast: float = 0.305
-    latency_dram: float = 0.654
-    power_mflop: float = 0.00106  # the whole chip's
-    dram_mb: float = 0.316
-    dram_shallow_mb: float = 0.0149  # extra, for stages that read only 128 bytes of each row
-    dram_uneven_mb: float = 0.0251  # extra, when some SMs share their pair's bandwidth and others do not
-    dram_doubled_up_mb: float = 0.0715
-    unshared_mb: float = 0.0733
-    unshared_alone: float = 0.284  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
-    store_chunk: float = 0.0915
-    store_box: float = 0.0187
-    store_mb: float = 18.0
-    store_chip_mb: float = 0.0027  # the whole chip's
-    push_mb: float = 23.8  # split-K sums, through one SM's port
+    first_stage_mb: float = 17.8
+    doubled_up: float = 0.238  # when some SMs get two CTAs, and the next kernel's settle unevenly
+    stage: float = 0.0888  # its barriers
+    tensor_mflop: float = 0.143  # one SM's tensor cores
+    arriving_mb: float = 3.65  # one SM's port from the L2
+    arriving_unshared_mb: float = 7.65  # extra, for lines that another cluster is also fetching from DRAM
+    neighbour: float = 0.131  # ratio: the risk of sharing an SM while others stand idle
+    latency_mb: float = 22.0  # of a load, spread over the stages in flight
+    latency_multicast: float = 0.227
+    latency_dram: float = 0.658
+    power_mflop: float = 0.00104  # the whole chip's
+    dram_mb: float = 0.315
+    dram_shallow_mb: float = 0.0141  # extra, for stages that read only 128 bytes of each row
+    dram_uneven_mb: float = 0.0261  # extra, when some SMs share their pair's bandwidth and others do not
+    dram_doubled_up_mb: float = 0.0468
+    unshared_mb: float = 0.0808
+    unshared_alone: float = 0.287  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
+    store_chunk: float = 0.104
+    store_box: float = 0.0198
+    store_mb: float = 18.3
+    push_mb: float = 27.2  # split-K sums, through one SM's port
 
 
 FITTED = Coefficients()
@@ -169,15 +167,16 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED) -
         per_sm += c.neighbour * (f.ctas_per_sm - per_sm) * load
         return steps * _eighth_root(on_sm * _eighth_power(per_sm) + on_cta + on_chip * _eighth_power(clusters))
 
-    start = c.launch + c.launch_multicast * f.multicast + c.first_stage_mb * f.stage_mb + finish
-    time = start + c.doubled_up * doubled_up + c.store_chip_mb * f.stored_mb * f.cluster_size * tiles
-    time = time + full_waves * (wave(slots) + finish) + wave(np.clip(tiles - full_waves * slots, 1, slots))
+    start = c.launch + c.first_stage_mb * f.stage_mb + finish
+    time = start + c.doubled_up * doubled_up
+    time = time + full_waves * (wave(slots) + finish) + wave(np.maximum(tiles - full_waves * slots, 1))
     return np.where(allowed < 1, np.float32(np.inf), time)
 
 
 class CostedMenu:
     def __init__(self, layouts: Sequence[Layout], target: Target, table: Floats | None = None) -> None:
         self._layouts, self._target = layouts, target
+        self.smallest_cluster = min(layout.cluster_size for layout in layouts)
         rows = [Features.of(layout, target) for layout in layouts] if table is None else table
         self._table = np.asarray(rows, np.float32)
         self._features = Features(*self._table.T.copy()[:, :, None])

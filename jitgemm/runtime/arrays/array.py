@@ -6,19 +6,19 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from jitgemm.runtime import driver
+from jitgemm.runtime import driver, streams
 from jitgemm.runtime.arrays import dlpack
 from jitgemm.runtime.arrays.view import packed_strides
 from jitgemm.spec import checks
 from jitgemm.spec.dtypes import DTYPES, dtype_name
-from jitgemm.spec.errors import ArgumentError, DriverError
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError, DriverError
 
 
 class Array:
     """Describes the GPU memory at `pointer`, and exports it through DLPack and the CUDA array interface.
 
-    `strides` count elements and default to packed rows. `owner` is kept alive as long as the array. `stream` is the
-    handle of a stream with work on the memory that readers must wait for.
+    `strides` count elements and default to packed rows. `owner` is kept alive as long as the array. `stream` has
+    work on the memory that readers must wait for; a call that writes the array sets it.
     """
 
     def __init__(
@@ -30,9 +30,11 @@ class Array:
         strides: Sequence[int] | None = None,
         device: int | None = None,
         owner: Any = None,
-        stream: int | None = None,
+        stream: Any = None,
     ) -> None:
         self.pointer = checks.integer("pointer", pointer, 0, 2**64 - 1)
+        if not isinstance(shape, Sequence) or not isinstance(strides, Sequence | None):
+            raise ArgumentTypeError(f"shape and strides must be sequences of integers, not {shape!r} and {strides!r}")
         self.shape = tuple(checks.integer("each extent", extent, 0) for extent in shape)
         self.dtype = dtype_name("dtype", dtype)
         strides = packed_strides(self.shape) if strides is None else strides
@@ -44,7 +46,7 @@ class Array:
         if device is None:
             raise ArgumentError(f"pointer {self.pointer:#x} is not GPU memory")
         self.device = checks.integer("device", device, 0)
-        self.stream = stream
+        self.stream = None if stream is None else streams.stream_handle(stream)
         self._owner = owner
 
     def __repr__(self) -> str:
@@ -58,21 +60,22 @@ class Array:
     ) -> Any:
         if copy or (dl_device is not None and tuple(map(int, dl_device)) != self.__dlpack_device__()):
             raise BufferError("a jitgemm.Array only shares its memory, and makes no copies")
-        if self.stream is not None and stream not in (-1, self.stream):
-            with driver.on_device(self.device):
-                driver.order_streams(self.stream, stream or 0)
+        if self.stream is not None and stream != -1:
+            streams.order(self.device, self.stream, stream or 0)
         return dlpack.export(self.pointer, self.shape, self.strides, self.dtype, self.device, self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.dtype == "bf16":
+            raise AttributeError("the CUDA array interface has no name for bf16; use DLPack")
         size = DTYPES[self.dtype].bytes
         return {
             "version": 3,
             "data": (self.pointer, False),
             "shape": self.shape,
             "strides": tuple(stride * size for stride in self.strides),
-            "typestr": "<V2" if self.dtype == "bf16" else f"<f{size}",  # the interface has no name for bf16
-            "stream": None if self.stream is None else self.stream or 1,
+            "typestr": f"<f{size}",
+            "stream": None if self.stream is None else self.stream or streams.LEGACY_STREAM,
         }
 
 
@@ -89,7 +92,7 @@ def _free(pointer: int, device: int) -> None:
         driver.call("cuMemFree", pointer)
 
 
-def allocate(shape: tuple[int, ...], dtype: str, device: int, stream: int | None = None) -> Array:
+def allocate(shape: tuple[int, ...], dtype: str, device: int) -> Array:
     size = math.prod(shape) * DTYPES[dtype].bytes
     memory = _Allocation(size, device) if size else None
-    return Array(memory.pointer if memory else 0, shape, dtype, device=device, owner=memory, stream=stream)
+    return Array(memory.pointer if memory else 0, shape, dtype, device=device, owner=memory)

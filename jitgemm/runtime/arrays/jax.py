@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jitgemm.runtime import driver
+from jitgemm.runtime import streams
 from jitgemm.runtime.arrays.library import Library
 from jitgemm.runtime.arrays.view import Signature
 from jitgemm.spec.errors import ArgumentTypeError
@@ -18,7 +18,7 @@ class Jax(Library):
             raise ArgumentTypeError("JAX arrays are immutable; leave out= out and use the result")
         return super().describe(array, name, stream)
 
-    def deliver(self, result: Any) -> Any:
-        if result.stream is not None:
-            driver.synchronize(result.device, result.stream)
+    def deliver(self, result: Any, stream: int | None) -> Any:
+        if stream is not None:
+            streams.synchronize(result.device, stream)
         return jax.dlpack.from_dlpack(result)

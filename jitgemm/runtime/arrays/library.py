@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from jitgemm.runtime import driver
+from jitgemm.runtime import driver, streams
 from jitgemm.runtime.arrays import dlpack
 from jitgemm.runtime.arrays.array import Array, allocate
 from jitgemm.runtime.arrays.view import BYTE_STRIDES, FOREIGN, READ_ONLY, Signature, View
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
-_LEGACY_STREAM = 1  # both protocols' name for the default stream, which the driver also knows as 0
 _TYPESTRS = {"<f2": "fp16", "<f4": "fp32"}
 
 
@@ -19,10 +18,10 @@ class Library:
         self.on_host = on_host
 
     def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
-        """The array's address and signature. Work that its library has queued is ordered before `stream`."""
+        """The array's address and signature. For another library's array, its queued work is ordered before ours."""
         if isinstance(array, Array):
             self._follow(array.stream, array.device, stream)
-            return array.pointer, (array.shape, array.strides, array.dtype, array.device, array.pointer & 15, FOREIGN)
+            return array.pointer, (array.shape, array.strides, array.dtype, array.device, array.pointer & 15, 0)
         if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
             return self._describe_dlpack(array, name, stream)
         if hasattr(array, "__cuda_array_interface__"):
@@ -37,14 +36,21 @@ class Library:
 
     def empty(self, packed: View, stream: int | None) -> tuple[Any, int]:
         """A new array for use on `stream`, or on the current one, and its address."""
-        array = allocate(packed.shape, packed.dtype, packed.device, stream)
+        array = allocate(packed.shape, packed.dtype, packed.device)
         return array, array.pointer
 
     def packed_copy(self, array: Any, stream: int | None) -> Any | None:
         return None
 
-    def deliver(self, result: Any) -> Any:
-        """What the caller gets for a finished result from `empty`."""
+    def wrote(self, out: Any, stream: int | None) -> None:
+        """Notes that `out` is being written on `stream`, or has been if that is None."""
+        if isinstance(out, Array):
+            out.stream = stream
+
+    def deliver(self, result: Any, stream: int | None) -> Any:
+        """What the caller gets for a result from `empty`, once its launch is queued."""
+        if type(result) is Array:
+            result.stream = stream
         return result
 
     def records_gradients(self) -> bool:
@@ -56,7 +62,7 @@ class Library:
             raise not_on_gpu(name, "the CPU" if int(kind) == dlpack.CPU else f"DLPack device type {int(kind)}")
         stream = self.current_stream(device) if stream is None else stream
         try:
-            pointer, shape, strides, dtype, read_only = dlpack.read(array, stream or _LEGACY_STREAM)
+            pointer, shape, strides, dtype, read_only = dlpack.read(array, stream or streams.LEGACY_STREAM)
         except BufferError as error:
             raise ArgumentError(f"{name} refused to share its memory through DLPack: {error}") from error
         return pointer, (shape, strides, dtype, int(device), pointer & 15, FOREIGN | READ_ONLY * read_only)
@@ -74,10 +80,8 @@ class Library:
         return pointer, (shape, strides and tuple(strides), dtype, device, pointer & 15, flags)
 
     def _follow(self, producer: int | None, device: int, stream: int | None) -> None:
-        stream = self.current_stream(device) if stream is None else stream
-        if producer is not None and (producer or _LEGACY_STREAM) != (stream or _LEGACY_STREAM):
-            with driver.on_device(device):
-                driver.order_streams(producer, stream)
+        if producer is not None:
+            streams.order(device, producer, self.current_stream(device) if stream is None else stream)
 
 
 def not_on_gpu(name: str, place: str) -> ArgumentError:
@@ -85,19 +89,3 @@ def not_on_gpu(name: str, place: str) -> ArgumentError:
         f"{name} is on {place}, and jitgemm has no CPU fallback; move every operand to one GPU, or pass all of them "
         "as NumPy arrays to have them copied"
     )
-
-
-def stream_handle(stream: Any) -> int:
-    """The CUstream of a torch, CuPy or cuda-python stream, or of a raw handle."""
-    handle = stream
-    if hasattr(stream, "cuda_stream"):
-        handle = stream.cuda_stream
-    elif hasattr(stream, "ptr"):
-        handle = stream.ptr
-    elif hasattr(stream, "__cuda_stream__"):
-        handle = stream.__cuda_stream__()[1]
-    elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
-        handle = int(stream)
-    if type(handle) is not int or not 0 <= handle < 2**64:
-        raise ArgumentTypeError(f"stream must be a torch, CuPy or cuda-python stream, or its handle, not {stream!r}")
-    return handle

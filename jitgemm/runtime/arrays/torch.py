@@ -12,6 +12,7 @@ from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentTypeError
 
 _Tensor = torch.Tensor
+_increment_version = torch.autograd.graph.increment_version
 _DTYPES = {name: getattr(torch, dtype.long_name) for name, dtype in DTYPES.items()}
 
 
@@ -37,10 +38,10 @@ class Torch(Library):
         if not array.is_cuda:
             raise not_on_gpu(name, "the CPU" if array.is_cpu else str(array.device))
         try:
-            pointer, strides = array.data_ptr(), array.stride()
+            pointer, strides = array.data_ptr(), None if array.is_contiguous() else array.stride()
         except RuntimeError as error:
             raise ArgumentTypeError(f"{name} must be a dense tensor with memory of its own: {error}") from error
-        if strides and strides[-1] == 2 and array.is_neg():  # the imaginary part of a conjugate, negated only in name
+        if array.is_neg():  # the imaginary part of a conjugate, negated only in name
             raise ArgumentTypeError(f"{name} is lazily negated; call .resolve_neg() on it first")
         return pointer, (array.shape, strides, array.dtype, array.get_device(), pointer & 15, array.requires_grad)
 
@@ -55,6 +56,12 @@ class Torch(Library):
             with self._using(stream, device):
                 array = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
         return array, array.data_ptr()
+
+    def wrote(self, out: Any, stream: int | None) -> None:
+        if isinstance(out, _Tensor):
+            _increment_version(out)  # so that autograd notices if it had saved the old values
+        else:
+            super().wrote(out, stream)
 
     def packed_copy(self, array: Any, stream: int | None) -> Any:
         with self._using(stream, array.get_device()):
