@@ -96,8 +96,8 @@ def test_the_debug_build_and_k_of_zero():
 
 def test_a_flaw_would_be_noticed():
     kernel = kernel_for(LAYER, config=SPREAD["wide"])
-    without_a_fence = render(kernel).replace("    wgmma_fence();\n", "")
-    assert "C75" in "".join(compile_source(without_a_fence, kernel.name, kernel.arch).report.flaws)
+    with_a_call = render(kernel).replace("    wgmma_commit();\n", '    printf("serialises");\n    wgmma_commit();\n')
+    assert "C75" in "".join(compile_source(with_a_call, kernel.name, kernel.arch).report.flaws)
 
 
 def test_a_compile_error_carries_the_log_and_the_source_and_caches_nothing(cache_dir):
