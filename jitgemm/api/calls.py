@@ -13,7 +13,7 @@ from jitgemm.runtime.arrays.view import Signature, view_of
 from jitgemm.runtime.streams import stream_handle
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
-from jitgemm.spec.errors import ArgumentTypeError, UnsupportedError
+from jitgemm.spec.errors import ArgumentTypeError
 from jitgemm.spec.options import Options
 
 GEMM_NAMES = ("a", "b", "out", "c", "bias")
@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     constant_b: bool
     batch_invariant: bool
     dynamic: str
+    tf32: bool
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -60,6 +61,7 @@ def gemm(
     bias: Any = None,
     activation: str | None = None,
     out_dtype: Any = None,
+    tf32: bool = False,
     sm_count: int | None = None,
     stream: Any = None,
     config: Config | None = None,
@@ -76,7 +78,8 @@ def gemm(
         out: Where to write the result.
         bias: [N].
         activation: "relu", "gelu", "gelu_tanh" or "silu".
-        out_dtype: bf16, fp16 or fp32. Defaults to the dtype of `out`, or else of `a`.
+        out_dtype: Defaults to the dtype of `out`, or else of `a`; int8 inputs give int32.
+        tf32: Lets fp32 inputs be rounded to tf32, for the tensor cores.
         sm_count: The most SMs that the launch may use.
         stream: Defaults to the array library's current stream.
         config: Tuning choices to force.
@@ -84,7 +87,7 @@ def gemm(
         batch_invariant: Makes a row's bits independent of M, of its position and of `sm_count`.
         dynamic: The dimensions that stay arguments of the kernel. The others are compiled in.
     """
-    settings = (False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic)
+    settings = (False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
     return execute(a, b, out, c, bias, alpha, beta, stream, settings)
 
 
@@ -99,6 +102,7 @@ def linear(
     beta: float = ONE,
     activation: str | None = None,
     out_dtype: Any = None,
+    tf32: bool = False,
     sm_count: int | None = None,
     stream: Any = None,
     config: Config | None = None,
@@ -107,7 +111,7 @@ def linear(
     dynamic: str = "m",
 ) -> Any:
     """Returns `x @ weight.T + bias` for `x` of [..., K] and `weight` of [N, K]. The options are those of `gemm`."""
-    settings = (True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic)
+    settings = (True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
     return execute(x, weight, out, c, bias, alpha, beta, stream, settings)
 
 
@@ -171,12 +175,8 @@ def views_of(names: tuple[str, ...], signatures: tuple[Signature | None, ...]) -
 def _prepare(signatures: tuple[Signature | None, ...], settings: Settings) -> Prepared:
     options = settings.options()
     product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear)
-    problem, operands = problem_of(product, settings.activation)
+    problem, operands = problem_of(product, settings.activation, settings.tf32)
     if problem.is_empty:
         return Prepared(product, operands, ())
     target = driver.device(product.a.device).target
-    try:
-        return Prepared(product, operands, resolve(problem, target, options))
-    except UnsupportedError as error:
-        places = (f"{view}, {view.address_offset} bytes past a multiple of 16" for view in (product.a, product.b))
-        raise UnsupportedError(f"{error} ({'; '.join(places)})") from None
+    return Prepared(product, operands, resolve(problem, target, options))

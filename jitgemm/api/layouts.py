@@ -14,12 +14,12 @@ class ScatteredRows(UnsupportedError):
     """The leading dimensions do not reduce to a batch and an M."""
 
 
-def problem_of(product: Product, activation: str | None) -> tuple[Problem, Operands]:
+def problem_of(product: Product, activation: str | None, tf32: bool) -> tuple[Problem, Operands]:
     options = list(readings(product))
     if not options:
         views = "; ".join(str(view) for view in (product.a, product.out, product.c) if view)
         raise ScatteredRows(f"the leading dimensions do not reduce to two strides ({views}); make them contiguous")
-    # Stacking a batch into M is faster, unless it leaves strides that need a slower kernel, or that none can take.
+    # Stacking a batch into M is faster, unless it leaves strides that need a slower kernel.
     operands = max(
         options,
         key=lambda o: (_layout(o.a, product.a, "row")[1], _layout(o.out, product.out, "row", is_output=True)[1]),
@@ -42,16 +42,12 @@ def problem_of(product: Product, activation: str | None) -> tuple[Problem, Opera
         c_dtype=c.dtype if c else None,
         bias_dtype=bias.dtype if bias else None,
         activation=activation,
-        align_a=align_a or FULL_ALIGNMENT,
-        align_b=align_b or FULL_ALIGNMENT,
-        align_out=align_out or DTYPES[out.dtype].bytes,  # the threads can store through any strides
+        tf32=tf32,
+        # Kernels for the least alignment go element by element, and so through any strides.
+        align_a=align_a or DTYPES[a.dtype].bytes,
+        align_b=align_b or DTYPES[b.dtype].bytes,
+        align_out=align_out or DTYPES[out.dtype].bytes,
     )
-    for view, alignment in ((product.a, align_a), (product.b, align_b)):
-        if not alignment and not problem.is_empty:
-            raise UnsupportedError(
-                f"TMA cannot address {view.name}: one of its last two strides must be 1, and none negative or above "
-                f"2^40 bytes, but {view}; make it contiguous"
-            )
     return problem, operands
 
 

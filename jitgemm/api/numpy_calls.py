@@ -12,6 +12,7 @@ from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.host import download, numpy_dtype, upload
 from jitgemm.runtime.arrays.view import BYTE_STRIDES, HOST, READ_ONLY, Signature
 from jitgemm.spec import checks
+from jitgemm.spec.dtypes import epilogue_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.problem import ACTIVATIONS
 
@@ -24,7 +25,8 @@ def execute_on_copies(
     signatures = tuple(_signature(name, array) for name, array in zip(settings.names, arrays, strict=True))
     product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear)
     settings.options()
-    alpha, beta = scalar("alpha", alpha), scalar("beta", beta)
+    arithmetic = epilogue_dtype(product.out.dtype)
+    alpha, beta = scalar("alpha", alpha, arithmetic), scalar("beta", beta, arithmetic)
     if settings.activation is not None:
         checks.choice("activation", settings.activation, ACTIVATIONS)
     result_dtype = numpy_dtype(product.out.dtype)

@@ -11,10 +11,11 @@ from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import LIBRARIES, library_of
 from jitgemm.runtime.arrays.library import Library
-from jitgemm.runtime.arrays.view import Signature
+from jitgemm.runtime.arrays.view import Signature, packed_bytes
 from jitgemm.runtime.streams import stream_handle
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
 from jitgemm.spec.options import Options
@@ -65,12 +66,12 @@ class Plan:
     @property
     def config(self) -> Config:
         """The config with every field filled in. An empty problem launches nothing, and its config is empty."""
-        return self._launches[0].kernel.config if self._launches else Config()
+        return self._launches[0].config if self._launches else Config()
 
     @property
     def workspace_bytes(self) -> int:
-        """The scratch memory that a call needs. Split-K is summed inside a cluster, so no kernel needs any."""
-        return 0
+        """The scratch memory that a call needs, for partial sums."""
+        return max((launch.workspace_bytes for launch in self._launches), default=0)
 
     def __repr__(self) -> str:
         return f"<Plan for {self._problem} on {self._target} with {self.config}>"
@@ -91,7 +92,8 @@ class Plan:
         """Writes the result to `out` and returns it.
 
         Each operand is a GPU array, or the address of one that is packed in the problem's layout (`c` in that of
-        `out`). `workspace` is scratch memory of `workspace_bytes`, and is unused when that is 0.
+        `out`). `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
+        together must not share. Without one, the call allocates its own.
         """
         library = LIBRARIES.get(type(a)) or library_of(a)
         if stream is not None:
@@ -108,9 +110,23 @@ class Plan:
         prepared = self._prepared.recent.get(key)
         if prepared is None:
             prepared = self._prepared.recall(key, functools.partial(self._prepare, key[:5], device))
-        used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
+        scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream)
+        used = prepared.run(
+            library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream, scratch
+        )
         library.wrote(out, used)
         return out
+
+    def _workspace_address(self, library: Library, workspace: Any, device: int, stream: int | None) -> int:
+        needed = self.workspace_bytes
+        if not needed:
+            return 0
+        address, signature = _describe(library, workspace, "workspace", stream)
+        if address % FULL_ALIGNMENT or driver.device_of(address) != device:
+            raise ArgumentError(f"workspace must be memory on GPU {device} that is aligned to {FULL_ALIGNMENT} bytes")
+        if not isinstance(signature, int) and (size := packed_bytes("workspace", signature)) < needed:
+            raise ArgumentError(f"workspace holds {size:,} bytes, but this plan's workspace_bytes is {needed:,}")
+        return address
 
     def _device_of(self, out: int) -> int:
         # Not the thread's current device: a new thread has none, and another library may have changed it.
@@ -172,8 +188,8 @@ class Plan:
             (product.out, out, traits.layout_out, traits.align_out),
         ):
             is_output = view is product.out
-            if is_output and needed < FULL_ALIGNMENT:
-                continue  # stored by the threads, through any strides
+            if needed <= DTYPES[matrix.dtype].bytes or (is_output and needed < FULL_ALIGNMENT):
+                continue  # moved element by element, through any strides
             if alignment_as(layout, matrix, view, is_output) < needed:
                 raise ArgumentError(
                     f"this plan needs {view.name} in layout {layout!r} with every line aligned to {needed} bytes, but "

@@ -13,6 +13,7 @@ from jitgemm.runtime import streams
 from jitgemm.runtime.arrays.library import Library
 from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD
 from jitgemm.runtime.launcher import Launcher
+from jitgemm.spec.dtypes import epilogue_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
 
@@ -22,7 +23,7 @@ GENERATION = 1024
 # The default alpha and beta, recognised by identity so that the usual call checks neither.
 ONE = 1.0
 
-_FLOAT32_MAX = 3.4028234663852886e38
+_LARGEST = {"fp32": 3.4028234663852886e38, "fp64": math.inf, "int32": 2**31 - 1}
 
 
 class Prepared:
@@ -32,6 +33,8 @@ class Prepared:
         self.out, self._device = out, a.device
         self._product, self._operands, self._launches = product, operands, launches
         self._launchers: list[Launcher] | None = None
+        self._workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
+        self._arithmetic = epilogue_dtype(out.dtype)
         views = [view for view in product.views if view]
         self._tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
         self._foreign = bool((a.flags | out.flags) & FOREIGN)
@@ -40,13 +43,23 @@ class Prepared:
         self._c_may_be_out = bool(c and overlap.same_elements(c, out))
 
     def run(
-        self, library: Library, a: int, b: int, out: int, c: int, bias: int, alpha: Any, beta: Any, stream: int | None
+        self,
+        library: Library,
+        a: int,
+        b: int,
+        out: int,
+        c: int,
+        bias: int,
+        alpha: Any,
+        beta: Any,
+        stream: int | None,
+        workspace: int = 0,
     ) -> int | None:
-        """Takes addresses, with 0 for an absent `c` or `bias`. Returns the stream on which `out` is being written."""
+        """Takes addresses, with 0 for whatever is absent. Returns the stream on which `out` is being written."""
         if alpha is not ONE:
-            alpha = scalar("alpha", alpha)
+            alpha = scalar("alpha", alpha, self._arithmetic)
         if beta is not ONE:
-            beta = scalar("beta", beta)
+            beta = scalar("beta", beta, self._arithmetic)
         if self._tracked and library.records_gradients():
             raise ArgumentError(
                 f"{self._tracked} requires grad, and autograd cannot see this call; make it under torch.no_grad() or "
@@ -67,8 +80,13 @@ class Prepared:
         if launchers is None:  # only now, so that a call that is refused costs no compile
             launchers = self._launchers = [Launcher(each, self._operands, self._device) for each in self._launches]
         handle = library.current_stream(self._device) if stream is None else stream
-        for launcher in launchers:
-            launcher.launch(a, b, out, c, bias, alpha, beta, handle)
+        if self._workspace_bytes and not workspace:
+            with library.scratch(self._workspace_bytes, self._device, stream) as workspace:
+                for launcher in launchers:
+                    launcher.launch(a, b, out, c, bias, workspace, alpha, beta, handle)
+        else:
+            for launcher in launchers:
+                launcher.launch(a, b, out, c, bias, workspace, alpha, beta, handle)
         if not launchers:
             return None
         if self._foreign and stream is None:
@@ -93,14 +111,20 @@ def check_out_is_separate(product: Product, a: int, b: int, out: int, c: int, bi
             overlap.check_disjoint(product.out, out, view, address)
 
 
-def scalar(name: str, value: Any) -> float:
+def scalar(name: str, value: Any, arithmetic: str) -> float:
+    """`value` as the double that a kernel takes, checked against the dtype that its epilogue computes in."""
     # A tensor would convert too, but by synchronising, and a graph would freeze its value.
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a real number on the host, not a {type(value).__name__}")
     with contextlib.suppress(OverflowError):
-        if not _FLOAT32_MAX < abs(float(value)) < math.inf:
-            return float(value)
-    raise ArgumentError(f"{name} must fit in fp32, whose largest value is {_FLOAT32_MAX:.3g}")
+        number = float(value)
+        if arithmetic == "int32":
+            if number.is_integer() and abs(number) <= _LARGEST[arithmetic]:
+                return number
+        elif not _LARGEST[arithmetic] < abs(number) < math.inf:
+            return number
+    hint = "; to scale by a fraction, ask for a floating-point out_dtype" if arithmetic == "int32" else ""
+    raise ArgumentError(f"{name} must fit in {arithmetic}, which this result's epilogue computes in{hint}")
 
 
 class Remembered:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from jitgemm.runtime.arrays.view import READ_ONLY, View, packed_strides
-from jitgemm.spec.dtypes import dtype_name
+from jitgemm.spec.dtypes import dtype_name, result_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Matrix, Operands
 
@@ -43,7 +43,7 @@ def product_of(views: Views, out_dtype: Any, linear: bool) -> Product:
         if view and view.device != a.device:
             raise ArgumentError(f"{a.name} is on GPU {a.device} but {view.name} on GPU {view.device}; move one of them")
 
-    dtype = dtype_name("out_dtype", out_dtype) if out_dtype is not None else (out or a).dtype
+    dtype = result_dtype(a.dtype, dtype_name("out_dtype", out_dtype) if out_dtype is not None else out and out.dtype)
     out = out or View("out", shape, packed_strides(shape), dtype, a.device)
     if out.shape != shape:
         raise ArgumentError(f"out must have the result's shape {list(shape)}, not {list(out.shape)}")

@@ -1,6 +1,7 @@
 """Flags that describe problems, shared by the commands."""
 
 import argparse
+import dataclasses
 import re
 from typing import NamedTuple
 
@@ -40,15 +41,17 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--kernel", choices=KERNELS)
     group.add_argument("--tile", type=_extents, metavar="MxNxK")
     group.add_argument("--warp-tile", type=_extents, metavar="MxNxK")
+    group.add_argument("--instruction", type=_extents, metavar="MxNxK")
     group.add_argument("--stages", type=int)
     group.add_argument("--cluster", type=_extents, metavar="MxN")
     group.add_argument("--split-k", type=int)
+    group.add_argument("--stream-k", action=argparse.BooleanOptionalAction)
+    group.add_argument("--swizzle", type=int)
     group.add_argument("--swap-ab", action=argparse.BooleanOptionalAction)
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    names = ("kernel", "tile", "warp_tile", "stages", "cluster", "split_k", "swap_ab")
-    return Config(**{name: getattr(arguments, name) for name in names})
+    return Config(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Config)})
 
 
 def add_target_flag(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jitgemm.kernels.family import Sizes
+from jitgemm.spec.dtypes import epilogue_dtype, sum_dtype
 from jitgemm.spec.matrix import Operands
 from jitgemm.spec.problem import Traits
 
@@ -17,14 +18,23 @@ class Field(NamedTuple):
 
 # These change from call to call, so they come first and are rewritten alone.
 _PER_CALL = (
+    Field("const void*", "a"),
+    Field("const void*", "b"),
     Field("void*", "out"),
     Field("const void*", "c"),
     Field("const void*", "bias"),
-    Field("float", "alpha"),
-    Field("float", "beta"),
+    Field("void*", "workspace"),
+    Field("double", "alpha"),
+    Field("double", "beta"),
 )
 _PER_SHAPE = (
-    Field("i64", "out_stride_m", "strides count elements"),
+    Field("i64", "a_stride_m", "strides count elements"),
+    Field("i64", "a_stride_k"),
+    Field("i64", "a_stride_batch"),
+    Field("i64", "b_stride_k"),
+    Field("i64", "b_stride_n"),
+    Field("i64", "b_stride_batch"),
+    Field("i64", "out_stride_m"),
     Field("i64", "out_stride_n"),
     Field("i64", "out_stride_batch"),
     Field("i64", "c_stride_m"),
@@ -35,8 +45,8 @@ _PER_SHAPE = (
     Field("int", "dynamic_m"),
     Field("int", "dynamic_n"),
     Field("int", "dynamic_k"),
-    Field("int", "a_batch_step", "0 if the batch shares one matrix, else 1"),
-    Field("int", "b_batch_step"),
+    Field("u32", "whole_tiles", "the tiles after these have their K shared out; see Pieces"),
+    Field("u32", "parts"),
     Field("u32", "tiles", "this and the next six count cluster tiles; see Scheduler"),
     Field("u32", "last_column"),
     Field("u32", "last_band"),
@@ -44,12 +54,13 @@ _PER_SHAPE = (
     Field("Divisor", "band_tiles"),
     Field("Divisor", "band_rows"),
     Field("Divisor", "last_band_rows"),
+    Field("bool", "adds_up", "marks the second launch, which sums the workspace"),
     Field("bool", "a_read_once"),
     Field("bool", "b_read_once"),
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
     Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
 )
-_CODES = {"float": "f", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I"}
+_CODES = {"double": "d", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I"}
 
 
 def _struct(fields: tuple[Field, ...]) -> struct.Struct:
@@ -65,6 +76,9 @@ ARGUMENTS = _struct(FIELDS)
 def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
     """What the shared templates need."""
     return {
+        "dtype": traits.dtype,
+        "sum_dtype": sum_dtype(traits.dtype),
+        "epilogue_dtype": epilogue_dtype(traits.out_dtype),
         "out_dtype": traits.out_dtype,
         "c_dtype": traits.c_dtype,
         "bias_dtype": traits.bias_dtype,
@@ -79,6 +93,12 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
 def operand_fields(operands: Operands) -> dict[str, int]:
     a, b, out, c, bias = operands
     return {
+        "a_stride_m": a.row_stride,
+        "a_stride_k": a.column_stride,
+        "a_stride_batch": a.batch_stride,
+        "b_stride_k": b.row_stride,
+        "b_stride_n": b.column_stride,
+        "b_stride_batch": b.batch_stride,
         "out_stride_m": out.row_stride,
         "out_stride_n": out.column_stride,
         "out_stride_batch": out.batch_stride,
@@ -89,8 +109,6 @@ def operand_fields(operands: Operands) -> dict[str, int]:
         "dynamic_m": out.rows,
         "dynamic_n": out.columns,
         "dynamic_k": a.columns,
-        "a_batch_step": int(a.batch_stride != 0),
-        "b_batch_step": int(b.batch_stride != 0),
     }
 
 

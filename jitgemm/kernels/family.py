@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 Subject = TypeVar("Subject")
 
+# Stream-K gives no CTA less of K than this, since each part costs a trip through the workspace.
+LEAST_STREAMED_STEPS = 4
+
 
 class Sizes(NamedTuple):
     """The sizes that a kernel compiles in. None marks one that is an argument."""
@@ -45,6 +48,7 @@ class TensorMapSpec(NamedTuple):
     line_bytes: int
     box_lines: int
     l2_fetch_bytes: int = 128
+    rounds_to_tf32: bool = False
     boxes: Literal["all", "whole", "edge", "none"] = "all"  # which of the matrix's boxes go through this map
 
     def box_lines_for(self, lines: int) -> int:
@@ -68,7 +72,9 @@ class Kernel:
     cluster_size: int
     threads: int
     smem_bytes: int
+    ctas_per_sm: int  # as planned; the driver has the last word
     tensor_maps: tuple[TensorMapSpec, ...]  # the kernel's one parameter is these, then `Arguments`
+    partial_tile_bytes: int = 0  # of one tile's sums in the workspace; 0 if K is never shared out that way
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,9 @@ class Menu(Protocol):
 
 
 class Family(Hashable, Protocol):
+    @property
+    def RULES(self) -> Sequence[Rule[Any]]: ...
+
     def refusal(self, traits: Traits, target: Target) -> str | None:
         """Why no config of this family can serve such problems, or None."""
 

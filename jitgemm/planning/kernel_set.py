@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from jitgemm.kernels.family import Family, Kernel, Menu, Sizes, Workload
+from jitgemm.kernels.family import Family, Kernel, Sizes, Workload
+from jitgemm.planning.families import menu_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.problem import Traits
@@ -34,7 +35,7 @@ class KernelSet:
 
     def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
         self._build = functools.partial(_kernel, family, traits, sizes, target)
-        menu = _menu(family, traits, target, wanted)
+        menu = menu_of(family, traits, target, wanted)
         self._members = menu.subset(_choose(menu.microseconds(_probes(sizes, menu.smallest_cluster, target.sm_count))))
 
     @property
@@ -64,11 +65,6 @@ class KernelSet:
 
 
 kernel_set = functools.cache(KernelSet)
-
-
-@functools.cache
-def _menu(family: Family, traits: Traits, target: Target, wanted: Config) -> Menu:
-    return family.menu(traits, target, wanted)
 
 
 @functools.cache

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from jitgemm.kernels import FAMILIES
-from jitgemm.kernels.family import Family, Kernel, Sizes, Workload
+from jitgemm.kernels.family import Kernel, Sizes, Workload, ceil_div
 from jitgemm.planning import grid
+from jitgemm.planning.families import choose_family
 from jitgemm.planning.kernel_set import KernelSet, kernel_set
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import Problem, Traits
+from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 
 _NO_WISHES = Config()
@@ -21,6 +21,25 @@ class Launch(NamedTuple):
     schedule: grid.Schedule
     sm_cap: int | None  # None when the whole GPU may be used
     constant_b: bool
+    adds_up: bool = False  # the kernel's second launch, which sums the parts that the first left in the workspace
+
+    @property
+    def config(self) -> Config:
+        return replace(self.kernel.config, swizzle=self.schedule.band_rows)
+
+    @property
+    def units(self) -> int:
+        """How many clusters this launch can keep busy."""
+        schedule, (tile_m, tile_n) = self.schedule, self.kernel.cluster_tile
+        if self.adds_up:
+            return schedule.shared_tiles * ceil_div(tile_m * tile_n, self.kernel.threads)
+        return schedule.tiles - schedule.shared_tiles + schedule.parts
+
+    @property
+    def workspace_bytes(self) -> int:
+        # A part ends one tile and begins the next at most, so each has a slot, and each boundary between tiles one more.
+        schedule = self.schedule
+        return (schedule.parts + schedule.shared_tiles) * self.kernel.partial_tile_bytes
 
 
 def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
@@ -28,36 +47,45 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     if problem.is_empty:
         return ()
     sms = min(options.sm_count or target.sm_count, target.sm_count)
+    sm_cap = sms if sms < target.sm_count else None
     kernel = kernels_for(problem, target, options).best(Workload(problem.m, problem.n, problem.k, problem.batch, sms))
-    schedule = grid.schedule(problem.m, problem.n, problem.batch, kernel.cluster_tile, sms // kernel.cluster_size)
-    if schedule.tiles > grid.MAX_TILES:
+    clusters = sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
+    swizzle = (options.config or _NO_WISHES).swizzle
+    schedule = grid.schedule(problem.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
+    if kernel.partial_tile_bytes and kernel.config.tile:
+        steps = ceil_div(problem.k, kernel.config.tile[2])
+        if kernel.config.stream_k:
+            schedule = grid.stream(schedule, steps, clusters)
+        else:
+            schedule = grid.split_evenly(schedule, steps, kernel.config.split_k or 1)
+
+    first = Launch(kernel, schedule, sm_cap, options.constant_b)
+    launches = (first, first._replace(adds_up=True)) if schedule.parts else (first,)
+    if (units := max(launch.units for launch in launches)) > grid.MAX_TILES:
         raise UnsupportedError(
-            f"{problem.batch} x {problem.m} x {problem.n} makes {schedule.tiles:,} tiles, and one launch takes at "
+            f"{problem.batch} x {problem.m} x {problem.n} makes {units:,} tiles, and one launch takes at "
             f"most {grid.MAX_TILES:,}; cut the problem up"
         )
-    return (Launch(kernel, schedule, sms if sms < target.sm_count else None, options.constant_b),)
+    return launches
 
 
 def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet:
     """Every kernel that `resolve` can give for this problem, whatever its dynamic sizes, batch and SM cap."""
+    traits, wanted = problem.traits, wishes(options)
+    sizes = Sizes(*(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk"))
+    return kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted)
+
+
+def wishes(options: Options) -> Config:
+    """What the options fix about the kernel. The swizzle is not among that: it is an argument of the launch."""
     wanted = options.config or _NO_WISHES
+    if wanted.swizzle:
+        wanted = replace(wanted, swizzle=None)
     if options.batch_invariant:
-        if (wanted.split_k or 1) > 1:
+        if (wanted.split_k or 1) > 1 or wanted.stream_k:
             raise ConfigError(
-                f"split_k={wanted.split_k} changes the order of a row's sum, which batch_invariant=True forbids; "
-                "drop one of them",
+                "split_k and stream_k change the order of a row's sum, which batch_invariant=True forbids; drop one",
                 ("batch-invariant",),
             )
-        wanted = replace(wanted, split_k=1)
-    traits = problem.traits
-    sizes = Sizes(*(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk"))
-    return kernel_set(_family(traits, target, wanted), traits, sizes, target, wanted)
-
-
-def _family(traits: Traits, target: Target, wanted: Config) -> Family:
-    reasons = []
-    for family in (FAMILIES[wanted.kernel],) if wanted.kernel else FAMILIES.values():
-        if (reason := family.refusal(traits, target)) is None:
-            return family
-        reasons.append(reason)
-    raise UnsupportedError("; ".join(reasons))
+        wanted = replace(wanted, split_k=1, stream_k=False)
+    return wanted

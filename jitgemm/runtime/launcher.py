@@ -69,10 +69,10 @@ class Launcher:
     def __init__(self, launch: Launch, operands: Operands, device: int, sm_trace: int = 0) -> None:
         kernel, schedule = launch.kernel, launch.schedule
         # Under a cap, an overlapping neighbour would take the SMs that were meant to stay free.
-        self.overlaps = launch.sm_cap is None and pdl_enabled()
+        self.overlaps = launch.sm_cap is None and pdl_enabled() and driver.device(device).target.capability >= 90
         self.kernel, self.operands, self.device = kernel, operands, device
         self._function, resident_clusters = modules.load(kernel, device)
-        self.clusters = clusters_to_launch(schedule.tiles, resident_clusters, kernel.cluster_size, launch.sm_cap)
+        self.clusters = clusters_to_launch(launch.units, resident_clusters, kernel.cluster_size, launch.sm_cap)
         a, b = operands.a, operands.b
         self.arguments = pack_arguments(
             operand_fields(operands)
@@ -80,6 +80,7 @@ class Launcher:
             | {
                 "a_read_once": schedule.columns == 1 and (a.batch == 1 or a.batch_stride != 0),
                 "b_read_once": schedule.rows == 1 and (b.batch == 1 or b.batch_stride != 0),
+                "adds_up": launch.adds_up,
                 "constant_b": launch.constant_b,
                 "overlap_next": self.overlaps,
                 "sm_trace": sm_trace,
@@ -92,11 +93,13 @@ class Launcher:
         self._replace_address = cuda.cuTensorMapReplaceAddress
         self._launch = cuda.cuLaunchKernelEx
 
-    def launch(self, a: int, b: int, out: int, c: int, bias: int, alpha: float, beta: float, stream: int) -> None:
+    def launch(
+        self, a: int, b: int, out: int, c: int, bias: int, workspace: int, alpha: float, beta: float, stream: int
+    ) -> None:
         status, device = self._current_device()
         if status or int(device) != self.device:
             with driver.on_device(self.device):
-                return self.launch(a, b, out, c, bias, alpha, beta, stream)
+                return self.launch(a, b, out, c, bias, workspace, alpha, beta, stream)
         try:
             frame = self._frames.pop()
         except IndexError:
@@ -118,7 +121,7 @@ class Launcher:
                 status = status or replace(each, out)[0]
         if status:
             raise driver.failure("cuTensorMapReplaceAddress", status)
-        _pack_per_call(frame.arguments, 0, out, c, bias, alpha, beta)
+        _pack_per_call(frame.arguments, 0, a, b, out, c, bias, workspace, alpha, beta)
         if stream != frame.stream:
             frame.config.hStream = frame.stream = stream
 

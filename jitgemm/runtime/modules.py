@@ -10,6 +10,7 @@ from jitgemm.cache.key import key_of
 from jitgemm.kernels.family import Kernel
 from jitgemm.runtime import driver
 from jitgemm.spec.errors import DriverError
+from jitgemm.spec.target import Target
 
 _log = logging.getLogger("jitgemm")
 
@@ -31,11 +32,7 @@ def load(kernel: Kernel, device: int) -> Loaded:
         handle = _handles[key]
         smem_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.call("cuKernelSetAttribute", smem_limit, kernel.smem_bytes, handle, driver.call("cuDeviceGet", device))
-        resident = driver.call(
-            "cuOccupancyMaxActiveClusters",
-            driver.call("cuKernelGetFunction", handle),
-            launch_config(kernel, clusters=1, overlap_previous=False, always_cluster=True),
-        )
+        resident = _resident_clusters(kernel, driver.call("cuKernelGetFunction", handle), driver.device(device).target)
     if resident < 1:
         raise DriverError(f"this GPU has no room for one cluster of {kernel.name}; choose a smaller cluster or split_k")
     return Loaded(cuda.CUfunction(int(handle)), resident)
@@ -47,10 +44,10 @@ def forget() -> None:
     load.cache_clear()
 
 
-def launch_config(kernel: Kernel, clusters: int, overlap_previous: bool, always_cluster: bool = False) -> Any:
+def launch_config(kernel: Kernel, clusters: int, overlap_previous: bool) -> Any:
     cuda = driver.api()
     attributes = []
-    if kernel.cluster_size > 1 or always_cluster:
+    if kernel.cluster_size > 1:
         attribute = cuda.CUlaunchAttribute()
         attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         shape = attribute.value.clusterDim
@@ -68,6 +65,13 @@ def launch_config(kernel: Kernel, clusters: int, overlap_previous: bool, always_
     if attributes:
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config
+
+
+def _resident_clusters(kernel: Kernel, function: Any, target: Target) -> int:
+    if kernel.cluster_size > 1:
+        return int(driver.call("cuOccupancyMaxActiveClusters", function, launch_config(kernel, 1, False)))
+    per_sm = driver.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, kernel.threads, kernel.smem_bytes)
+    return int(per_sm) * target.sm_count
 
 
 def _load_cubin(kernel: Kernel) -> Any:

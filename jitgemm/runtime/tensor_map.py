@@ -26,9 +26,11 @@ def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes | None:
     spare_stride = ceil_div(length * size, 16) * 16
     strides = (line_stride * size if lines > 1 else spare_stride, matrix.batch_stride * size or spare_stride)
     swizzle = "NONE" if spec.line_bytes == 16 else f"{spec.line_bytes}B"
+    # wgmma would truncate fp32 to tf32, which biases the sum. TMA rounds it on the way in.
+    element = "TFLOAT32" if spec.rounds_to_tf32 else f"UINT{8 * size}"
     tensor_map = driver.call(
         "cuTensorMapEncodeTiled",
-        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         3,
         address,
         [cuda.cuuint64_t(extent) for extent in (length, lines, batch)],

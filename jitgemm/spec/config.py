@@ -5,7 +5,7 @@ from typing import Any
 
 from jitgemm.spec import checks
 
-KERNELS = ("wgmma",)
+KERNELS = ("wgmma", "mma", "simt")
 
 # Far above anything legal: a family's rules explain the real limits.
 _LARGEST = 4096
@@ -22,25 +22,32 @@ class Config:
     tile: tuple[int, int, int] | None = None
     """(M, N, K) of the work that one CTA does per stage."""
     warp_tile: tuple[int, int, int] | None = None
-    """(M, N, K) of one warpgroup's part of the tile."""
+    """(M, N, K) of one warp's part of the tile, or one warpgroup's for wgmma. A K below the tile's slices K."""
+    instruction: tuple[int, int, int] | None = None
+    """(M, N, K) of the tensor-core instruction, for the mma family."""
     stages: int | None = None
     cluster: tuple[int, int] | None = None
     """CTAs along (M, N) that share their loads by multicast."""
     split_k: int | None = None
-    """CTAs that share one tile's K and add up their results. They multiply the cluster's size."""
+    """CTAs that share one tile's K and add up their results: within a cluster for wgmma, else through a workspace."""
+    stream_k: bool | None = None
+    """Shares the last tiles' K evenly among all CTAs, so that no wave is part empty."""
+    swizzle: int | None = None
+    """Rows of tiles that the grid walks before it moves one column on."""
     swap_ab: bool | None = None
 
     def __post_init__(self) -> None:
         if self.kernel is not None:
             checks.choice("kernel", self.kernel, KERNELS)
-        for name, parts in (("tile", "MNK"), ("warp_tile", "MNK"), ("cluster", "MN")):
+        for name, parts in (("tile", "MNK"), ("warp_tile", "MNK"), ("instruction", "MNK"), ("cluster", "MN")):
             if (shape := getattr(self, name)) is not None:
                 object.__setattr__(self, name, checks.integers(name, shape, parts, _LARGEST))
-        for name in ("stages", "split_k"):
+        for name in ("stages", "split_k", "swizzle"):
             if (count := getattr(self, name)) is not None:
                 object.__setattr__(self, name, checks.integer(name, count, 1, _LARGEST))
-        if self.swap_ab is not None:
-            object.__setattr__(self, "swap_ab", checks.flag("swap_ab", self.swap_ab))
+        for name in ("stream_k", "swap_ab"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checks.flag(name, value))
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in chosen_fields(self).items())})"

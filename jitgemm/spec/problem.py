@@ -5,8 +5,8 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from jitgemm.spec import checks
-from jitgemm.spec.dtypes import DTYPES, dtype_name
-from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.dtypes import DTYPES, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 LAYOUTS = ("row", "col")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
@@ -32,13 +32,15 @@ class Traits(NamedTuple):
     c_dtype: str | None
     bias_dtype: str | None
     activation: str | None
+    tf32: bool
 
 
 @dataclass(frozen=True)
 class Problem:
     """`out[m, n] = activation(alpha * a[m, k] @ b[k, n] + beta * c[m, n] + bias[n])`, `batch` times over.
 
-    `c_dtype` and `bias_dtype` are None when that term is absent. An `align_*` is the largest power of two, up to 16,
+    `c_dtype` and `bias_dtype` are None when that term is absent. `tf32` lets fp32 inputs be rounded to
+    tf32, and means nothing for others. An `align_*` is the largest power of two, up to 16,
     that divides an operand's address and strides in bytes; None stands for a packed array. The output counts as no
     more aligned than a packed one, since its lines must also end on that boundary.
     """
@@ -56,6 +58,7 @@ class Problem:
     c_dtype: str | None = None
     bias_dtype: str | None = None
     activation: str | None = None
+    tf32: bool = False
     align_a: int | None = None
     align_b: int | None = None
     align_out: int | None = None
@@ -79,6 +82,18 @@ class Problem:
                 settle(name, alignment := checks.integer(name, getattr(self, name), 1))
                 if FULL_ALIGNMENT % alignment:
                     raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {alignment}")
+        settle("tf32", checks.flag("tf32", self.tf32))
+        self._check_epilogue(epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
+
+    def _check_epilogue(self, arithmetic: str) -> None:
+        for name, dtype in (("c", self.c_dtype), ("bias", self.bias_dtype)):
+            if dtype not in (None, *TERM_DTYPES[arithmetic]):
+                raise ArgumentTypeError(
+                    f"{name} is {dtype}, but this result's epilogue is in {arithmetic} and takes "
+                    f"{' or '.join(TERM_DTYPES[arithmetic])}; convert {name}"
+                )
+        if arithmetic == "int32" and self.activation not in (None, "relu"):
+            raise ArgumentError(f"an int32 result cannot hold {self.activation}; ask for a floating-point out_dtype")
 
     @property
     def is_empty(self) -> bool:
@@ -86,7 +101,7 @@ class Problem:
 
     @property
     def traits(self) -> Traits:
-        out_dtype = self.out_dtype or self.dtype
+        out_dtype = result_dtype(self.dtype, self.out_dtype)
         return Traits(
             self.dtype,
             out_dtype,
@@ -99,6 +114,7 @@ class Problem:
             self.c_dtype,
             self.bias_dtype,
             self.activation,
+            self.tf32 and self.dtype == "fp32",
         )
 
     def _packed_alignment(self, rows: int, columns: int, layout: str, dtype: str) -> int:

@@ -12,6 +12,19 @@ class Target(NamedTuple):
     arch: str
     sm_count: int
 
+    @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def smem_per_sm(self) -> int:
+        """Bytes of shared memory. An architecture that is not listed has at least the default."""
+        return {75: 64, 80: 164, 87: 164, 90: 228, 100: 228, 103: 228}.get(self.capability, 100) * 1024
+
+    def smem_per_cta(self, ctas_per_sm: int = 1) -> int:
+        """From Ampere on, the driver keeps 1 KB of each CTA's share."""
+        return self.smem_per_sm // ctas_per_sm - (1024 if self.capability >= 80 else 0)
+
     def __str__(self) -> str:
         return f"{self.arch}:{self.sm_count}"
 
@@ -26,6 +39,9 @@ CARDS = {
     "h20": Target("sm_90a", 78),
     "t4": Target("sm_75", 40),
     "a100": Target("sm_80", 108),
+    "a10": Target("sm_86", 72),
+    "l4": Target("sm_89", 58),
+    "rtx5090": Target("sm_120", 170),
     "l40s": Target("sm_89", 142),
     "b200": Target("sm_100a", 148),
 }

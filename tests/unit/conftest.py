@@ -12,7 +12,11 @@ from tests.unit.fake_driver import FakeDriver
 @pytest.fixture
 def fake_compiler(cache_dir, monkeypatch):
     """Compiles at once, to a "cubin" that tells the fake driver what the kernel would compute."""
-    monkeypatch.setattr(fetch, "render", lambda kernel: json.dumps(kernel.traits._asdict() | kernel.sizes._asdict()))
+
+    def describe(kernel):
+        return json.dumps(kernel.traits._asdict() | kernel.sizes._asdict() | {"maps": len(kernel.tensor_maps)})
+
+    monkeypatch.setattr(fetch, "render", describe)
     monkeypatch.setattr(fetch, "compile_source", lambda source, *_: Compiled(source.encode(), "13.0", Report(1, 0, ())))
 
 

@@ -10,17 +10,18 @@ import struct
 import threading
 import types
 
-import ml_dtypes
 import numpy as np
 from cuda.bindings import driver as real
 
 import jitgemm
 from jitgemm.kernels import arguments
+from jitgemm.runtime.arrays.host import numpy_dtype
+from jitgemm.spec import dtypes
 
 OK = real.CUresult.CUDA_SUCCESS
 INVALID = real.CUresult.CUDA_ERROR_INVALID_VALUE
 NO_CONTEXT = real.CUresult.CUDA_ERROR_INVALID_CONTEXT
-DTYPES = {"bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype("float16"), "fp32": np.dtype("float32")}
+DTYPES = {name: numpy_dtype(name) for name in dtypes.DTYPES}
 MAP = struct.Struct("6Q")  # address, three extents, two strides
 
 # Measured on an H100 at one CTA per SM, by cluster size.
@@ -100,6 +101,12 @@ class FakeDriver:
         self._memory.pop(pointer, None)
         return (OK,)
 
+    def cuMemAllocAsync(self, size, stream):
+        return self.cuMemAlloc(size)
+
+    def cuMemFreeAsync(self, pointer, stream):
+        return self.cuMemFree(pointer)
+
     def cuMemcpyHtoD(self, destination, source, size):
         ctypes.memmove(destination, source, size)
         return (OK,)
@@ -150,6 +157,9 @@ class FakeDriver:
     def cuOccupancyMaxActiveClusters(self, function, config):
         return OK, RESIDENT_CLUSTERS[launch_attributes(config)["cluster"]] * self.ctas_per_sm
 
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, smem_bytes):
+        return OK, self.ctas_per_sm
+
     def cuTensorMapEncodeTiled(self, dtype, rank, address, extents, strides, box, *rest):
         extents, strides, box = ([int(value) for value in values] for values in (extents, strides, box))
         if not address or address % 16 or any(s % 16 for s in strides) or 0 in extents or max(box) > 256:
@@ -173,7 +183,7 @@ class FakeDriver:
         if self.launch_status:
             return (self.launch_status,)
         start = ctypes.c_void_p.from_address(parameters).value
-        *maps, struct_address = range(start, start + 6 * 128, 128)
+        *maps, struct_address = range(start, start + (kernel.maps + 1) * 128, 128)
         fields = unpack_arguments(ctypes.string_at(struct_address, arguments.ARGUMENTS.size))
         self.launches.append(
             types.SimpleNamespace(
@@ -218,23 +228,32 @@ def emulate(kernel, maps, fields):
         array = strided(pointer, (count, lines, length), (batch_stride, line_stride, DTYPES[dtype].itemsize), dtype)
         return array if layout == "row" else array.transpose(0, 2, 1)
 
-    def through_pointer(name, dtype):
-        strides = [getattr(fields, f"{name}_stride_{axis}") * DTYPES[dtype].itemsize for axis in ("batch", "m", "n")]
-        return strided(getattr(fields, name), (batch, m, n), strides, dtype)
+    def through_pointer(name, dtype, axes="mn"):
+        strides = [getattr(fields, f"{name}_stride_{axis}") * DTYPES[dtype].itemsize for axis in ("batch", *axes)]
+        return strided(
+            getattr(fields, name), (batch, *({"m": m, "n": n, "k": k}[axis] for axis in axes)), strides, dtype
+        )
 
-    result = np.zeros((batch, m, n), np.float32)
+    if fields.parts and not fields.workspace:
+        raise AssertionError("K is shared out, but there is no workspace")
+    if fields.adds_up:
+        return
+    result = np.zeros((batch, m, n))
+    if k and maps:
+        a = through_map(maps[0:2], kernel.layout_a, kernel.dtype)[np.arange(batch) * bool(fields.a_stride_batch)]
+        b = through_map(maps[2:4], kernel.layout_b, kernel.dtype)[np.arange(batch) * bool(fields.b_stride_batch)]
+    elif k:
+        a, b = through_pointer("a", kernel.dtype, "mk"), through_pointer("b", kernel.dtype, "kn")
     if k:
-        a = through_map(maps[0:2], kernel.layout_a, kernel.dtype)[np.arange(batch) * fields.a_batch_step]
-        b = through_map(maps[2:4], kernel.layout_b, kernel.dtype)[np.arange(batch) * fields.b_batch_step]
-        result += fields.alpha * (a.astype(np.float32) @ b.astype(np.float32))
+        result += fields.alpha * (a.astype(float) @ b.astype(float))
     if kernel.c_dtype and fields.beta:
-        result += fields.beta * through_pointer("c", kernel.c_dtype).astype(np.float32)
+        result += fields.beta * through_pointer("c", kernel.c_dtype).astype(float)
     if kernel.bias_dtype:
         stride = fields.bias_stride * DTYPES[kernel.bias_dtype].itemsize
-        result += strided(fields.bias, (n,), (stride,), kernel.bias_dtype).astype(np.float32)
+        result += strided(fields.bias, (n,), (stride,), kernel.bias_dtype).astype(float)
     if kernel.activation:
         result = {"relu": lambda x: np.maximum(x, 0)}[kernel.activation](result)
-    if kernel.align_out == 16:
+    if maps and kernel.align_out == 16:
         through_map(maps[4:], kernel.layout_out, kernel.out_dtype)[...] = result
     else:
         through_pointer("out", kernel.out_dtype)[...] = result

@@ -7,6 +7,7 @@ from jitgemm.kernels.arguments import problem_constants
 from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout, OperandTile
+from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 from jitgemm.spec.target import Target
@@ -67,6 +68,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         cluster_size=layout.cluster_size,
         threads=layout.threads,
         smem_bytes=layout.offsets.end,
+        ctas_per_sm=layout.ctas_per_sm,
         tensor_maps=(
             *_load_maps(TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines), layout.a),
             # b is usually a weight coming from DRAM, where wider fetches pay.

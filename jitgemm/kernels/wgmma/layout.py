@@ -126,7 +126,8 @@ class Layout:
     @classmethod
     def of(cls, traits: Traits, config: Config) -> Self:
         fields = chosen_fields(config)
-        del fields["kernel"]
+        for name in ("kernel", "stream_k", "swizzle"):
+            fields.pop(name, None)
         return cls(traits, **fields)
 
     @functools.cached_property

@@ -74,7 +74,7 @@ class Array:
             "data": (self.pointer, False),
             "shape": self.shape,
             "strides": tuple(stride * size for stride in self.strides),
-            "typestr": f"<f{size}",
+            "typestr": DTYPES[self.dtype].typestr,
             "stream": None if self.stream is None else self.stream or streams.LEGACY_STREAM,
         }
 

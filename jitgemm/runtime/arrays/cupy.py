@@ -7,11 +7,11 @@ from typing import Any
 import cupy
 
 from jitgemm.runtime.arrays.host import numpy_dtype
-from jitgemm.runtime.arrays.library import Library
+from jitgemm.runtime.arrays.library import PooledLibrary
 from jitgemm.runtime.arrays.view import BYTE_STRIDES, Signature, View
 
 
-class CuPy(Library):
+class CuPy(PooledLibrary):
     def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
         if not isinstance(array, cupy.ndarray):
             return super().describe(array, name, stream)

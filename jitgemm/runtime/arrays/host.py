@@ -24,7 +24,7 @@ def numpy_dtype(dtype: str) -> Any:
 
 
 def upload(host: Any, device: int) -> Array:
-    """A copy whose lines are padded to what TMA can address. A transposed matrix stays transposed."""
+    """A copy whose lines are padded to the alignment of the fastest kernels. A transposed matrix stays transposed."""
     transposed = host.ndim == 2 and host.strides[0] == host.itemsize != host.strides[1]
     lines = host.T if transposed else host
     if host.ndim > 1 and (padding := -lines.shape[-1] % (FULL_ALIGNMENT // host.itemsize)):

@@ -1,14 +1,17 @@
 """The adapter for any DLPack or CUDA-array-interface producer, which the known libraries' adapters refine."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from jitgemm.runtime import driver, streams
 from jitgemm.runtime.arrays import dlpack
 from jitgemm.runtime.arrays.array import Array, allocate
 from jitgemm.runtime.arrays.view import BYTE_STRIDES, FOREIGN, READ_ONLY, Signature, View
+from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
-_TYPESTRS = {"<f2": "fp16", "<f4": "fp32"}
+_TYPESTRS = {dtype.typestr: name for name, dtype in DTYPES.items() if name != "bf16"}
 
 
 class Library:
@@ -38,6 +41,17 @@ class Library:
         """A new array for use on `stream`, or on the current one, and its address."""
         array = allocate(packed.shape, packed.dtype, packed.device)
         return array, array.pointer
+
+    @contextlib.contextmanager
+    def scratch(self, size: int, device: int, stream: int | None) -> Iterator[int]:
+        """The address of memory that is this call's alone, for launches queued inside the block."""
+        handle = self.current_stream(device) if stream is None else stream
+        with driver.on_device(device):
+            address = int(driver.call("cuMemAllocAsync", size, handle))
+            try:
+                yield address
+            finally:
+                driver.call("cuMemFreeAsync", address, handle)
 
     def packed_copy(self, array: Any, stream: int | None) -> Any | None:
         return None
@@ -82,6 +96,16 @@ class Library:
     def _follow(self, producer: int | None, device: int, stream: int | None) -> None:
         if producer is not None:
             streams.order(device, producer, self.current_stream(device) if stream is None else stream)
+
+
+class PooledLibrary(Library):
+    """A library whose allocator hands freed memory on in stream order."""
+
+    @contextlib.contextmanager
+    def scratch(self, size: int, device: int, stream: int | None) -> Iterator[int]:
+        array, address = self.empty(View("workspace", (size,), (1,), "int8", device), stream)
+        yield address
+        del array
 
 
 def not_on_gpu(name: str, place: str) -> ArgumentError:

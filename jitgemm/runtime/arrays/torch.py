@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jitgemm.runtime.arrays.library import Library, not_on_gpu
+from jitgemm.runtime.arrays.library import PooledLibrary, not_on_gpu
 from jitgemm.runtime.arrays.view import Signature, View
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentTypeError
@@ -26,7 +26,7 @@ _current_device = _private("_cuda_getDevice") or torch.cuda.current_device
 _empty_on_current_device = _private("_dynamo.guards._empty_strided_cuda")
 
 
-class Torch(Library):
+class Torch(PooledLibrary):
     def __init__(self) -> None:
         super().__init__()
         if _raw_stream:

@@ -1,5 +1,6 @@
 """What a call needs to know about an array."""
 
+import math
 from typing import Any, NamedTuple
 
 from jitgemm.spec.dtypes import DTYPES, dtype_name
@@ -47,6 +48,15 @@ def view_of(name: str, signature: Signature) -> View:
     return View(name, tuple(shape), tuple(strides), dtype, device, address_offset, flags)
 
 
+def packed_bytes(name: str, signature: Signature) -> int:
+    """The size of a contiguous array, which may also be of plain bytes."""
+    shape, strides, dtype, *rest = signature
+    view = view_of(name, (shape, strides, "int8" if str(dtype).endswith(("uint8", "u1")) else dtype, *rest))  # type: ignore[arg-type]
+    if any(e > 1 and s != p for e, s, p in zip(view.shape, view.strides, packed_strides(view.shape), strict=True)):
+        raise ArgumentError(f"{name} must be contiguous, but {view}")
+    return math.prod(view.shape) * DTYPES[view.dtype].bytes
+
+
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for extent in reversed(shape):
@@ -69,6 +79,6 @@ def numpy_stand_in(
         "data": (address, False),
         "shape": shape,
         "strides": tuple(stride * size for stride in strides),
-        "typestr": f"<f{size}",
+        "typestr": DTYPES[dtype].typestr,
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
