@@ -16,7 +16,7 @@ class Report(NamedTuple):
 
 
 def read_report(log: str) -> Report:
-    registers = re.search(r"Used (\d+) registers", log)
+    registers = re.findall(r"Used (\d+) registers", log)
     local = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)
     notes = tuple(line.strip() for line in log.splitlines() if re.search(r"\bC75\d\d\b", line))
-    return Report(int(registers[1]) if registers else 0, max(map(int, local), default=0), notes)
+    return Report(max(map(int, registers), default=0), max(map(int, local), default=0), notes)

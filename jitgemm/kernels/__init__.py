@@ -2,8 +2,11 @@
 
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.family import Family
+from jitgemm.kernels.portable import Portable
 
 # In order of preference.
 FAMILIES: dict[str, Family] = {
     "wgmma": wgmma,
+    "mma": Portable("mma"),
+    "simt": Portable("simt"),
 }

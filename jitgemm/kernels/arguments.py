@@ -54,7 +54,6 @@ _PER_SHAPE = (
     Field("Divisor", "band_tiles"),
     Field("Divisor", "band_rows"),
     Field("Divisor", "last_band_rows"),
-    Field("bool", "adds_up", "marks the second launch, which sums the workspace"),
     Field("bool", "a_read_once"),
     Field("bool", "b_read_once"),
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),

@@ -75,6 +75,9 @@ class Kernel:
     ctas_per_sm: int  # as planned; the driver has the last word
     tensor_maps: tuple[TensorMapSpec, ...]  # the kernel's one parameter is these, then `Arguments`
     partial_tile_bytes: int = 0  # of one tile's sums in the workspace; 0 if K is never shared out that way
+    summing: Kernel | None = None  # the cubin's second entry point, which adds up the workspace
+    entry_suffix: str = ""
+    ctas_per_tile: int = 1
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,12 @@ class Rule(Generic[Subject]):
     name: str
     statement: str
     broken_by: Callable[[Subject], str | None]
+
+
+class RuleList(list[Rule[Subject]]):
+    def add(self, name: str, statement: str) -> Callable[[Callable[[Subject], str | None]], None]:
+        """A decorator that makes a rule of a check."""
+        return lambda check: self.append(Rule(name, statement, check))
 
 
 class Menu(Protocol):
@@ -112,6 +121,15 @@ class Family(Hashable, Protocol):
         """The configs worth considering that agree with `wanted`. Raises `ConfigError` if none is legal."""
 
     def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel: ...
+
+
+def register_limit(warps_per_sm: int) -> int:
+    """Registers per thread. Each quarter of an SM has 512 per lane, and hands them out in eights."""
+    return min(255, 512 // ceil_div(warps_per_sm, 4) // 8 * 8)
+
+
+def times(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -21,7 +21,11 @@ class Launch(NamedTuple):
     schedule: grid.Schedule
     sm_cap: int | None  # None when the whole GPU may be used
     constant_b: bool
-    adds_up: bool = False  # the kernel's second launch, which sums the parts that the first left in the workspace
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether this is the second launch, which sums the parts that the first left in the workspace."""
+        return bool(self.kernel.entry_suffix)
 
     @property
     def config(self) -> Config:
@@ -30,14 +34,14 @@ class Launch(NamedTuple):
     @property
     def units(self) -> int:
         """How many clusters this launch can keep busy."""
-        schedule, (tile_m, tile_n) = self.schedule, self.kernel.cluster_tile
+        schedule = self.schedule
         if self.adds_up:
-            return schedule.shared_tiles * ceil_div(tile_m * tile_n, self.kernel.threads)
+            return schedule.shared_tiles * self.kernel.ctas_per_tile
         return schedule.tiles - schedule.shared_tiles + schedule.parts
 
     @property
     def workspace_bytes(self) -> int:
-        # A part ends one tile and begins the next at most, so each has a slot, and each boundary between tiles one more.
+        # A slot for each part, and one more for each boundary between tiles that a part may straddle.
         schedule = self.schedule
         return (schedule.parts + schedule.shared_tiles) * self.kernel.partial_tile_bytes
 
@@ -52,7 +56,7 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     clusters = sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
     swizzle = (options.config or _NO_WISHES).swizzle
     schedule = grid.schedule(problem.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
-    if kernel.partial_tile_bytes and kernel.config.tile:
+    if kernel.summing and kernel.config.tile:
         steps = ceil_div(problem.k, kernel.config.tile[2])
         if kernel.config.stream_k:
             schedule = grid.stream(schedule, steps, clusters)
@@ -60,7 +64,7 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
             schedule = grid.split_evenly(schedule, steps, kernel.config.split_k or 1)
 
     first = Launch(kernel, schedule, sm_cap, options.constant_b)
-    launches = (first, first._replace(adds_up=True)) if schedule.parts else (first,)
+    launches = (first, first._replace(kernel=kernel.summing)) if kernel.summing and schedule.parts else (first,)
     if (units := max(launch.units for launch in launches)) > grid.MAX_TILES:
         raise UnsupportedError(
             f"{problem.batch} x {problem.m} x {problem.n} makes {units:,} tiles, and one launch takes at "

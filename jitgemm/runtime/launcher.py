@@ -80,7 +80,6 @@ class Launcher:
             | {
                 "a_read_once": schedule.columns == 1 and (a.batch == 1 or a.batch_stride != 0),
                 "b_read_once": schedule.rows == 1 and (b.batch == 1 or b.batch_stride != 0),
-                "adds_up": launch.adds_up,
                 "constant_b": launch.constant_b,
                 "overlap_next": self.overlaps,
                 "sm_trace": sm_trace,

@@ -15,7 +15,7 @@ from jitgemm.spec.target import Target
 _log = logging.getLogger("jitgemm")
 
 # By key, since kernels that were planned apart can turn out the same.
-_handles: dict[str, Any] = {}
+_libraries: dict[str, Any] = {}
 
 
 class Loaded(NamedTuple):
@@ -27,9 +27,9 @@ class Loaded(NamedTuple):
 def load(kernel: Kernel, device: int) -> Loaded:
     cuda, key = driver.api(), key_of(kernel)
     with driver.on_device(device):
-        if key not in _handles:
-            _handles.setdefault(key, _load_cubin(kernel))
-        handle = _handles[key]
+        if key not in _libraries:
+            _libraries.setdefault(key, _load_cubin(kernel))
+        handle = driver.call("cuLibraryGetKernel", _libraries[key], (kernel.name + kernel.entry_suffix).encode())
         smem_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.call("cuKernelSetAttribute", smem_limit, kernel.smem_bytes, handle, driver.call("cuDeviceGet", device))
         resident = _resident_clusters(kernel, driver.call("cuKernelGetFunction", handle), driver.device(device).target)
@@ -40,7 +40,7 @@ def load(kernel: Kernel, device: int) -> Loaded:
 
 def forget() -> None:
     """Makes the next use of each kernel go to the disk again."""
-    _handles.clear()
+    _libraries.clear()
     load.cache_clear()
 
 
@@ -77,7 +77,7 @@ def _resident_clusters(kernel: Kernel, function: Any, target: Target) -> int:
 def _load_cubin(kernel: Kernel) -> Any:
     fetched = fetch(kernel, newest_major=driver.cuda_version()[0])
     try:
-        return _handle_from(fetched.entry.cubin, kernel.name)
+        return _library_from(fetched.entry.cubin, kernel.name)
     except DriverError as error:
         if fetched.compiled:
             if int(fetched.entry.nvrtc.partition(".")[0]) > driver.cuda_version()[0]:
@@ -87,11 +87,11 @@ def _load_cubin(kernel: Kernel) -> Any:
             raise
         counters.repairs.append(fetched.entry.key)
         _log.warning("the driver refused the cached %s (%s); compiling it again", kernel.name, error)
-    return _handle_from(rebuild(kernel).entry.cubin, kernel.name)
+    return _library_from(rebuild(kernel).entry.cubin, kernel.name)
 
 
-def _handle_from(cubin: bytes, name: str) -> Any:
+def _library_from(cubin: bytes, name: str) -> Any:
     library = driver.call("cuLibraryLoadData", cubin, [], [], 0, [], [], 0)
     handle = driver.call("cuLibraryGetKernel", library, name.encode())
     driver.call("cuKernelGetFunction", handle)  # loading is lazy, and a refusal should come now
-    return handle
+    return library

@@ -10,26 +10,28 @@ using i64 = long long;
 struct bf16 { u16 bits; };
 struct fp16 { u16 bits; };
 using fp32 = float;
+using fp64 = double;
+using int8 = signed char;
+using int32 = int;
 
-DEVICE float to_float(fp32 value) { return value; }
-DEVICE float to_float(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
-DEVICE float to_float(fp16 value) {
+// From a stored element to a number that arithmetic works on, and back.
+template <class T> DEVICE T widen(T value) { return value; }
+DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+DEVICE float widen(fp16 value) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
   return result;
 }
 
-// Rounds two values into one register, `first` at the lower address.
-template <class T> DEVICE u32 pack(float first, float second);
-template <> DEVICE u32 pack<bf16>(float first, float second) {
-  u32 result;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(second), "f"(first));
-  return result;
-}
-template <> DEVICE u32 pack<fp16>(float first, float second) {
-  u32 result;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(second), "f"(first));
-  return result;
+template <class T> DEVICE void narrow(T& result, T value) { result = value; }
+DEVICE void narrow(fp16& result, float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value)); }
+DEVICE void narrow(bf16& result, float value) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+#else
+  const u32 bits = __float_as_uint(value);
+  result.bits = value != value ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16;  // to nearest, ties to even
+#endif
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -39,3 +41,12 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 DEVICE void prefetch_line(const void* pointer) { asm volatile("prefetch.global.L1 [%0];" :: "l"(pointer)); }
+
+// Programmatic dependent launch. Before Hopper, kernels do not overlap.
+#if __CUDA_ARCH__ >= 900
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void let_next_kernel_start() {}
+#endif

@@ -139,13 +139,15 @@ class FakeDriver:
 
     def cuLibraryLoadData(self, cubin, *options):
         try:
-            self._kernels.append(types.SimpleNamespace(**json.loads(cubin), smem_limit={}))
+            self._kernels.append(types.SimpleNamespace(**json.loads(cubin)))
         except ValueError:
             return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
         return OK, len(self._kernels)
 
     def cuLibraryGetKernel(self, library, name):
-        return OK, real.CUkernel(library)
+        self._kernels.append(types.SimpleNamespace(**vars(self._kernels[library - 1]), adds_up=name.endswith(b"_sum")))
+        self._kernels[-1].smem_limit = {}
+        return OK, real.CUkernel(len(self._kernels))
 
     def cuKernelGetFunction(self, kernel):
         return (OK, real.CUfunction(int(kernel))) if self.contexts else (NO_CONTEXT, None)
@@ -236,7 +238,7 @@ def emulate(kernel, maps, fields):
 
     if fields.parts and not fields.workspace:
         raise AssertionError("K is shared out, but there is no workspace")
-    if fields.adds_up:
+    if kernel.adds_up:
         return
     result = np.zeros((batch, m, n))
     if k and maps:

@@ -4,7 +4,8 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.kernels.wgmma.layout import REGISTER_SPLITS, Layout, register_limit, smem_limit
+from jitgemm.kernels.family import register_limit
+from jitgemm.kernels.wgmma.layout import REGISTER_SPLITS, Layout, smem_limit
 from jitgemm.kernels.wgmma.rules import RULES
 from tests.configs import sample
 

@@ -5,35 +5,48 @@ from __future__ import annotations
 from jitgemm.kernels import cluster
 from jitgemm.kernels.arguments import problem_constants
 from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec
+from jitgemm.kernels.menu import CostedMenu
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout, OperandTile
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 from jitgemm.spec.target import Target
 
-_PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
+_PTX_TYPES = {
+    "bf16": "k16.f32.bf16.bf16",
+    "fp16": "k16.f32.f16.f16",
+    "fp32": "k8.f32.tf32.tf32",
+    "int8": "k32.s32.s8.s8",
+}
 
 
 def refusal(traits: Traits, target: Target) -> str | None:
     if target.arch != "sm_90a":
         return f"the wgmma kernels need a Hopper GPU (sm_90a), not {target.arch}"
-    if traits.dtype not in _PTX_TYPES:
-        return f"the wgmma kernels multiply {' or '.join(_PTX_TYPES)}, not {traits.dtype}; convert a and b"
+    if traits.dtype not in _PTX_TYPES or (traits.dtype == "fp32" and not traits.tf32):
+        return f"the wgmma kernels multiply bf16, fp16, int8, and fp32 with tf32=True, but not plain {traits.dtype}"
+    if DTYPES[traits.dtype].bytes != 2 and (traits.layout_a, traits.layout_b) != ("row", "col"):
+        return f"wgmma reads {traits.dtype} only along K, so it needs a row-major a and a column-major b"
     for name, alignment in (("a", traits.align_a), ("b", traits.align_b)):
         if alignment < FULL_ALIGNMENT:
             return (
                 f"TMA cannot address {name}: its address and strides must be multiples of {FULL_ALIGNMENT} bytes, "
                 f"and are multiples of only {alignment}; copy it into an array whose leading dimension is padded to "
-                f"a multiple of 8 elements, which a Problem describes as align_{name}=16"
+                f"a multiple of 16 bytes, which a Problem describes as align_{name}=16"
             )
     return None
 
 
 def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
-    from jitgemm.kernels.wgmma.cost import CostedMenu  # imports NumPy
+    from jitgemm.kernels.wgmma import cost  # imports NumPy
 
-    return CostedMenu(legal_layouts(traits, wanted), target)
+    layouts = legal_layouts(traits, wanted)
+    features = [cost.Features.of(layout, target) for layout in layouts]
+    return CostedMenu(
+        layouts, features, lambda columns, w: cost.microseconds(cost.Features(*columns), w, target.sm_count)
+    )
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
@@ -47,7 +60,8 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     )
     constants = problem_constants(traits, sizes) | {
         "name": name,
-        "ptx_type": _PTX_TYPES[traits.dtype],
+        "ptx_types": _PTX_TYPES[traits.dtype],
+        "sum_kind": "r" if traits.dtype == "int8" else "f",
         "tma_store": tma_store,
         "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
         "staging": layout.staging._asdict(),
@@ -70,9 +84,13 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         smem_bytes=layout.offsets.end,
         ctas_per_sm=layout.ctas_per_sm,
         tensor_maps=(
-            *_load_maps(TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines), layout.a),
+            *_load_maps(
+                TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines, 128, traits.tf32), layout.a
+            ),
             # b is usually a weight coming from DRAM, where wider fetches pay.
-            *_load_maps(TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256), layout.b),
+            *_load_maps(
+                TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256, traits.tf32), layout.b
+            ),
             TensorMapSpec(
                 "out",
                 traits.layout_out,

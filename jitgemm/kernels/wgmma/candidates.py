@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from jitgemm.kernels.menu import legal
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES
 from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.problem import Traits
 
@@ -19,7 +21,7 @@ class Shape(NamedTuple):
     swap_ab: bool
 
 
-def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int = 64) -> Shape:
+def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int) -> Shape:
     """`groups` warpgroups side by side, each with `blocks` of wgmma's 64 rows by `columns`."""
     rows = 64 * blocks
     if swap_ab:
@@ -27,8 +29,8 @@ def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int = 6
     return Shape((groups * rows, columns, depth), (rows, columns, depth), False)
 
 
-def _menu_shapes() -> Iterator[Shape]:
-    # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8.
+def _menu_shapes(size: int) -> Iterator[Shape]:
+    # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8. Depths are bf16's.
     for groups, blocks, depth, tile_ms in (
         (1, 1, 128, (8, 16, 32, 48, 64)),  # such small stages are deeper, to spread the cost of their barriers
         (1, 1, 64, (64, 80, 96, 128)),
@@ -36,16 +38,16 @@ def _menu_shapes() -> Iterator[Shape]:
         (3, 1, 64, (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200)),
         (2, 2, 64, (96, 112, 144)),
     ):
-        yield from (_shape(groups, blocks, tile_m, True, depth) for tile_m in tile_ms)
+        yield from (_shape(groups, blocks, tile_m, True, depth * 2 // size) for tile_m in tile_ms)
     for groups, blocks, tile_ns in (
         (1, 1, (48, 96, 128)),
         (2, 1, (64, 96, 112, 128, 160, 192, 224, 256)),
         (2, 2, (160,)),
     ):
-        yield from (_shape(groups, blocks, tile_n, False) for tile_n in tile_ns)
+        yield from (_shape(groups, blocks, tile_n, False, 128 // size) for tile_n in tile_ns)
 
 
-def _shapes(wanted: Config) -> Iterator[Shape]:
+def _shapes(size: int, wanted: Config) -> Iterator[Shape]:
     swaps = (False, True) if wanted.swap_ab is None else (wanted.swap_ab,)
     if wanted.tile:
         m, n, k = wanted.tile
@@ -60,7 +62,7 @@ def _shapes(wanted: Config) -> Iterator[Shape]:
         for swap_ab, count in product(swaps, (1, 2, 3)):
             yield Shape((m, count * n, k) if swap_ab else (count * m, n, k), wanted.warp_tile, swap_ab)
     else:
-        yield from (shape for shape in _menu_shapes() if shape.swap_ab in swaps)
+        yield from (shape for shape in _menu_shapes(size) if shape.swap_ab in swaps)
 
 
 def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:
@@ -77,25 +79,21 @@ def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]
 
 
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
-    for tile, warp_tile, swap_ab in _shapes(wanted):
+    for tile, warp_tile, swap_ab in _shapes(DTYPES[traits.dtype].bytes, wanted):
         for cluster, split_k in _clusters(tile, wanted):
             yield Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages)
             # With half the shared memory, the next kernel's CTA can wait on the same SM.
             if not wanted.stages and tile[0] + tile[1] <= 160 and (tile[0] < 64 or split_k == 1):
                 half = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, None, ctas_per_sm=2)
-                if half.ctas_per_sm == 2 and half.stages * tile[2] >= 4 * 64:
+                if half.ctas_per_sm == 2 and half.stages * tile[2] * half.size >= 4 * 128:
                     yield half
 
 
 def legal_layouts(traits: Traits, wanted: Config) -> list[Layout]:
-    layouts = list(_layouts(traits, wanted))
-    legal = [layout for layout in layouts if not any(rule.broken_by(layout) for rule in RULES)]
-    if legal:
-        return legal
-    closest = min(layouts, key=lambda layout: sum(bool(rule.broken_by(layout)) for rule in RULES))
-    broken = {rule: detail for rule in RULES if (detail := rule.broken_by(closest))}
-    raise ConfigError(
-        f"{wanted} has no legal completion. The closest, {closest.config}, breaks:"
-        + "".join(f"\n  {rule.name}: {rule.statement}, but {detail}" for rule, detail in broken.items()),
-        tuple(rule.name for rule in broken),
-    )
+    if wanted.stream_k or wanted.instruction:
+        raise ConfigError(
+            f"{wanted} breaks:\n  wgmma-fields: wgmma splits K within a cluster, and its instruction follows from the "
+            "warp tile, so stream_k and instruction are for the mma family",
+            ("wgmma-fields",),
+        )
+    return legal(list(_layouts(traits, wanted)), RULES, wanted)

@@ -7,19 +7,13 @@ and a server choose the same kernels.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgemm.kernels.family import Workload
 from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout
-from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.target import Target
-
-if TYPE_CHECKING:
-    from jitgemm.kernels.family import Floats
 
 # Clusters must sit inside one GPC, so large ones strand some SMs. Measured on 132 SMs, by cluster size.
 _RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
@@ -73,6 +67,7 @@ class Features(NamedTuple):
     ctas_per_sm: Any
     multicast: Any
     stages: Any
+    in_bytes: Any
     out_bytes: Any
     # For one stage of one CTA.
     mflop: Any
@@ -92,7 +87,7 @@ class Features(NamedTuple):
         a, b, staging = layout.a, layout.b, layout.staging
         out_bytes = DTYPES[layout.traits.out_dtype].bytes
         own_bytes = layout.inbox_slot_bytes // 4 * out_bytes
-        mflop = 2e-6 * tile_m * tile_n * tile_k
+        mflop = 1e-6 * tile_m * tile_n * tile_k * layout.size  # as 16-bit work: the rate is the same in bytes
         return cls(
             span_m=tile_m * layout.cluster[0],
             span_n=tile_n * layout.cluster[1],
@@ -103,6 +98,7 @@ class Features(NamedTuple):
             ctas_per_sm=layout.ctas_per_sm,
             multicast=layout.multicast,
             stages=layout.stages,
+            in_bytes=layout.size,
             out_bytes=out_bytes,
             mflop=mflop,
             tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),
@@ -143,7 +139,7 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED) -
     uneven = np.ceil(ctas / sm_pairs) * sm_pairs / np.maximum(ctas, sm_pairs) - 1
 
     # Bytes for one stage of one CTA: its share of what leaves DRAM, and what it fetches of that along with others.
-    dram_mb = 1e-6 * w.batch * (2 * w.k * (w.m + w.n) + f.out_bytes * (w.m * w.n))
+    dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (w.m + w.n)) + f.out_bytes * (w.m * w.n))
     dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
     share_of_a = w.m / (w.m + w.n)
     unshared_b_mb = f.fetched_b_mb * np.where(f.cluster_size == 1, c.unshared_alone, 1).astype(rows.dtype)
@@ -155,7 +151,7 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED) -
     latency = (c.latency_mb * f.stage_mb + c.latency_multicast * f.multicast) / (f.stages - 1)
     on_cta = _eighth_power(latency + c.latency_dram / (f.stage_mb * (f.stages - 1)) * dram_mb)
     power = c.power_mflop * f.mflop + _POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
-    per_dram_mb = c.dram_mb + c.dram_shallow_mb * 64 / f.tile_k + c.dram_uneven_mb * uneven
+    per_dram_mb = c.dram_mb + c.dram_shallow_mb * 128 / (f.tile_k * f.in_bytes) + c.dram_uneven_mb * uneven
     dram = (per_dram_mb + c.dram_doubled_up_mb * doubled_up * uneven) * dram_mb + c.unshared_mb * unshared_mb
     on_chip = _eighth_power(power * f.cluster_size) + _eighth_power(dram * f.cluster_size)
 
@@ -171,26 +167,3 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED) -
     time = start + c.doubled_up * doubled_up
     time = time + full_waves * (wave(slots) + finish) + wave(np.maximum(tiles - full_waves * slots, 1))
     return np.where(allowed < 1, np.float32(np.inf), time)
-
-
-class CostedMenu:
-    def __init__(self, layouts: Sequence[Layout], target: Target, table: Floats | None = None) -> None:
-        self._layouts, self._target = layouts, target
-        self.smallest_cluster = min(layout.cluster_size for layout in layouts)
-        rows = [Features.of(layout, target) for layout in layouts] if table is None else table
-        self._table = np.asarray(rows, np.float32)
-        self._features = Features(*self._table.T.copy()[:, :, None])
-
-    def __len__(self) -> int:
-        return len(self._layouts)
-
-    def config(self, index: int) -> Config:
-        return self._layouts[index].config
-
-    def microseconds(self, workloads: Sequence[Workload]) -> Floats:
-        columns = Workload(*np.array(workloads, np.float32).T.copy())
-        times: Floats = microseconds(self._features, columns, self._target.sm_count)
-        return times
-
-    def subset(self, indices: Sequence[int]) -> CostedMenu:
-        return CostedMenu([self._layouts[index] for index in indices], self._target, self._table[list(indices)])

@@ -7,26 +7,21 @@ import functools
 from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
-from jitgemm.kernels.family import ceil_div
+from jitgemm.kernels.family import ceil_div, register_limit
 from jitgemm.kernels.wgmma.staging import Staging, staging_options
 from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import Traits
 
 SMEM_PER_SM = 233_472
 SMEM_RESERVED_PER_CTA = 1024
 MAX_STAGES = 32
 LINE_BYTES = 128  # the widest swizzle
-LINE_ELEMENTS = 64
 MAX_BOX_LINES = 256
 
 
 def smem_limit(ctas_per_sm: int) -> int:
     return SMEM_PER_SM // ctas_per_sm - SMEM_RESERVED_PER_CTA
-
-
-def register_limit(warps_per_sm: int) -> int:
-    """Registers per thread. Each quarter of an SM has 512 per lane, and hands them out in eights."""
-    return min(255, 512 // ceil_div(warps_per_sm, 4) // 8 * 8)
 
 
 class OperandTile(NamedTuple):
@@ -43,11 +38,11 @@ class OperandTile(NamedTuple):
     box_lines: int
 
     @classmethod
-    def of(cls, k_major: bool, may_trim: bool, extent: int, depth: int, sharers: int, offset: int) -> Self:
+    def of(cls, k_major: bool, may_trim: bool, extent: int, depth: int, size: int, sharers: int, offset: int) -> Self:
         along, lines = (depth, extent) if k_major else (extent, depth)
         slice_lines = ceil_div(lines, sharers)
         box_lines = slice_lines // ceil_div(slice_lines, MAX_BOX_LINES)
-        panels = ceil_div(along, LINE_ELEMENTS)
+        panels = ceil_div(along * size, LINE_BYTES)
         return cls(
             k_major, k_major and may_trim, offset, panels, lines, lines * LINE_BYTES, sharers, slice_lines, box_lines
         )
@@ -93,7 +88,7 @@ class Layout:
         ctas_per_sm: int = 1,
     ) -> None:
         self.traits, self.tile, self.warp_tile, self.cluster = traits, tile, warp_tile, cluster
-        self.split_k, self.swap_ab = split_k, swap_ab
+        self.split_k, self.swap_ab, self.size = split_k, swap_ab, DTYPES[traits.dtype].bytes
         self.cluster_size = cluster[0] * cluster[1] * split_k
         self.multicast = cluster != (1, 1)
 
@@ -107,9 +102,11 @@ class Layout:
         # A CTA that expects no bytes from a neighbour could run a lap ahead of it. In a single row or column of CTAs
         # the empty barriers hold everyone together, but in a grid they do not.
         may_trim = 1 in cluster
-        self.a = OperandTile.of(traits.layout_a == "row", may_trim, tile[0], tile[2], sharers=cluster[1], offset=0)
+        self.a = OperandTile.of(
+            traits.layout_a == "row", may_trim, tile[0], tile[2], self.size, sharers=cluster[1], offset=0
+        )
         self.b = OperandTile.of(
-            traits.layout_b == "col", may_trim, tile[1], tile[2], sharers=cluster[0], offset=self.a.end
+            traits.layout_b == "col", may_trim, tile[1], tile[2], self.size, sharers=cluster[0], offset=self.a.end
         )
         self.stage_bytes = self.b.end
         self.empty_arrivals = 4 * self.groups * receivers_per_cta(*cluster)
@@ -139,6 +136,7 @@ class Layout:
             stages=self.stages,
             cluster=self.cluster,
             split_k=self.split_k,
+            stream_k=False,
             swap_ab=self.swap_ab,
         )
 

@@ -1,0 +1,94 @@
+"""The families for every GPU from Turing on, and for any strides: mma.sync, and the CUDA cores.
+
+They share a loader, a main loop and an output, and differ in how a warp multiplies.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from jitgemm.kernels.arguments import problem_constants
+from jitgemm.kernels.family import Kernel, Menu, Sizes, ceil_div
+from jitgemm.kernels.menu import CostedMenu, legal
+from jitgemm.kernels.portable import instructions, rules
+from jitgemm.kernels.portable.candidates import layouts
+from jitgemm.kernels.portable.layout import Layout
+from jitgemm.spec.config import Config
+from jitgemm.spec.problem import Traits
+from jitgemm.spec.target import Target
+
+_OLDEST_CAPABILITY = 75
+_SUM_THREADS = 256
+
+
+class Portable:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.RULES = rules.rules_for(name)
+
+    def refusal(self, traits: Traits, target: Target) -> str | None:
+        if target.capability < _OLDEST_CAPABILITY:
+            return f"jitgemm needs a Turing GPU (sm_75) or later, not {target.arch}"
+        if self.name == "mma" and traits.dtype == "fp32" and not traits.tf32:
+            return "the mma kernels multiply fp32 only with tf32=True"
+        if self.name == "mma" and not instructions.available(traits.dtype, target):
+            return f"{target.arch} has no mma.sync for {traits.dtype}"
+        if self.name == "simt" and traits.dtype == "int8":
+            return "the simt kernels multiply floating-point types, not int8"
+        return None
+
+    def menu(self, traits: Traits, target: Target, wanted: Config) -> Menu:
+        from jitgemm.kernels.portable import cost  # imports NumPy
+
+        passing = legal(list(layouts(self.name, traits, target, wanted)), self.RULES, wanted)
+        return CostedMenu(passing, [cost.Features.of(layout) for layout in passing], cost.model_for(target))
+
+    def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
+        layout = Layout(self.name, traits, target, config)
+        tile_m, tile_n, tile_k = layout.tile
+        shapes = ("x".join(map(str, shape)) for shape in (layout.tile, layout.warp_tile))
+        name = f"jitgemm_{self.name}_{traits.dtype}_{'_warp'.join(shapes)}_stages{layout.stages}"
+        # Small tiles are the ones cut into many pieces, and need every thread that they can get.
+        sum_vector = min(4, layout.out_vector) if tile_m * tile_n > 64 * 64 else 1
+        sum_blocks = ceil_div(tile_m * tile_n, _SUM_THREADS * sum_vector)
+        constants: dict[str, Any] = problem_constants(traits, sizes) | {
+            "name": name,
+            "family": self.name,
+            "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
+            "asynchronous": layout.asynchronous,
+            "whole_steps": sizes.k is not None and sizes.k % tile_k == 0,
+            "out_row_major": traits.layout_out == "row",
+            "tma_store": False,
+            "sum_threads": _SUM_THREADS,
+            "sum_vector": sum_vector,
+            "sum_blocks": sum_blocks,
+        }
+        constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
+        if layout.instruction:
+            constants |= instructions.constants(traits.dtype, layout.instruction)
+        kernel = Kernel(
+            name=name,
+            arch=target.arch,
+            template="portable/kernel.cu.j2",
+            constants=constants,
+            traits=traits,
+            sizes=sizes,
+            config=config,
+            cluster_tile=(tile_m, tile_n),
+            cluster_size=1,
+            threads=layout.threads,
+            smem_bytes=layout.smem_bytes,
+            ctas_per_sm=layout.ctas_per_sm,
+            tensor_maps=(),
+        )
+        if not layout.shares_k:
+            return kernel
+        summing = replace(kernel, entry_suffix="_sum", threads=_SUM_THREADS, smem_bytes=0, ctas_per_tile=sum_blocks)
+        return replace(kernel, partial_tile_bytes=tile_m * tile_n * layout.sum_bytes, summing=summing)
+
+
+_LAYOUT_CONSTANTS = (
+    *("tile", "warp_tile", "threads", "substep_k", "stages", "stage_bytes", "ctas_per_sm", "shares_k"),
+    *("reads_ahead", "substeps_unrolled", "staging_pitch", "out_vector"),
+)

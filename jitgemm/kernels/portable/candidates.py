@@ -1,0 +1,76 @@
+"""The configs that the planner weighs: a menu of good shapes, bent to whatever the caller has fixed."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from jitgemm.kernels.portable import instructions
+from jitgemm.kernels.portable.instructions import Triple
+from jitgemm.kernels.portable.layout import Layout
+from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.problem import Traits
+from jitgemm.spec.target import Target
+
+# (tile, warp tile), with K in bytes so that one menu serves every dtype. The rules drop what does not fit.
+_LARGE = (
+    ((128, 256, 64), (64, 64, 64)),
+    ((128, 128, 64), (64, 64, 64)),
+    ((128, 128, 64), (32, 64, 64)),
+    ((128, 128, 128), (32, 64, 128)),
+    ((64, 128, 128), (32, 64, 128)),
+    ((64, 128, 64), (32, 32, 64)),
+)
+_SMALL = (
+    ((64, 64, 128), (32, 32, 128)),
+    ((64, 64, 256), (32, 32, 128)),
+    ((64, 64, 64), (16, 32, 64)),
+    ((32, 128, 128), (32, 32, 128)),
+    ((128, 32, 128), (32, 32, 128)),
+    ((32, 64, 128), (16, 32, 128)),
+    ((16, 128, 128), (16, 32, 128)),
+    ((16, 64, 256), (16, 32, 128)),
+    ((64, 16, 256), (16, 16, 256)),
+    ((32, 32, 128), (16, 16, 128)),
+)
+_MENUS = {
+    "mma": (((128, 256, 128), (64, 64, 128)), ((128, 128, 128), (64, 64, 128)), *_LARGE, *_SMALL),
+    "simt": (*_LARGE, *_SMALL),
+}
+
+
+def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iterator[Layout]:
+    shapes: list[Triple | None] = [wanted.instruction]
+    if family == "mma" and not wanted.instruction:
+        # fp64's shallower instruction needs fewer registers, so it can suit a larger warp tile.
+        shapes = [*instructions.available(traits.dtype, target)[: 2 if traits.dtype == "fp64" else 1]]
+    # Stream-K cuts K only as far as the problem leaves SMs idle, so the planner needs no fixed splits.
+    streams = (False,) if wanted.split_k else (False, True)
+    for (tile, warp_tile), instruction, stream_k in product(
+        _tiles(family, DTYPES[traits.dtype].bytes, wanted),
+        shapes,
+        streams if wanted.stream_k is None else [wanted.stream_k],
+    ):
+        config = Config(
+            tile=tile,
+            warp_tile=warp_tile,
+            instruction=instruction,
+            stages=wanted.stages,
+            cluster=wanted.cluster or (1, 1),
+            split_k=wanted.split_k or 1,
+            stream_k=stream_k,
+            swap_ab=bool(wanted.swap_ab),
+        )
+        yield Layout(family, traits, target, config)
+
+
+def _tiles(family: str, size: int, wanted: Config) -> list[tuple[Triple, Triple]]:
+    if wanted.tile and wanted.warp_tile:
+        return [(wanted.tile, wanted.warp_tile)]
+    if wanted.tile:
+        m, n, k = wanted.tile
+        cuts = [(2, 2), (2, 4), (4, 2), (4, 1), (1, 4), (4, 4), (3, 2), (2, 3), (2, 1), (1, 2), (1, 1)]
+        return [(wanted.tile, (m // x, n // y, k)) for x, y in cuts if m % x == n % y == 0]
+    if wanted.warp_tile:
+        m, n, k = wanted.warp_tile
+        return [((x * m, y * n, k), wanted.warp_tile) for x, y in ((2, 2), (2, 4), (4, 2), (1, 2), (1, 1))]
+    return [((m, n, k // size), (x, y, z // size)) for (m, n, k), (x, y, z) in _MENUS[family]]

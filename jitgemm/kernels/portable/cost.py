@@ -1,0 +1,121 @@
+"""Predicts an mma or simt config's time by counting an SM's cycles.
+
+The rates are from NVIDIA's datasheets, and the overheads were set on an H100. As in the wgmma model, only operations
+that every CPU rounds alike are used.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgemm.kernels.family import LEAST_STREAMED_STEPS
+from jitgemm.kernels.portable.layout import Layout
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.target import Target
+
+
+class Chip(NamedTuple):
+    """For one SM: multiply-adds or bytes in each cycle."""
+
+    mma_16_bit: float
+    mma_fp64: float
+    fp32: float
+    fp64: float
+    dram_bytes: float
+
+
+_CHIPS = {75: Chip(512, 2, 64, 2, 5), 80: Chip(1024, 64, 64, 32, 11), 90: Chip(1340, 128, 128, 64, 13)}
+_CHIPS[100] = _CHIPS[103] = Chip(1340, 64, 128, 64, 25)
+_GRAPHICS_CHIP = Chip(512, 2, 128, 2, 4)
+
+_CYCLES_PER_MICROSECOND = 1700
+_SHARED_BYTES_PER_CYCLE = 128
+_L2_BYTES_PER_CYCLE = 32
+_LATENCY_CYCLES = 1000
+_BARRIER_CYCLES = 100
+_LAUNCH_CYCLES = 3000
+
+
+class Features(NamedTuple):
+    tile_m: Any
+    tile_n: Any
+    tile_k: Any
+    split_k: Any
+    stream_k: Any
+    ctas_per_sm: Any
+    in_bytes: Any
+    out_bytes: Any
+    partial_bytes: Any
+    busy: Any  # cycles for which one step keeps the SM's busiest unit occupied
+    stalls: Any  # further cycles that a step takes when no other CTA fills them
+    latency: Any  # the least time between steps
+    finish: Any
+
+    @classmethod
+    def of(cls, layout: Layout) -> Features:
+        chip = _CHIPS.get(layout.target.capability, _GRAPHICS_CHIP)
+        (tile_m, tile_n, tile_k), (warp_m, warp_n, warp_k), size = layout.tile, layout.warp_tile, layout.size
+        if not layout.instruction:
+            rate = chip.fp64 if size == 8 else chip.fp32
+            read = layout.warps * (warp_m / 4 + warp_n / 8) * warp_k * size * 16
+        else:
+            rate = chip.mma_16_bit * 2 / size if size < 8 else min(chip.mma_fp64, 8 * layout.instruction[0])
+            read = layout.warps * (warp_m + warp_n) * warp_k * size
+        multiplying = tile_m * tile_n * tile_k / rate * max(1, 4 / layout.warps)
+        copying = layout.warps * (layout.a.copies + layout.b.copies) * 2
+        shared = (read + layout.stage_bytes) / _SHARED_BYTES_PER_CYCLE
+        units = (multiplying, shared, copying, layout.stage_bytes / _L2_BYTES_PER_CYCLE)
+        busy = max(units) + 0.15 * (sum(units) - max(units))
+        blocking = any(not layout.asynchronous or operand.vector * size < 4 for operand in (layout.a, layout.b))
+        stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 0.8) / layout.warps
+        return cls(
+            *layout.tile,
+            layout.wanted.split_k,
+            layout.wanted.stream_k,
+            layout.ctas_per_sm,
+            size,
+            DTYPES[layout.traits.out_dtype].bytes,
+            tile_m * tile_n * layout.sum_bytes,
+            busy,
+            stalls + blocking * _LATENCY_CYCLES * (layout.a.copies + layout.b.copies) / 8,
+            _LATENCY_CYCLES / (layout.stages - 1),
+            _LATENCY_CYCLES + layout.staging_bytes / _L2_BYTES_PER_CYCLE,
+        )
+
+
+def model_for(target: Target) -> Callable[[Any, Any], Any]:
+    return functools.partial(_microseconds, target)
+
+
+def _microseconds(target: Target, columns: Any, w: Any) -> Any:
+    f = Features(*columns)
+    tiles = np.ceil(w.m / f.tile_m) * np.ceil(w.n / f.tile_n) * w.batch
+    steps = np.maximum(np.ceil(w.k / f.tile_k), 1)
+    slots = np.where(w.sms < target.sm_count, w.sms, w.sms * f.ctas_per_sm)
+
+    # As planning.grid cuts K: into `parts`, over the last `shared` tiles.
+    left = tiles - np.floor(tiles / slots) * slots
+    streamed = np.minimum(slots, np.floor(left * steps / LEAST_STREAMED_STEPS)) * f.stream_k
+    pieces = np.minimum(f.split_k, steps)
+    shared = np.where(streamed > left, left, np.where(pieces > 1, tiles, 0))
+    parts = np.where(streamed > left, streamed, shared * pieces)
+
+    def cycles(units: Any, steps_each: Any) -> Any:
+        per_sm = np.ceil(units / w.sms)
+        together = np.maximum(np.minimum(per_sm, slots / w.sms), 1)
+        step = np.maximum(f.busy + f.stalls / (together * together), (f.latency + f.stalls) / together)
+        return per_sm * (steps_each * step + f.finish / together)
+
+    computing = cycles(tiles - shared, steps) + cycles(parts, np.ceil(shared * steps / np.maximum(parts, 1)))
+    moved = w.batch * (f.in_bytes * w.k * (w.m + w.n) + f.out_bytes * w.m * w.n)
+    moving = moved / (_CHIPS.get(target.capability, _GRAPHICS_CHIP).dram_bytes * target.sm_count)
+    summing = (parts + shared) * f.partial_bytes * 2 / (_L2_BYTES_PER_CYCLE * w.sms) + 40 * parts / np.maximum(
+        shared, 1
+    )
+    summing += np.minimum(parts, 1) * (_LAUNCH_CYCLES + f.finish) + f.stream_k
+    slower = np.maximum(computing, moving) + 0.1 * np.minimum(computing, moving)
+    return (_LAUNCH_CYCLES + slower + summing) / _CYCLES_PER_MICROSECOND

@@ -1,0 +1,120 @@
+"""What a config means on the chip. Everything is computed for illegal configs too, so that rules can quote it."""
+
+import functools
+from dataclasses import replace
+from math import gcd, prod
+from typing import NamedTuple
+
+from jitgemm.kernels.family import ceil_div, register_limit
+from jitgemm.kernels.portable import instructions
+from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES, sum_dtype
+from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.target import Target
+
+MAX_STAGES = 8
+_MAX_PLANNED_THREADS_PER_SM = 1024  # which every architecture allows
+_MAX_PLANNED_CTAS_PER_SM = 4
+
+# Addresses, counters and the piece of work, as ptxas allots them.
+_BOOKKEEPING_REGISTERS = 48
+
+
+class OperandTile(NamedTuple):
+    """An operand's part of a stage, which keeps the direction that its lines have in global memory."""
+
+    k_major: bool
+    offset: int
+    lines: int
+    length: int
+    panel_bytes: int
+    swizzle_bytes: int
+    vector: int
+    threads_along: int
+    copies: int  # by each thread, for each stage
+
+
+class Layout:
+    """`config` is complete, but for `stages`: None takes as many as leave room for the CTAs that registers allow."""
+
+    cluster_size = 1
+
+    def __init__(self, family: str, traits: Traits, target: Target, config: Config) -> None:
+        if not (config.tile and config.warp_tile):
+            raise AssertionError("the config is incomplete")
+        self.family, self.traits, self.target, self.wanted = family, traits, target, config
+        self.tile, self.warp_tile = config.tile, config.warp_tile
+        self.instruction = config.instruction if family == "mma" else None
+        self.size, self.sum_bytes = DTYPES[traits.dtype].bytes, DTYPES[sum_dtype(traits.dtype)].bytes
+        self.substep_k = instructions.substep_k(traits.dtype, self.instruction) if self.instruction else 16 // self.size
+        self.shares_k = bool(config.stream_k) or (config.split_k or 1) > 1
+        self.asynchronous = target.capability >= 80
+
+        tile_m, tile_n, tile_k = self.tile
+        self.warps = prod(ceil_div(whole, part) for whole, part in zip(self.tile, self.warp_tile, strict=True))
+        self.threads, self.slices = 32 * self.warps, ceil_div(tile_k, self.warp_tile[2])
+        self.a = self._operand(traits.layout_a == "row", tile_m, traits.align_a, offset=0, lanes=4)
+        self.b = self._operand(traits.layout_b == "col", tile_n, traits.align_b, tile_m * tile_k * self.size, lanes=8)
+        self.stage_bytes = (tile_m + tile_n) * tile_k * self.size
+
+        # The padding keeps a warp's fragments in different banks.
+        lines, length, padding = (tile_m, tile_n, 8) if traits.layout_out == "row" else (tile_n, tile_m, 4)
+        self.staging_pitch = length + padding
+        self.staging_bytes = self.slices * lines * self.staging_pitch * self.sum_bytes
+        self.out_vector = 16 // DTYPES[traits.out_dtype].bytes if traits.align_out == FULL_ALIGNMENT else 1
+
+        self._count_registers()
+        self._fit_stages(config.stages)
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return replace(self.wanted, kernel=self.family, stages=self.stages)
+
+    def _operand(self, k_major: bool, extent: int, alignment: int, offset: int, lanes: int) -> OperandTile:
+        lines, length = (extent, self.tile[2]) if k_major else (self.tile[2], extent)
+        panel_bytes = gcd(length * self.size, 128)
+        # A warp reads eight lines 16 bytes wide, or four lines 32 bytes wide, or a single line.
+        if self.family == "simt":
+            unit = 128 // lanes if k_major else 128
+        else:
+            unit = 32 if self.size == 8 or (self.size == 4 and not k_major) else 16
+        vector = max(1, alignment // self.size)
+        vectors = ceil_div(length, vector)
+        threads_along = gcd(vectors, 32)
+        copies = ceil_div(lines, self.threads // threads_along) * vectors // threads_along
+        return OperandTile(
+            k_major, offset, lines, length, panel_bytes, min(unit, panel_bytes), vector, threads_along, copies
+        )
+
+    def _count_registers(self) -> None:
+        warp_m, warp_n, warp_k = self.warp_tile
+        self.accumulators = warp_m * warp_n * self.sum_bytes // 128
+        if self.family == "mma":
+            fragments = (warp_m + warp_n) * self.substep_k * self.size // 128
+        else:
+            fragments = (warp_m // 4 + warp_n // 8) * 4 * (2 if self.size == 2 else 1)
+        narrow = any(operand.vector * self.size < 16 for operand in (self.a, self.b)) or not self.asynchronous
+        bytewise = self.size == 1 and not (self.a.k_major and self.b.k_major)
+        self.registers_needed = self.accumulators + fragments + _BOOKKEEPING_REGISTERS + 24 * narrow + 24 * bytewise
+        self.register_limit = register_limit(self.warps)
+        self.reads_ahead = self.family == "mma" and self.registers_needed + fragments <= self.register_limit
+        self._registers_wanted = self.registers_needed + fragments * self.reads_ahead
+
+        # A loop of more than some 1,000 multiply-adds would outgrow the instruction cache.
+        substeps = ceil_div(warp_k, self.substep_k)
+        per_substep = max(1, warp_m * warp_n * self.substep_k // 32)
+        self.substeps_unrolled = substeps if self.family == "mma" else max(1, min(substeps, 1024 // per_substep))
+
+    def _fit_stages(self, stages: int | None) -> None:
+        most, enough = (4, 3) if self.asynchronous else (2, 2)
+        for ctas in range(_MAX_PLANNED_CTAS_PER_SM, 0, -1):
+            room = self.target.smem_per_cta(ctas)
+            self.ctas_per_sm, self.stages = ctas, stages or max(2, min(most, room // self.stage_bytes))
+            self.smem_bytes = max(self.stages * self.stage_bytes, self.staging_bytes)
+            if (
+                self.smem_bytes <= room
+                and (stages or self.stages >= enough)
+                and self._registers_wanted <= register_limit(ctas * self.warps)
+                and ctas * self.threads <= _MAX_PLANNED_THREADS_PER_SM
+            ):
+                return

@@ -1,0 +1,99 @@
+"""Which mma and simt configs are legal. A config that breaks none of these rules gives the right result."""
+
+from jitgemm.kernels.family import Rule, RuleList, times
+from jitgemm.kernels.portable import instructions
+from jitgemm.kernels.portable.layout import MAX_STAGES, Layout
+
+_MAX_THREADS = 1024
+_MAX_COPIES = 128
+
+_rules = RuleList[Layout]()
+
+
+def rules_for(family: str) -> list[Rule[Layout]]:
+    return [rule for rule in _rules if rule.name != ("no-instruction" if family == "mma" else "instruction-shape")]
+
+
+@_rules.add("warp-tile-divides", "The warp tile divides the tile in M, N and K")
+def _warp_tile_divides(layout: Layout) -> str | None:
+    if any(whole % part for whole, part in zip(layout.tile, layout.warp_tile, strict=True)):
+        return f"the tile is {times(layout.tile)} and the warp tile {times(layout.warp_tile)}"
+    return None
+
+
+@_rules.add("instruction-shape", "The GPU has an mma.sync of this shape for the dtype")
+def _instruction_shape(layout: Layout) -> str | None:
+    shapes = instructions.available(layout.traits.dtype, layout.target)
+    if layout.instruction in shapes:
+        return None
+    return f"{layout.target.arch} has {', '.join(map(times, shapes))} for {layout.traits.dtype}"
+
+
+@_rules.add("no-instruction", "`instruction` is left out")
+def _no_instruction(layout: Layout) -> str | None:
+    return f"it is {times(layout.wanted.instruction)}" if layout.wanted.instruction else None
+
+
+@_rules.add("whole-fragments", "The warp tile's M and N are multiples of 16")
+def _whole_fragments(layout: Layout) -> str | None:
+    warp_m, warp_n, _ = layout.warp_tile
+    return f"they are {warp_m} and {warp_n}" if warp_m % 16 or warp_n % 16 else None
+
+
+@_rules.add("whole-substeps", "The warp tile's K is a multiple of 32 bytes, and of the instruction's K")
+def _whole_substeps(layout: Layout) -> str | None:
+    least = max(layout.substep_k, 32 // layout.size)
+    return f"{layout.warp_tile[2]} is not a multiple of {least}" if layout.warp_tile[2] % least else None
+
+
+@_rules.add("threads", f"A CTA has at most {_MAX_THREADS} threads")
+def _threads(layout: Layout) -> str | None:
+    if layout.threads <= _MAX_THREADS:
+        return None
+    return f"{times(layout.tile)} / {times(layout.warp_tile)} is {layout.warps} warps, or {layout.threads} threads"
+
+
+@_rules.add("loads-per-thread", f"A thread makes at most {_MAX_COPIES} copies for a stage; spare threads stand idle")
+def _loads_per_thread(layout: Layout) -> str | None:
+    a, b = layout.a, layout.b
+    if a.copies + b.copies <= _MAX_COPIES:
+        return None
+    return f"{layout.threads} threads make {a.copies} of {a.vector * layout.size} bytes for a, and {b.copies} of {b.vector * layout.size} for b"
+
+
+@_rules.add("stages", f"There are 2 to {MAX_STAGES} stages")
+def _stages(layout: Layout) -> str | None:
+    return None if 2 <= layout.stages <= MAX_STAGES else f"there are {layout.stages}"
+
+
+@_rules.add("shared-memory", "The stages fit in a CTA's shared memory, and so do the tile's sums for every slice of K")
+def _shared_memory(layout: Layout) -> str | None:
+    room = layout.target.smem_per_cta()
+    if layout.smem_bytes <= room:
+        return None
+    return (
+        f"{layout.stages} x {layout.stage_bytes:,} is {layout.stages * layout.stage_bytes:,} bytes, the sums take "
+        f"{layout.staging_bytes:,}, and {layout.target.arch} has {room:,}"
+    )
+
+
+@_rules.add("registers", "A thread's accumulators and working registers fit its share of the SM's registers")
+def _registers(layout: Layout) -> str | None:
+    if layout.registers_needed <= layout.register_limit:
+        return None
+    return (
+        f"{layout.accumulators} + {layout.registers_needed - layout.accumulators} exceeds the "
+        f"{layout.register_limit} that {layout.threads} threads get"
+    )
+
+
+@_rules.add("no-cluster", "`cluster` is 1x1 and `swap_ab` is off")
+def _no_cluster(layout: Layout) -> str | None:
+    config = layout.wanted
+    return f"they are {config.cluster} and {config.swap_ab}" if config.cluster != (1, 1) or config.swap_ab else None
+
+
+@_rules.add("one-way-to-share-k", "`split_k` and `stream_k` are not both used")
+def _one_way_to_share_k(layout: Layout) -> str | None:
+    split_k = layout.wanted.split_k or 1
+    return f"split_k is {split_k} with stream_k on" if layout.wanted.stream_k and split_k > 1 else None
