@@ -4,6 +4,7 @@ import functools
 
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Family, Menu
+from jitgemm.planning.nearest import nearest_legal
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.problem import Traits
@@ -28,12 +29,42 @@ def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family
 @functools.cache
 def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     """The first that can complete `wanted`. The error for a config that none can is the nearest family's."""
-    errors = []
-    for family in able_families(traits, target, wanted):
+    errors, families = [], able_families(traits, target, wanted)
+    for family in families:
         try:
             menu_of(family, traits, target, wanted)
         except ConfigError as error:
             errors.append(error)
         else:
             return family
-    raise min(errors, key=lambda error: len(error.rules))
+    closest = min(errors, key=lambda error: len(error.rules))
+    nearest = nearest_legal(wanted, functools.partial(_completions, families, traits, target))
+    advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
+    raise ConfigError(f"{closest}{advice}", closest.rules)
+
+
+def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[str, str]]:
+    """The name of each family that is preferred to the chosen one, and why it does not serve."""
+    chosen, reasons = choose_family(traits, target, wanted), []
+    for name, family in FAMILIES.items():
+        if family is chosen or wanted.kernel:
+            break
+        if refusal := family.refusal(traits, target):
+            reasons.append((name, refusal))
+            continue
+        try:
+            menu_of(family, traits, target, wanted)
+        except ConfigError as error:
+            reasons.append((name, f"the config breaks its rules ({', '.join(error.rules)})"))
+    return reasons
+
+
+def _completions(families: list[Family], traits: Traits, target: Target, wanted: Config) -> list[Config]:
+    """The menu of the first family that can complete `wanted`. It is not cached, since no call will ask for it."""
+    for family in families:
+        try:
+            menu = family.menu(traits, target, wanted)
+        except ConfigError:
+            continue
+        return [menu.config(index) for index in range(len(menu))]
+    return []
