@@ -9,7 +9,8 @@ from jitgemm.runtime import driver
 from jitgemm.spec import checks
 from jitgemm.spec.config import KERNELS, Config
 from jitgemm.spec.errors import ArgumentError, DriverError
-from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import ACTIVATIONS, LAYOUTS, MAX_EXTENT, Problem
 from jitgemm.spec.target import CARDS, Target, parse_target
 
 _NUMBER = r"\s*([0-9]{1,18})\s*"
@@ -34,6 +35,54 @@ def parse_shape(text: str) -> Shape:
     if shape.first_m > shape.last_m:
         raise ArgumentError(f"the range of M in --shape {text} runs backwards")
     return shape
+
+
+def add_problem_flags(parser: argparse.ArgumentParser) -> None:
+    problem = parser.add_argument_group("problem", "as jitgemm.Problem")
+    problem.add_argument("--dtype", default="bf16", help="bf16 (default), fp16, fp32, fp64 or int8")
+    problem.add_argument("--out-dtype", help="bf16, fp16, fp32, fp64 or int32 (default: --dtype; int32 for int8)")
+    problem.add_argument("--tf32", action="store_true", help="let fp32 inputs be rounded to tf32")
+    problem.add_argument("--bias-dtype", help="add a bias of this dtype")
+    problem.add_argument("--c-dtype", help="add a c of this dtype")
+    problem.add_argument("--activation", choices=ACTIVATIONS)
+    problem.add_argument("--batch", type=int, default=1)
+    for name, default in (("a", "row"), ("b", "col"), ("out", "row")):
+        problem.add_argument(f"--layout-{name}", choices=LAYOUTS, default=default, help=f"(default: {default})")
+        problem.add_argument(f"--align-{name}", type=int, metavar="BYTES", help="16 if padded (default: as if packed)")
+    problem.add_argument("--dynamic", default="m", help="the dimensions that stay arguments (default: m)")
+    problem.add_argument("--batch-invariant", action="store_true")
+
+
+def problem_from(arguments: argparse.Namespace, shape: Shape) -> Problem:
+    """At the first M of the shape's range."""
+    traits = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Problem) if field.kw_only}
+    traits["batch"] = checks.integer("--batch", arguments.batch, 1)
+    return Problem(shape.first_m, shape.n, shape.k, arguments.dtype, **traits)
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    return Options(
+        sm_count=arguments.sm_count,
+        config=config_from(arguments),
+        batch_invariant=arguments.batch_invariant,
+        dynamic=arguments.dynamic,
+    )
+
+
+def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:
+    """All that describes a single call."""
+    parser.add_argument("--shape", action="append", required=True, metavar="MxNxK")
+    add_target_flag(parser)
+    parser.add_argument("--sm-count", type=int, help="the most SMs to use (default: all)")
+    add_problem_flags(parser)
+    add_config_flags(parser)
+
+
+def one_problem_from(arguments: argparse.Namespace) -> Problem:
+    shape, *others = map(parse_shape, arguments.shape)
+    if others or shape.first_m != shape.last_m:
+        raise ArgumentError(f"this command takes one --shape with one M, not {' and '.join(arguments.shape)}")
+    return problem_from(arguments, shape)
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
