@@ -1,5 +1,7 @@
 """Compiles CUDA source to a cubin."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from jitgemm.compiler import toolchain
@@ -23,6 +25,21 @@ class Compiled(NamedTuple):
 
 def compile_source(source: str, name: str, arch: str) -> Compiled:
     nvrtc = toolchain.load()
+    with _compiled(nvrtc, source, name, arch) as (program, log):
+        cubin = _read(program, nvrtc.api.nvrtcGetCUBINSize, nvrtc.api.nvrtcGetCUBIN)
+    return Compiled(cubin, nvrtc.version, read_report(log))
+
+
+def compile_to_ptx(source: str, name: str, arch: str) -> str:
+    """The PTX that the same compile passes through, for people to read."""
+    nvrtc = toolchain.load()
+    with _compiled(nvrtc, source, name, arch) as (program, _):
+        return _read(program, nvrtc.api.nvrtcGetPTXSize, nvrtc.api.nvrtcGetPTX).rstrip(b"\0").decode()
+
+
+@contextmanager
+def _compiled(nvrtc: toolchain.Nvrtc, source: str, name: str, arch: str) -> Iterator[tuple[Any, str]]:
+    """The compiled program and its log."""
     api = nvrtc.api
     options = [f"--gpu-architecture={arch}", *OPTIONS]
     if (nvrtc.major, nvrtc.minor) >= (12, 9):
@@ -39,7 +56,7 @@ def compile_source(source: str, name: str, arch: str) -> Compiled:
                 log,
                 source,
             )
-        return Compiled(_read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), nvrtc.version, read_report(log))
+        yield program, log
     finally:
         api.nvrtcDestroyProgram(program)
 
