@@ -1,8 +1,10 @@
 """GEMM kernels written for your exact weights at run time, cached on disk, and kept within the SMs you allow."""
 
 from jitgemm.api.calls import gemm, linear
+from jitgemm.api.explain import configs, explain
 from jitgemm.api.plan import Plan, plan
 from jitgemm.cache.counters import Stats, stats
+from jitgemm.explaining.explanation import Explanation
 from jitgemm.runtime.arrays.array import Array
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import (
@@ -27,10 +29,13 @@ __all__ = [
     "ConfigError",
     "DriverError",
     "Error",
+    "Explanation",
     "Plan",
     "Problem",
     "Stats",
     "UnsupportedError",
+    "configs",
+    "explain",
     "gemm",
     "linear",
     "plan",

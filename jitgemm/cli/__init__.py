@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import jitgemm
-from jitgemm.cli import bench, demo, doctor, warm
+from jitgemm.cli import bench, configs, demo, doctor, explain, warm
 
-_COMMANDS = (demo, doctor, warm, bench)
+_COMMANDS = (demo, doctor, warm, explain, configs, bench)
 
 _FAILURE, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from jitgemm.spec.config import Config
+from jitgemm.explaining.wording import brief as brief
 
 Item = TypeVar("Item")
 
@@ -39,10 +39,3 @@ def with_progress(items: Iterable[Item], total: int, label: str) -> Iterator[Ite
         yield item
         if done * 10 // total > (done - 1) * 10 // total:
             print(f"{label} {done}/{total}", file=sys.stderr, flush=True)
-
-
-def brief(config: Config) -> str:
-    tile, cluster = ("x".join(map(str, shape or ())) for shape in (config.tile, config.cluster))
-    parts = [tile, f"{config.stages} stages"]
-    parts += [f"cluster {cluster}"] * (config.cluster != (1, 1)) + [f"split-K {config.split_k}"] * (config.split_k != 1)
-    return ", ".join(parts + ["swapped"] * bool(config.swap_ab))

@@ -60,6 +60,10 @@ class KernelSet:
             )
         return self._member(index)
 
+    def microseconds(self, workload: Workload) -> float:
+        """The estimate for the kernel that `best` gives."""
+        return float(self._members.microseconds([workload]).min())
+
     def _member(self, index: int) -> Kernel:
         return self._build(self._members.config(index))
 

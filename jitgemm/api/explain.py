@@ -1,0 +1,56 @@
+"""`configs` and `explain`: what the planner could choose, and what it does."""
+
+from jitgemm.explaining.explanation import Explanation, explanation_of
+from jitgemm.planning.ranking import ranked
+from jitgemm.runtime import driver
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError, DriverError
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+from jitgemm.spec.target import Target, parse_target
+
+
+def configs(
+    problem: Problem, *, target: str | None = None, config: Config | None = None, sm_count: int | None = None
+) -> list[Config]:
+    """The legal configs that the planner weighs for `problem`, from every family, with the fastest estimate first.
+
+    `config` keeps those that agree with it, and may name shapes that the planner would not try by itself. The options
+    are those of `plan`. An empty problem has no configs.
+    """
+    return list(ranked(_checked(problem), _target(target), Options(sm_count=sm_count, config=config)))
+
+
+def explain(
+    problem: Problem,
+    *,
+    target: str | None = None,
+    sm_count: int | None = None,
+    config: Config | None = None,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    dynamic: str = "m",
+) -> Explanation:
+    """What `plan` chooses with the same arguments, why, and how that fills the GPU. With a `target`, none is needed.
+
+    The kernel is compiled, or read from the cache, to count its registers.
+    """
+    options = Options(
+        sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
+    )
+    return explanation_of(_checked(problem), _target(target), options)
+
+
+def _checked(problem: Problem) -> Problem:
+    if not isinstance(problem, Problem):
+        raise ArgumentTypeError(f"problem must be a jitgemm.Problem, not {problem!r}")
+    return problem
+
+
+def _target(name: str | None) -> Target:
+    if name is not None:
+        return parse_target(name)
+    try:
+        return driver.device(driver.current_device()).target
+    except DriverError as error:
+        raise ArgumentError('there is no GPU here to take the target from; name one, as in target="h100"') from error

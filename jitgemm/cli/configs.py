@@ -1,0 +1,22 @@
+"""List the legal configs for a problem, fastest estimate first. With --target, no GPU is needed."""
+
+import argparse
+
+from jitgemm.cli import output, parsing
+from jitgemm.planning.ranking import ranked
+from jitgemm.spec.config import chosen_fields
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parsing.add_one_problem_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    problem, options = parsing.one_problem_from(arguments), parsing.options_from(arguments)
+    times = ranked(problem, parsing.target_from(arguments), options)
+    if arguments.json:
+        output.print_json([chosen_fields(config) for config in times])
+    else:
+        rows = [(f"{time:.1f}", output.brief(config)) for config, time in times.items()]
+        output.print_table(("Estimated us", "Config"), rows, numeric=(0,))
+    return 0

@@ -1,0 +1,41 @@
+"""Show which kernel a problem gets, why, and how it fills the GPU. With --target, no GPU is needed."""
+
+import argparse
+import dataclasses
+
+from jitgemm.cache.fetch import fetch
+from jitgemm.cli import output, parsing
+from jitgemm.compiler import toolchain
+from jitgemm.compiler.nvrtc import compile_to_ptx
+from jitgemm.compiler.render import render
+from jitgemm.compiler.sass import disassemble
+from jitgemm.explaining.explanation import explanation_of, launches_of
+from jitgemm.kernels.family import Kernel
+from jitgemm.spec.config import chosen_fields
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--show", choices=("cuda", "ptx", "sass"), help="print the kernel's code instead of the report")
+    parsing.add_one_problem_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    problem, options = parsing.one_problem_from(arguments), parsing.options_from(arguments)
+    target = parsing.target_from(arguments)
+    code = arguments.show and _code(launches_of(problem, target, options)[0].kernel, arguments.show)
+    if arguments.json:
+        explanation = explanation_of(problem, target, options)
+        facts = {name: value for name, value in dataclasses.asdict(explanation).items() if not name.startswith("_")}
+        facts["config"] = chosen_fields(explanation.config)
+        output.print_json(facts | ({arguments.show: code} if code else {}))
+    else:
+        print(code.rstrip("\n") if code else explanation_of(problem, target, options))
+    return 0
+
+
+def _code(kernel: Kernel, form: str) -> str:
+    if form == "cuda":
+        return render(kernel)
+    if form == "ptx":
+        return compile_to_ptx(render(kernel), kernel.name, kernel.arch)
+    return disassemble(fetch(kernel, toolchain.chosen_major()).entry.cubin)

@@ -1,0 +1,70 @@
+"""Why the planner chose one config over the others."""
+
+from dataclasses import replace
+
+from jitgemm.explaining.wording import brief, counted
+from jitgemm.planning.families import passed_over
+from jitgemm.planning.ranking import ranked, workload_of
+from jitgemm.planning.resolve import kernels_for, wishes
+from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.errors import ConfigError
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+from jitgemm.spec.target import Target
+
+_RUNNERS_UP = 3
+
+# A smaller ratio between two estimates is within the cost model's error.
+_NOTICEABLE = 1.03
+
+
+def estimate(problem: Problem, target: Target, options: Options) -> float:
+    """The cost model's microseconds for what `resolve` chooses."""
+    return kernels_for(problem, target, options).microseconds(workload_of(problem, target, options))
+
+
+def reasons(problem: Problem, target: Target, options: Options, chosen: Config) -> list[str]:
+    time = estimate(problem, target, options)
+    lines = [f"{name} is passed over: {why}" for name, why in passed_over(problem.traits, target, wishes(options))]
+    if fixed := chosen_fields(options.config or Config()):
+        lines.append(f"config fixes {', '.join(fixed)}")
+    if options.batch_invariant:
+        lines.append("batch_invariant rules out split-K and stream-K")
+
+    # The planner compares configs within one family only.
+    rivals = [
+        (config, other)
+        for config, other in ranked(problem, target, options).items()
+        if config.kernel == chosen.kernel and replace(config, swizzle=chosen.swizzle) != chosen
+    ]
+    if not rivals:
+        return [*lines, f"estimated at {time:.1f} us, and the only {chosen.kernel} config on offer"]
+    menu = counted(len(rivals) + 1, f"{chosen.kernel} config")
+    if rivals[0][1] >= time * (1 - 1e-5):  # the two estimates come from float32 arrays of different shapes
+        lines.append(f"estimated at {time:.1f} us, the fastest of {menu}; next come")
+    else:
+        kept = counted(len(kernels_for(problem, target, options).kernels), "kernel")
+        lines.append(f"estimated at {time:.1f} us, the fastest of the {kept} that serve every size and SM cap")
+        lines.append(f"of all {menu}, the best others are")
+    return lines + [f"  {other:.1f} us ({other / time - 1:+.1%}): {brief(c)}" for c, other in rivals[:_RUNNERS_UP]]
+
+
+def split_warnings(problem: Problem, target: Target, options: Options) -> list[str]:
+    """Says so if the planner would share out K better than the caller has."""
+    wanted = options.config or Config()
+    forced = [f"{name}={value}" for name, value in chosen_fields(wanted).items() if name in ("split_k", "stream_k")]
+    if not forced:
+        return []
+    free = replace(options, config=replace(wanted, split_k=None, stream_k=None))
+    try:
+        better = estimate(problem, target, free)
+    except ConfigError:  # the other fields are legal only with this split
+        return []
+    time = estimate(problem, target, options)
+    if time < better * _NOTICEABLE:
+        return []
+    instead = kernels_for(problem, target, free).best(workload_of(problem, target, free)).config
+    return [
+        f"{' with '.join(forced)} is estimated {time / better - 1:.0%} slower than leaving it to the planner: "
+        f"{time:.1f} us against {better:.1f} us for {brief(instead)}"
+    ]

@@ -1,0 +1,166 @@
+"""One problem's launch, as numbers and as a report."""
+
+from dataclasses import dataclass, field
+
+from jitgemm.cache.fetch import fetch
+from jitgemm.compiler import toolchain
+from jitgemm.explaining import choice
+from jitgemm.explaining.occupancy import ctas_by_resource
+from jitgemm.explaining.roofline import Roofline, roofline
+from jitgemm.explaining.wording import brief, by, counted
+from jitgemm.kernels.cluster import Role, roles
+from jitgemm.kernels.family import Kernel, ceil_div
+from jitgemm.planning.grid import clusters_to_launch
+from jitgemm.planning.resolve import Launch, resolve
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+from jitgemm.spec.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """How a problem will run, and why. Made by `explain`; print it for the whole report."""
+
+    config: Config
+    reasons: tuple[str, ...]
+    estimated_us: float
+    grid: tuple[int, int, int]
+    """In CTAs, from the planned occupancy. On a GPU the driver's count of resident clusters has the last word."""
+    block: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    waves: int
+    last_wave_fill: float
+    """The share of the clusters that could run at once that have work in the last wave."""
+    smem_bytes: int
+    registers: int
+    ctas_per_sm: int
+    occupancy_limits: tuple[str, ...]
+    """The resources that leave no room for one more CTA on an SM."""
+    free_sms: int
+    multicast_masks: tuple[tuple[int, int], ...]
+    """For each rank in a cluster, the ranks that receive its loads of (a, b). Empty without multicast."""
+    workspace_bytes: int
+    bound: str | None
+    """Either "memory" or "arithmetic", or None for an architecture whose peak rates are unknown."""
+    warnings: tuple[str, ...]
+    _report: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._report
+
+
+def launches_of(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
+    if problem.is_empty:
+        raise ArgumentError("the problem's m, n or batch is 0, so it launches no kernel and there is none to explain")
+    return resolve(problem, target, options)
+
+
+def explanation_of(problem: Problem, target: Target, options: Options) -> Explanation:
+    launch, *later = launches_of(problem, target, options)
+    kernel = launch.kernel
+    registers = int(fetch(kernel, toolchain.chosen_major()).entry.about["registers"])
+    allowed = ctas_by_resource(target, kernel.threads, registers, kernel.smem_bytes)
+    ctas_per_sm = min(allowed.values())
+    limits = tuple(resource for resource, count in allowed.items() if count == ctas_per_sm)
+
+    # A wave is as many clusters as would be launched if there were no end of work.
+    resident = max(1, target.sm_count // kernel.cluster_size * kernel.ctas_per_sm)
+    wave = clusters_to_launch(resident, resident, kernel.cluster_size, launch.sm_cap)
+    ctas = min(launch.units, wave) * kernel.cluster_size
+    waves = ceil_div(launch.units, wave)
+    last_wave = launch.units - (waves - 1) * wave
+    busiest = max(min(each.units, wave) for each in (launch, *later)) * kernel.cluster_size
+    free_sms = max(0, target.sm_count - busiest)
+
+    senders = _multicast_roles(kernel)
+    roof = roofline(problem, target, launch.sm_cap or target.sm_count)
+    reasons = choice.reasons(problem, target, options, launch.config)
+    warnings = choice.split_warnings(problem, target, options)
+    unit = "cluster" if kernel.cluster_size > 1 else "CTA"
+    sections = {
+        "Problem": [_problem_line(problem, target, launch.sm_cap)],
+        "Config": [f"{brief(launch.config)}, swizzle {launch.config.swizzle}"],
+        "Why": reasons,
+        "Grid": [
+            f"{counted(ctas, 'CTA')}, from the planned {kernel.ctas_per_sm} per SM; on a GPU the driver's count decides"
+        ],
+        "Block": [counted(kernel.threads, "thread")],
+        "Cluster": [counted(kernel.cluster_size, "CTA")],
+        "Work": [_work_line(launch)],
+        "Waves": [f"{waves:,}; the last is {last_wave / wave:.0%} full, with {last_wave} of {counted(wave, unit)}"],
+        "Shared memory": [f"{kernel.smem_bytes:,} of the {target.smem_per_cta():,} bytes that a CTA may have"],
+        "Registers": [f"{registers} per thread at launch"],
+        "Occupancy": [
+            f"{counted(ctas_per_sm, 'CTA')} per SM, limited by {' and '.join(limits)} "
+            f"({', '.join(f'{resource}: {count}' for resource, count in allowed.items())})"
+        ],
+        "Free SMs": [f"at least {free_sms} of {target.sm_count}" if free_sms else "none"],
+        "Multicast": _multicast_lines(senders),
+        "Workspace": [f"{launch.workspace_bytes:,} bytes, which a second launch adds up" if later else "none"],
+        "Bound": _bound_lines(roof, target),
+        "Warning": warnings,
+    }
+    return Explanation(
+        config=launch.config,
+        reasons=tuple(line.strip() for line in reasons),
+        estimated_us=choice.estimate(problem, target, options),
+        grid=(ctas, 1, 1),
+        block=(kernel.threads, 1, 1),
+        cluster=(kernel.cluster_size, 1, 1),
+        waves=waves,
+        last_wave_fill=last_wave / wave,
+        smem_bytes=kernel.smem_bytes,
+        registers=registers,
+        ctas_per_sm=ctas_per_sm,
+        occupancy_limits=limits,
+        free_sms=free_sms,
+        multicast_masks=tuple((role.a_receivers, role.b_receivers) for role in senders),
+        workspace_bytes=launch.workspace_bytes,
+        bound=roof.bound if roof else None,
+        warnings=tuple(warnings),
+        _report="\n".join(
+            f"{'' if index else label:<15}{line}"
+            for label, lines in sections.items()
+            for index, line in enumerate(lines)
+        ),
+    )
+
+
+def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
+    batch = f"{problem.batch} of " * (problem.batch > 1)
+    dtype = "tf32" if problem.traits.tf32 else problem.dtype
+    cap = f", capped at {counted(sm_cap, 'SM')}" if sm_cap else ""
+    return f"{batch}{by((problem.m, problem.n, problem.k))} in {dtype} on {target}{cap}"
+
+
+def _work_line(launch: Launch) -> str:
+    schedule = launch.schedule
+    line = f"{counted(schedule.tiles, 'tile')} of {by(launch.kernel.cluster_tile)}"
+    if schedule.parts:
+        line += f"; the K of {schedule.shared_tiles:,} of them is cut into {schedule.parts:,} parts in all"
+    return line
+
+
+def _multicast_roles(kernel: Kernel) -> tuple[Role, ...]:
+    along_m, along_n = kernel.config.cluster or (1, 1)
+    sharers = along_m * along_n
+    return roles(along_m, along_n, kernel.cluster_size // sharers) if sharers > 1 else ()
+
+
+def _multicast_lines(senders: tuple[Role, ...]) -> list[str]:
+    width = len(senders) + len("0b")
+    return [
+        f"rank {rank} sends its slice of a to {role.a_receivers:#0{width}b} and of b to {role.b_receivers:#0{width}b}"
+        for rank, role in enumerate(senders)
+    ] or ["none"]
+
+
+def _bound_lines(roof: Roofline | None, target: Target) -> list[str]:
+    if roof is None:
+        return [f"unknown: there are no peak rates for {target.arch}"]
+    return [
+        f"{roof.bound}: the bytes take at least {roof.memory_us:.1f} us and the arithmetic {roof.arithmetic_us:.1f} us",
+        f"(estimates, from the {roof.card}'s published peaks scaled by SM count)",
+    ]

@@ -1,0 +1,40 @@
+"""Every legal config for one problem, in the cost model's order."""
+
+from dataclasses import replace
+from math import isfinite
+
+from jitgemm.kernels.family import Workload
+from jitgemm.planning.families import able_families, menu_of
+from jitgemm.planning.resolve import resolve, wishes
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ConfigError
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+from jitgemm.spec.target import Target
+
+
+def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
+    sms = min(options.sm_count or target.sm_count, target.sm_count)
+    return Workload(problem.m, problem.n, problem.k, problem.batch, sms)
+
+
+def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, float]:
+    """Estimated microseconds for each config on the able families' menus, fastest first."""
+    if problem.is_empty:
+        return {}
+    traits, wanted, workload = problem.traits, wishes(options), workload_of(problem, target, options)
+    swizzle = options.config.swizzle if options.config else None
+    timed = []
+    for family in able_families(traits, target, wanted):
+        try:
+            menu = menu_of(family, traits, target, wanted)
+        except ConfigError:
+            continue
+        times = menu.microseconds([workload])[:, 0].tolist()
+        timed += [(replace(menu.config(i), swizzle=swizzle), time) for i, time in enumerate(times) if isfinite(time)]
+    if not timed:
+        resolve(problem, target, options)  # raises with the reason, in the words that a call would get
+    fastest: dict[Config, float] = {}
+    for config, time in sorted(timed, key=lambda pair: pair[1]):
+        fastest.setdefault(config, time)
+    return fastest
