@@ -1,1 +1,1 @@
-"""Timing and benchmarks. These need torch, through which they also reach cuBLAS."""
+"""Timing and benchmarks, which need torch and reach cuBLAS through it, and the self-test, which does not."""

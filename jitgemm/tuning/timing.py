@@ -1,11 +1,14 @@
 """The timing method: CUDA graphs, weights rotated past the L2, contenders taking turns, medians."""
 
+import contextlib
 import random
 import statistics
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+
+from jitgemm.spec.dtypes import DTYPES, result_dtype
 
 Name = TypeVar("Name", bound=Hashable)
 Contender = Callable[[Any], object]  # takes a weight
@@ -13,20 +16,32 @@ Contender = Callable[[Any], object]  # takes a weight
 _ROTATED_BYTES = 200 << 20
 _MOST_COPIES = 256
 
+TURN_US = 1500
+
+# About the most that an H100 sustains, in T(FL)OP/s.
+_PEAK = {"bf16": 800, "fp16": 800, "tf32": 400, "fp32": 55, "fp64": 60, "int8": 1600}
+
+
+def random_matrix(rows: int, columns: int, dtype: Any) -> Any:
+    if dtype.is_floating_point:
+        return torch.randn(rows, columns, device="cuda", dtype=dtype)
+    return (torch.randn(rows, columns, device="cuda") * 32).round().clamp(-128, 127).to(dtype)
+
 
 def rotating_weights(n: int, k: int, dtype: Any) -> list[Any]:
     """Enough distinct weights that none is still in the L2 when its turn comes again."""
     copies = max(2, min(_MOST_COPIES, -(-_ROTATED_BYTES // (n * k * dtype.itemsize))))
-    return [torch.randn(n, k, device="cuda", dtype=dtype) for _ in range(copies)]
+    return [random_matrix(n, k, dtype) for _ in range(copies)]
 
 
-def roofline_us(m: int, n: int, k: int) -> float:
-    """A 16-bit GEMM's floor on an H100, at 800 TFLOP/s and 3.0 TB/s."""
-    return max(2 * m * n * k / 800e6, 2 * (m * k + n * k + m * n) / 3.0e6)
+def roofline_us(m: int, n: int, k: int, dtype: str = "bf16", tf32: bool = False) -> float:
+    """A GEMM's floor on an H100, at the dtype's peak and 3.0 TB/s."""
+    moved = (m + n) * k * DTYPES[dtype].bytes + m * n * DTYPES[result_dtype(dtype, None)].bytes
+    return max(2 * m * n * k / (_PEAK["tf32" if tf32 else dtype] * 1e6), moved / 3.0e6)
 
 
 def race(
-    contenders: Mapping[Name, Contender], weights: Sequence[Any], rough_us: float, rounds: int, turn_us: float = 1500
+    contenders: Mapping[Name, Contender], weights: Sequence[Any], rough_us: float, rounds: int, turn_us: float = TURN_US
 ) -> dict[Name, float]:
     """Each contender's median microseconds per call. The order is shuffled every round, and round 0 warms up."""
     calls = len(weights) * max(1, round(turn_us / rough_us / len(weights)))
@@ -60,6 +75,16 @@ def through(backend: str, contender: Contender) -> Contender:
             torch.backends.cuda.preferred_blas_library(previous)
 
     return call
+
+
+@contextlib.contextmanager
+def torch_tf32(allowed: bool) -> Iterator[None]:
+    previous = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = previous
 
 
 def _capture(contender: Contender, weights: Sequence[Any], calls: int, stream: Any) -> Any:
