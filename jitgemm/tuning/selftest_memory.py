@@ -1,0 +1,64 @@
+"""Operands for the self-test, with poison all round their elements. NumPy has no bf16, so all are held as bits."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitgemm.runtime import driver
+from jitgemm.runtime.arrays.array import Array, allocate
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.tuning.selftest_cases import Placement
+
+_GUARD_BYTES = 16 << 10
+
+# Bytes of this make a NaN in every floating-point type, and -1 in an integer one.
+NAN = 0xFF
+
+# Round an output, where a NaN would hide a stray store of one. No exact result is made of these bytes.
+UNWRITTEN = 0xA5
+
+
+def to_bits(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Finite values, rounded to the nearest and ties to even."""
+    if dtype != "bf16":
+        return values.astype(DTYPES[dtype].long_name).view(f"u{DTYPES[dtype].bytes}")
+    wide = values.astype(np.float32).view(np.uint32)
+    bits: NDArray[Any] = ((wide + 0x7FFF + (wide >> 16 & 1)) >> 16).astype(np.uint16)
+    return bits
+
+
+def from_bits(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
+    return (bits.astype(np.uint32) << 16).view(np.float32) if dtype == "bf16" else bits.view(DTYPES[dtype].long_name)
+
+
+class Buffer:
+    """An operand and its guard bands, in an allocation of their own and in a copy on the host."""
+
+    def __init__(self, shape: tuple[int, int, int], dtype: str, placement: Placement, poison: int, device: int) -> None:
+        self.dtype, self._size, self._strides = dtype, DTYPES[dtype].bytes, placement.strides
+        # The elements that exist: one along each axis that is broadcast.
+        self.stored = tuple(extent if stride else 1 for extent, stride in zip(shape, self._strides, strict=True))
+        span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, self._strides, strict=True))
+        self._start = _GUARD_BYTES + placement.offset * self._size
+        self._host = np.full(self._start + span * self._size + _GUARD_BYTES, poison, np.uint8)
+        self._memory = allocate(self._host.shape, "int8", device)
+        self.array = Array(self._memory.pointer + self._start, shape, dtype, strides=self._strides, device=device)
+
+    def fill(self, values: NDArray[Any]) -> None:
+        self._elements(self._host)[...] = to_bits(values, self.dtype)
+
+    def upload(self) -> None:
+        driver.call("cuMemcpyHtoD", self._memory.pointer, self._host.ctypes.data, self._host.nbytes)
+
+    def download(self) -> tuple[NDArray[Any], list[int]]:
+        """The elements' bits, and the offsets from the first of them of all other bytes that have changed."""
+        now = np.empty_like(self._host)
+        driver.call("cuMemcpyDtoH", now.ctypes.data, self._memory.pointer, now.nbytes)
+        bits = self._elements(now).copy()
+        self._elements(now)[...] = self._elements(self._host)
+        return bits, [int(at) - self._start for at in np.flatnonzero(now != self._host)]
+
+    def _elements(self, raw: NDArray[np.uint8]) -> NDArray[Any]:
+        strides = [stride * self._size for stride in self._strides]
+        return np.ndarray(self.stored, f"u{self._size}", raw.data, self._start, strides)
