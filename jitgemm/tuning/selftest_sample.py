@@ -106,7 +106,8 @@ def _random_subject(target: Target, random: Random) -> Subject:
     for _ in range(_MOST_DRAWS):
         problem = _random_problem(random)
         if families := _families(problem, target):
-            menu = _random_menu(random.choice(families), problem, target, random)
+            family = random.choice((families[0], *families))  # the preferred one is what most calls get
+            menu = _random_menu(family, problem, target, random)
             dynamic = random.choice(("m", "m", "k", "")) if random.random() < 0.2 else "mnk"
             return _subject(problem, menu, random.randrange(len(menu)))._replace(dynamic=dynamic)
     raise UnsupportedError(f"no kernel family runs on {target}, so there is nothing to test")
