@@ -90,5 +90,5 @@ class Portable:
 
 _LAYOUT_CONSTANTS = (
     *("tile", "warp_tile", "threads", "substep_k", "stages", "stage_bytes", "ctas_per_sm", "shares_k"),
-    *("reads_ahead", "substeps_unrolled", "staging_pitch", "out_vector"),
+    *("reads_ahead", "substeps_unrolled", "staging_pitch", "out_vector", "parking", "smem_bytes"),
 )

@@ -12,44 +12,29 @@ from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
 # (tile, warp tile), with K in bytes so that one menu serves every dtype. The rules drop what does not fit.
-_LARGE = (
-    ((128, 256, 64), (64, 64, 64)),
-    ((128, 128, 64), (64, 64, 64)),
-    ((128, 128, 64), (32, 64, 64)),
+_SHAPES = (
+    ((128, 256, 128), (64, 64, 128)),
+    ((128, 128, 128), (64, 64, 128)),
     ((128, 128, 128), (32, 64, 128)),
+    ((128, 128, 64), (64, 64, 64)),  # for GPUs with less shared memory
     ((64, 128, 128), (32, 64, 128)),
-    ((64, 128, 64), (32, 32, 64)),
-)
-_SMALL = (
     ((64, 64, 128), (32, 32, 128)),
-    ((64, 64, 256), (32, 32, 128)),
-    ((64, 64, 64), (16, 32, 64)),
+    ((64, 64, 512), (32, 32, 256)),
     ((32, 128, 128), (32, 32, 128)),
     ((128, 32, 128), (32, 32, 128)),
-    ((32, 64, 128), (16, 32, 128)),
-    ((16, 128, 128), (16, 32, 128)),
+    ((32, 64, 256), (16, 32, 256)),
     ((16, 64, 256), (16, 32, 128)),
     ((64, 16, 256), (16, 16, 256)),
     ((32, 32, 128), (16, 16, 128)),
 )
-_MENUS = {
-    "mma": (((128, 256, 128), (64, 64, 128)), ((128, 128, 128), (64, 64, 128)), *_LARGE, *_SMALL),
-    "simt": (*_LARGE, *_SMALL),
-}
 
 
 def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iterator[Layout]:
-    shapes: list[Triple | None] = [wanted.instruction]
-    if family == "mma" and not wanted.instruction:
-        # fp64's shallower instruction needs fewer registers, so it can suit a larger warp tile.
-        shapes = [*instructions.available(traits.dtype, target)[: 2 if traits.dtype == "fp64" else 1]]
+    instruction = wanted.instruction or (instructions.available(traits.dtype, target)[0] if family == "mma" else None)
     # Stream-K cuts K only as far as the problem leaves SMs idle, so the planner needs no fixed splits.
     streams = (False,) if wanted.split_k else (False, True)
-    for (tile, warp_tile), instruction, stream_k in product(
-        _tiles(family, DTYPES[traits.dtype].bytes, wanted),
-        shapes,
-        streams if wanted.stream_k is None else [wanted.stream_k],
-    ):
+    tiles = _tiles(DTYPES[traits.dtype].bytes, wanted)
+    for (tile, warp_tile), stream_k in product(tiles, streams if wanted.stream_k is None else [wanted.stream_k]):
         config = Config(
             tile=tile,
             warp_tile=warp_tile,
@@ -63,7 +48,7 @@ def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iter
         yield Layout(family, traits, target, config)
 
 
-def _tiles(family: str, size: int, wanted: Config) -> list[tuple[Triple, Triple]]:
+def _tiles(size: int, wanted: Config) -> list[tuple[Triple, Triple]]:
     if wanted.tile and wanted.warp_tile:
         return [(wanted.tile, wanted.warp_tile)]
     if wanted.tile:
@@ -73,4 +58,4 @@ def _tiles(family: str, size: int, wanted: Config) -> list[tuple[Triple, Triple]
     if wanted.warp_tile:
         m, n, k = wanted.warp_tile
         return [((x * m, y * n, k), wanted.warp_tile) for x, y in ((2, 2), (2, 4), (4, 2), (1, 2), (1, 1))]
-    return [((m, n, k // size), (x, y, z // size)) for (m, n, k), (x, y, z) in _MENUS[family]]
+    return [((m, n, k // size), (x, y, z // size)) for (m, n, k), (x, y, z) in _SHAPES]

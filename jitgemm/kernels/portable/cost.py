@@ -38,6 +38,7 @@ _L2_BYTES_PER_CYCLE = 32
 _LATENCY_CYCLES = 1000
 _BARRIER_CYCLES = 100
 _LAUNCH_CYCLES = 3000
+_SHORT_READ_BYTES = 32  # what DRAM loses on each run of a line that a stage reads
 
 
 class Features(NamedTuple):
@@ -69,9 +70,10 @@ class Features(NamedTuple):
         copying = layout.warps * (layout.a.copies + layout.b.copies) * 2
         shared = (read + layout.stage_bytes) / _SHARED_BYTES_PER_CYCLE
         units = (multiplying, shared, copying, layout.stage_bytes / _L2_BYTES_PER_CYCLE)
-        busy = max(units) + 0.15 * (sum(units) - max(units))
+        # On the CUDA cores, loads compete with arithmetic for issue slots.
+        busy = max(units) + (0.05 if layout.instruction else 0.3) * (sum(units) - max(units)) + _BARRIER_CYCLES / 2
         blocking = any(not layout.asynchronous or operand.vector * size < 4 for operand in (layout.a, layout.b))
-        stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 0.8) / layout.warps
+        stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 1.4 if layout.instruction else 0.4) / layout.warps
         return cls(
             *layout.tile,
             layout.wanted.split_k,
@@ -113,9 +115,10 @@ def _microseconds(target: Target, columns: Any, w: Any) -> Any:
     computing = cycles(tiles - shared, steps) + cycles(parts, np.ceil(shared * steps / np.maximum(parts, 1)))
     moved = w.batch * (f.in_bytes * w.k * (w.m + w.n) + f.out_bytes * w.m * w.n)
     moving = moved / (_CHIPS.get(target.capability, _GRAPHICS_CHIP).dram_bytes * target.sm_count)
+    moving *= 1 + _SHORT_READ_BYTES / (f.tile_k * f.in_bytes)
     summing = (parts + shared) * f.partial_bytes * 2 / (_L2_BYTES_PER_CYCLE * w.sms) + 40 * parts / np.maximum(
         shared, 1
     )
-    summing += np.minimum(parts, 1) * (_LAUNCH_CYCLES + f.finish) + f.stream_k
+    summing += np.minimum(parts, 1) * (2 * _LAUNCH_CYCLES + 2 * f.finish) + f.stream_k
     slower = np.maximum(computing, moving) + 0.1 * np.minimum(computing, moving)
     return (_LAUNCH_CYCLES + slower + summing) / _CYCLES_PER_MICROSECOND

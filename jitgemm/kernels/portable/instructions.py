@@ -7,13 +7,13 @@ from jitgemm.spec.target import Target
 
 Triple = tuple[int, int, int]
 
-# For each dtype, fastest first: (M, N, K), and the first compute capability that has it.
+# For each dtype, preferred first: (M, N, K), and the first compute capability that has it.
 _SHAPES: dict[str, dict[Triple, int]] = {
     "fp16": {(16, 8, 16): 80, (16, 8, 8): 75},
     "bf16": {(16, 8, 16): 80, (16, 8, 8): 80},
     "fp32": {(16, 8, 8): 80, (16, 8, 4): 80},
     "int8": {(16, 8, 32): 80, (16, 8, 16): 80, (8, 8, 16): 75},
-    "fp64": {(16, 8, 8): 90, (16, 8, 4): 90, (16, 8, 16): 90, (8, 8, 4): 80},
+    "fp64": {(16, 8, 4): 90, (16, 8, 8): 90, (16, 8, 16): 90, (8, 8, 4): 80},
 }
 _PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32", "int8": "s8", "fp64": "f64"}
 _SUM_TYPES = {"fp32": ("f32", "f"), "fp64": ("f64", "d"), "int32": ("s32", "r")}

@@ -13,10 +13,11 @@ from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 from jitgemm.spec.target import Target
 
 MAX_STAGES = 8
+_PARKING_BYTES = 48  # for the piece of work in hand
 _MAX_PLANNED_THREADS_PER_SM = 1024  # which every architecture allows
 _MAX_PLANNED_CTAS_PER_SM = 4
 
-# Addresses, counters and the piece of work, as ptxas allots them.
+# Addresses and counters, as ptxas allots them.
 _BOOKKEEPING_REGISTERS = 48
 
 
@@ -92,10 +93,12 @@ class Layout:
         if self.family == "mma":
             fragments = (warp_m + warp_n) * self.substep_k * self.size // 128
         else:
-            fragments = (warp_m // 4 + warp_n // 8) * 4 * (2 if self.size == 2 else 1)
+            fragments = (warp_m // 4 + warp_n // 8) * (8 if self.size == 2 else 5)
         narrow = any(operand.vector * self.size < 16 for operand in (self.a, self.b)) or not self.asynchronous
-        bytewise = self.size == 1 and not (self.a.k_major and self.b.k_major)
-        self.registers_needed = self.accumulators + fragments + _BOOKKEEPING_REGISTERS + 24 * narrow + 24 * bytewise
+        # What ldmatrix cannot transpose is gathered through several addresses, and for int8 byte by byte.
+        gathered = sum(not operand.k_major for operand in (self.a, self.b)) * (self.family == "mma")
+        gathering = gathered * {1: 32, 2: 0, 4: 16, 8: 32}[self.size]
+        self.registers_needed = self.accumulators + fragments + _BOOKKEEPING_REGISTERS + 24 * narrow + gathering
         self.register_limit = register_limit(self.warps)
         self.reads_ahead = self.family == "mma" and self.registers_needed + fragments <= self.register_limit
         self._registers_wanted = self.registers_needed + fragments * self.reads_ahead
@@ -106,11 +109,15 @@ class Layout:
         self.substeps_unrolled = substeps if self.family == "mma" else max(1, min(substeps, 1024 // per_substep))
 
     def _fit_stages(self, stages: int | None) -> None:
-        most, enough = (4, 3) if self.asynchronous else (2, 2)
+        most, enough = (4 if self.stage_bytes <= 32768 else 3, 3) if self.asynchronous else (2, 2)
         for ctas in range(_MAX_PLANNED_CTAS_PER_SM, 0, -1):
             room = self.target.smem_per_cta(ctas)
-            self.ctas_per_sm, self.stages = ctas, stages or max(2, min(most, room // self.stage_bytes))
-            self.smem_bytes = max(self.stages * self.stage_bytes, self.staging_bytes)
+            self.ctas_per_sm, self.stages = (
+                ctas,
+                stages or max(2, min(most, (room - _PARKING_BYTES) // self.stage_bytes)),
+            )
+            self.parking = max(self.stages * self.stage_bytes, self.staging_bytes)
+            self.smem_bytes = self.parking + _PARKING_BYTES
             if (
                 self.smem_bytes <= room
                 and (stages or self.stages >= enough)

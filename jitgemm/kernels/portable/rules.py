@@ -58,7 +58,8 @@ def _loads_per_thread(layout: Layout) -> str | None:
     a, b = layout.a, layout.b
     if a.copies + b.copies <= _MAX_COPIES:
         return None
-    return f"{layout.threads} threads make {a.copies} of {a.vector * layout.size} bytes for a, and {b.copies} of {b.vector * layout.size} for b"
+    copies = (f"{x.copies} of {x.vector * layout.size} bytes for {name}" for name, x in (("a", a), ("b", b)))
+    return f"each of {layout.threads} threads makes {' and '.join(copies)}"
 
 
 @_rules.add("stages", f"There are 2 to {MAX_STAGES} stages")
