@@ -16,7 +16,8 @@ def fetch_one():
     from jitgemm.spec.target import CARDS
     return fetch(resolve(jitgemm.Problem(8, 512, 512), CARDS["h100"], Options())[0].kernel, 13)
 def loaded():
-    return sorted({"cuda", "numpy", "jinja2", "filelock", "rich", "torch"} & set(sys.modules))
+    heavy = {"cuda.bindings.driver", "cuda.bindings.nvrtc", "numpy", "jinja2", "filelock", "rich", "torch"}
+    return sorted(heavy & set(sys.modules))
 """
 
 
