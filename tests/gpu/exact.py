@@ -4,7 +4,7 @@ import jitgemm
 from jitgemm.spec.dtypes import DTYPES
 
 GUARD = 256  # elements before and after each array
-SENTINEL = -12288.0  # exact in every dtype, and beyond any result
+SENTINEL = -12288  # exact in every dtype, and beyond any result
 
 ORDERS = {"row": (0, 1, 2), "col": (0, 2, 1), "interleaved": (1, 0, 2), "interleaved-col": (2, 0, 1)}
 
@@ -21,15 +21,19 @@ def integers(*shape, dtype="bf16"):
     return torch.randint(-2, 3, shape, device="cuda", dtype=torch.int8).to(dtype_of(dtype))
 
 
-def embedded(values, layout="row", pad=8, fill=float("nan"), shift=0):
-    """(a view of `values`, its whole buffer), with `fill` after every line and matrix and at both ends."""
+def poison(dtype):
+    return float("nan") if dtype.is_floating_point else 99
+
+
+def embedded(values, layout="row", pad=16, fill=None, shift=0):
+    """(a view of `values`, its whole buffer), with `fill` or poison after every line and matrix and at both ends."""
     import torch
 
     order = ORDERS[layout]
     outer, lines, length = (values.shape[axis] for axis in order)
-    pitch = -(-length // 8) * 8 + pad
+    pitch = -(-length // 16) * 16 + pad
     size = outer * (lines + 1) * pitch
-    buffer = torch.full((2 * GUARD + size,), fill, device="cuda", dtype=values.dtype)
+    buffer = torch.full((2 * GUARD + size,), fill or poison(values.dtype), device="cuda", dtype=values.dtype)
     stored = buffer[GUARD + shift : GUARD + shift + size].view(outer, lines + 1, pitch)[:, :lines, :length]
     view = stored.permute(*(order.index(axis) for axis in range(3)))
     view.copy_(values)
@@ -45,6 +49,7 @@ def check(
     dtype="bf16",
     out_dtype="fp32",
     layouts=("row", "col", "row"),
+    in_pad=16,
     out_pad=8,
     out_shift=0,
     c_dtype=None,
@@ -54,10 +59,10 @@ def check(
     import torch
 
     torch.manual_seed(m + n + k)
-    a, _ = embedded(integers(batch, m, k, dtype=dtype), layouts[0])
-    b, _ = embedded(integers(batch, k, n, dtype=dtype), layouts[1])
-    poison = torch.full((batch, m, n), float("nan"), device="cuda", dtype=dtype_of(out_dtype))
-    out, buffer = embedded(poison, layouts[2], out_pad, SENTINEL, out_shift)
+    a, _ = embedded(integers(batch, m, k, dtype=dtype), layouts[0], in_pad)
+    b, _ = embedded(integers(batch, k, n, dtype=dtype), layouts[1], in_pad)
+    unwritten = torch.full((batch, m, n), poison(dtype_of(out_dtype)), device="cuda", dtype=dtype_of(out_dtype))
+    out, buffer = embedded(unwritten, layouts[2], out_pad, SENTINEL, out_shift)
 
     expected = options.get("alpha", 1) * (a.double() @ b.double())
     if c_dtype:

@@ -1,12 +1,7 @@
 """Real compiles: no spills, no serialised wgmma, and the instructions that the design calls for."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -35,21 +30,6 @@ def flawless(kernel):
     assert compiled.report.flaws == ()
     assert compiled.report.registers > 0
     return compiled.cubin
-
-
-@pytest.fixture(scope="module")
-def sass(tmp_path_factory):
-    folders = [str(Path(folder, "nvidia/cu13/bin")) for folder in sys.path] + os.get_exec_path()
-    program = shutil.which("nvdisasm", path=os.pathsep.join(folders))
-    if not program:
-        pytest.skip("needs nvdisasm, from the [test] extra")
-    path = tmp_path_factory.mktemp("sass") / "kernel.cubin"
-
-    def disassemble(cubin):
-        path.write_bytes(cubin)
-        return subprocess.check_output([program, "-c", path], text=True)
-
-    return disassemble
 
 
 @pytest.mark.parametrize("config", SPREAD.values(), ids=SPREAD)

@@ -1,8 +1,13 @@
+import ctypes
+import functools
 import json
+import shutil
+import subprocess
 
 import pytest
 
 from jitgemm.cache import fetch
+from jitgemm.compiler import render
 from jitgemm.compiler.nvrtc import Compiled
 from jitgemm.compiler.ptxas_log import Report
 from jitgemm.runtime import driver
@@ -32,3 +37,29 @@ def gpu(fake_compiler, monkeypatch):
 def forget_driver():
     for function in (driver.api, driver.device, driver.cuda_version, driver._primary_context):
         function.cache_clear()
+
+
+HOST_PRELUDE = """
+#include <cstring>
+#include <initializer_list>
+using u32 = unsigned; using u64 = unsigned long long; using i64 = long long; using bf16 = short; using fp32 = float;
+#define DEVICE inline
+"""
+
+
+@pytest.fixture(scope="session")
+def on_host(tmp_path_factory):
+    """Builds a harness round some of a kernel's templates as a host library."""
+    compiler = shutil.which("c++")
+    if not compiler:
+        pytest.skip("needs a C++ compiler, to run the scheduler on the host")
+
+    @functools.cache
+    def library(harness, kernel):
+        path = tmp_path_factory.mktemp("host") / "harness.so"
+        source = render.environment(render.TEMPLATES).from_string(HOST_PRELUDE + harness).render(kernel.constants)
+        command = [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", path]
+        subprocess.run(command, input=source.encode(), check=True)
+        return ctypes.CDLL(str(path))
+
+    return library

@@ -17,7 +17,7 @@ fake = fake_driver.FakeDriver()
 def faulty(kernel, maps, fields):
     emulate(kernel, maps, fields)
     fault, _, m = os.environ.get("SELFTEST_FAULT", "").partition(":")
-    if not fault or (kernel.m or fields.dynamic_m) != int(m) or fields.adds_up:
+    if not fault or (kernel.m or fields.dynamic_m) != int(m) or kernel.adds_up:
         return
     out = fields.out or fake_driver.MAP.unpack(ctypes.string_at(maps[-1], fake_driver.MAP.size))[0]
     if fault in ("wrong", "guard"):

@@ -17,10 +17,9 @@ MISTAKES = [
     ({"a": integers(8)}, ValueError, r"a must be \[M, K\] or \[batch, M, K\], but has shape \[8\]"),
     ({"a": integers(2, 4, 8), "b": integers(3, 8, 16)}, ValueError, "a has a batch of 2 but b of 3"),
     ({"b": integers(8, 16, dtype="bf16")}, TypeError, "a is fp16 but b is bf16"),
-    ({"a": integers(4, 8, dtype="fp32"), "b": integers(8, 16, dtype="fp32")}, ValueError, "bf16 or fp16, not fp32"),
     ({"out": integers(16, 4)}, ValueError, r"out must have the result's shape \[4, 16\], not \[16, 4\]"),
     ({"out": integers(4, 16), "out_dtype": "fp32"}, TypeError, "out is fp16 but out_dtype is fp32"),
-    ({"out_dtype": "int8"}, TypeError, "out_dtype is int8"),
+    ({"out_dtype": "int4"}, TypeError, "out_dtype is int4"),
     ({"c": integers(3, 16)}, ValueError, "c must broadcast"),
     ({"bias": integers(4)}, ValueError, r"bias must have shape \[N\] = \[16\], not \[4\]"),
     ({"a": BUFFER[:4, :8], "out": BUFFER[3:7, :16]}, ValueError, "out overlaps a"),
@@ -61,17 +60,18 @@ def test_gemm_refuses(gpu, change, kind, message, on_gpu):
 @pytest.mark.parametrize(
     ("a", "message"),
     [
-        (integers(4, 12)[:, :8], r"TMA cannot address a: .* multiples of only 8; .* strides \[12, 1\]"),
-        (integers(4, 16)[:, 1:9], "TMA cannot address a: .* 2 bytes past a multiple of 16"),
-        (integers(4, 16)[:, ::2], "TMA cannot address a: one of its last two strides must be 1"),
-        (integers(4, 8)[::-1], "TMA cannot address a: .* none negative"),
+        (integers(4, 12)[:, :8], r"TMA cannot address a: .* multiples of only 8"),
+        (integers(4, 16)[:, 1:9], "TMA cannot address a: .* multiples of only 2"),
+        (integers(4, 16)[:, ::2], "TMA cannot address a: .* multiples of only 2"),
+        (integers(4, 8)[::-1], "TMA cannot address a: .* multiples of only 2"),
     ],
 )
-def test_what_tma_cannot_address_is_refused_by_name(gpu, a, message):
+def test_wgmma_refuses_what_tma_cannot_address_by_name(gpu, a, message):
     b = gpu.array(integers(8, 16))
-    jitgemm.gemm(gpu.array(integers(4, 16)[:, :8]), b)  # the same shape and strides, aligned, must not vouch for it
+    wgmma = Config(kernel="wgmma")
+    jitgemm.gemm(gpu.array(integers(4, 16)[:, :8]), b, config=wgmma)  # the same strides, aligned, must not vouch for it
     with pytest.raises(jitgemm.UnsupportedError, match=message):
-        jitgemm.gemm(gpu.array(a), b)
+        jitgemm.gemm(gpu.array(a), b, config=wgmma)
 
 
 def test_an_out_that_overlaps_itself_is_refused(gpu):
@@ -103,8 +103,8 @@ def test_a_cpu_tensor_is_refused():
 
 
 def test_a_gpu_without_kernels_is_named(gpu):
-    gpu.capability = (8, 0)
-    with pytest.raises(jitgemm.UnsupportedError, match=r"need a Hopper GPU \(sm_90a\), not sm_80"):
+    gpu.capability = (7, 0)
+    with pytest.raises(jitgemm.UnsupportedError, match=r"needs a Turing GPU \(sm_75\) or later, not sm_70"):
         jitgemm.gemm(integers(4, 8), integers(8, 16))
 
 

@@ -190,7 +190,7 @@ def test_the_key_follows_every_templates_text_and_not_its_place(tmp_path, monkey
     digests = [digest()]
     monkeypatch.setattr(render, "TEMPLATES", shutil.copytree(render.TEMPLATES, tmp_path / "moved"))
     assert digest() == digests[0]
-    for path in sorted(render.TEMPLATES.glob("*/*")):
+    for path in (path for folder in ("common", "wgmma") for path in (render.TEMPLATES / folder).iterdir()):
         path.write_text(path.read_text() + "\n")
         digests.append(digest())
     assert len(set(digests)) == len(digests) > 10

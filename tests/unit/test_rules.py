@@ -1,4 +1,4 @@
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +8,7 @@ from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.wgmma.layout import REGISTER_SPLITS, Layout, smem_limit
 from jitgemm.kernels.wgmma.rules import RULES
 from tests.configs import sample
+from tools import write_rule_tables
 
 BROKEN = {
     "tile-depth": (Config(tile=(128, 128, 32)), "it is 32"),
@@ -36,20 +37,19 @@ def test_each_rule_refuses_by_name_with_its_arithmetic(rule):
     config, arithmetic = BROKEN[rule.name]
     problem = Problem(512, 512, 512, layout_b="row" if rule.name == "mn-major-panels" else "col")
     with pytest.raises(jitgemm.ConfigError, match=f"{rule.name}: .*{arithmetic}") as caught:
-        jitgemm.plan(problem, target="h100", config=config)
+        jitgemm.plan(problem, target="h100", config=replace(config, kernel="wgmma"))
     assert caught.value.rules == (rule.name,)
 
 
 def test_every_broken_rule_is_listed():
     config = Config(tile=(48, 20, 32), warp_tile=(48, 20, 32), swap_ab=False, stages=40)
     with pytest.raises(jitgemm.ConfigError) as caught:
-        jitgemm.plan(Problem(512, 512, 512), target="h100", config=config)
+        jitgemm.plan(Problem(512, 512, 512), target="h100", config=replace(config, kernel="wgmma"))
     assert {"tile-depth", "instruction-rows", "instruction-columns", "stages"} <= set(caught.value.rules)
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-def test_the_manual_states_each_rule(rule):
-    assert f"| `{rule.name}` | {rule.statement} |" in (Path(__file__).parents[2] / "docs/planning.md").read_text()
+def test_the_manual_states_each_rule():
+    assert write_rule_tables.PAGE.read_text() == write_rule_tables.page()
 
 
 @pytest.mark.parametrize(("groups", "split"), REGISTER_SPLITS.items())

@@ -1,10 +1,6 @@
 """Runs the kernels' own scheduler, built for the host, on the arguments that a launch would pass."""
 
-import ctypes
-import functools
 import itertools
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitgemm import Config, Problem
-from jitgemm.compiler import render
 from jitgemm.kernels.arguments import divisor, pack_arguments
 from jitgemm.kernels.cluster import roles
 from jitgemm.planning.grid import clusters_to_launch, schedule
@@ -22,10 +17,6 @@ from jitgemm.spec.target import CARDS
 from tests.unit.fake_driver import RESIDENT_CLUSTERS
 
 HARNESS = """
-#include <cstring>
-#include <initializer_list>
-using u32 = unsigned; using u64 = unsigned long long; using i64 = long long; struct bf16 {};
-#define DEVICE inline
 {% include "common/arguments.cuh.j2" %}
 {% include "wgmma/constants.cuh.j2" %}
 {% include "common/scheduler.cuh" %}
@@ -48,24 +39,7 @@ SHAPES = [((1, 1), 1), ((2, 1), 1), ((1, 2), 1), ((2, 2), 1), ((1, 1), 3), ((2, 
 TILE = (64, 128, 64)
 
 
-@pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    compiler = shutil.which("c++")
-    if not compiler:
-        pytest.skip("needs a C++ compiler, to run the scheduler on the host")
-
-    @functools.cache
-    def library(kernel):
-        path = tmp_path_factory.mktemp("scheduler") / "walk.so"
-        source = render.environment(render.TEMPLATES).from_string(HARNESS).render(kernel.constants)
-        command = [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", path]
-        subprocess.run(command, input=source.encode(), check=True)
-        return ctypes.CDLL(str(path))
-
-    return library
-
-
-def walk(build, problem, cluster, split_k, sm_count):
+def walk(on_host, problem, cluster, split_k, sm_count):
     """One row of (CTA, group, m0, n0, first step, end step, is last) for each tile that a CTA visits."""
     config = Config(tile=TILE, cluster=cluster, split_k=split_k, stages=4, swap_ab=False, warp_tile=TILE)
     (launch,) = resolve(problem, CARDS["h100"], Options(config=config, sm_count=sm_count, dynamic="mnk"))
@@ -74,7 +48,7 @@ def walk(build, problem, cluster, split_k, sm_count):
     sizes = {"dynamic_m": problem.m, "dynamic_n": problem.n, "dynamic_k": problem.k}
     seats = np.array([role[:3] for role in roles(*cluster, split_k)], np.int32)
     rows = np.zeros((2 * launch.schedule.tiles * size, 7), np.int32)
-    count = build(launch.kernel).walk(
+    count = on_host(HARNESS, launch.kernel).walk(
         pack_arguments(launch.schedule.fields() | sizes), seats.ctypes, clusters, rows.ctypes
     )
     return rows[:count], clusters * size
@@ -83,11 +57,11 @@ def walk(build, problem, cluster, split_k, sm_count):
 @pytest.mark.parametrize(("cluster", "split_k"), SHAPES)
 @settings(max_examples=12)
 @given(m=st.integers(1, 2500), n=st.integers(1, 2500), k=st.integers(1, 600), batch=st.integers(1, 3))
-def test_every_tile_and_step_is_covered_once_for_every_sm_count(build, cluster, split_k, m, n, k, batch):
+def test_every_tile_and_step_is_covered_once_for_every_sm_count(on_host, cluster, split_k, m, n, k, batch):
     size = cluster[0] * cluster[1] * split_k
     grid = (batch, -(-m // TILE[0]), -(-n // TILE[1]), -(-k // TILE[2]))
     for sm_count in range(size, 133):
-        visits, ctas = walk(build, Problem(m, n, k, batch=batch, align_a=16, align_b=16), cluster, split_k, sm_count)
+        visits, ctas = walk(on_host, Problem(m, n, k, batch=batch, align_a=16, align_b=16), cluster, split_k, sm_count)
         assert ctas <= sm_count
 
         cta, group, m0, n0, first, end, last = visits.T
@@ -104,8 +78,8 @@ def test_every_tile_and_step_is_covered_once_for_every_sm_count(build, cluster, 
         assert (last == np.append(cta[1:] != cta[:-1], True)).all()
 
 
-def test_a_wave_of_tiles_is_a_compact_patch(build):
-    visits, _ = walk(build, Problem(16384, 16384, 64), (1, 1), 1, 132)
+def test_a_wave_of_tiles_is_a_compact_patch(on_host):
+    visits, _ = walk(on_host, Problem(16384, 16384, 64), (1, 1), 1, 132)
     _, first_visits = np.unique(visits[:, 0], return_index=True)
     rows, columns = (len(set(visits[first_visits, axis])) * extent for axis, extent in ((2, 64), (3, 128)))
     assert rows + columns <= 1.1 * 2 * (132 * 64 * 128) ** 0.5

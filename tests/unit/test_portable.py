@@ -1,0 +1,145 @@
+"""The host's side of other dtypes, any strides, other GPUs and workspaces."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jitgemm
+from jitgemm import Config, Problem
+from jitgemm.kernels import FAMILIES
+from jitgemm.planning.resolve import kernels_for
+from jitgemm.spec.options import Options
+from jitgemm.spec.target import CARDS
+from tests.unit.arrays import integers, product
+
+SPLIT = Config(kernel="mma", split_k=4)
+
+
+def planned(problem, target="h100", **options):
+    return jitgemm.plan(problem, target=target, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "extra", "target", "family"),
+    [
+        ("bf16", {}, "h100", "wgmma"),
+        ("bf16", {"align_a": 2}, "h100", "mma"),
+        ("bf16", {}, "a100", "mma"),
+        ("bf16", {}, "t4", "simt"),
+        ("fp16", {}, "t4", "mma"),
+        ("fp16", {}, "b200", "mma"),
+        ("fp32", {}, "h100", "simt"),
+        ("fp32", {"tf32": True}, "h100", "wgmma"),
+        ("fp32", {"tf32": True, "layout_b": "row"}, "h100", "mma"),
+        ("fp32", {"tf32": True}, "t4", "simt"),
+        ("int8", {}, "h100", "wgmma"),
+        ("int8", {}, "t4", "mma"),
+        ("fp64", {}, "h100", "mma"),
+        ("fp64", {}, "t4", "simt"),
+    ],
+)
+def test_which_family_serves(dtype, extra, target, family):
+    problem = Problem(512, 512, 512, dtype, **extra)
+    assert planned(problem, target).config.kernel == family
+    assert len(kernels_for(problem, CARDS[target], Options()).kernels) <= 32
+
+
+@pytest.mark.parametrize("view", [np.s_[:4, 1:9], np.s_[:4, :16:2], np.s_[3::-1, 7::-1], np.s_[:4, :8]])
+@pytest.mark.parametrize(("dtype", "result"), [("fp16", "fp16"), ("fp32", "fp32"), ("fp64", "fp64"), ("int8", "int32")])
+def test_any_strides_and_dtype(gpu, dtype, result, view):
+    a, b = integers(5, 19, dtype=dtype)[view], integers(8, 5, dtype=dtype)
+    out = jitgemm.gemm(gpu.array(a), gpu.array(b), alpha=3)
+    assert out.dtype == result
+    assert_array_equal(gpu.read(out), 3 * product(a, b))
+
+
+def test_fp64_scalars_keep_their_precision(gpu):
+    one = np.ones((1, 1))
+    assert jitgemm.gemm(one, one, one, alpha=1e200, beta=0.1).item() == 1e200
+    assert jitgemm.gemm(one, one, alpha=0.1).item() == 0.1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "message"),
+    [
+        ("int8", {"alpha": 0.5}, "alpha must fit in int32.*floating-point out_dtype"),
+        ("int8", {"activation": "gelu"}, "an int32 result cannot hold gelu"),
+        ("int8", {"bias": integers(8)}, "bias is fp16, but this result's epilogue is in int32"),
+        ("fp64", {"out_dtype": "fp32"}, "fp64 inputs give a result in fp64, not fp32"),
+        ("fp32", {"config": Config(kernel="mma")}, "only with tf32=True"),
+        ("int32", {}, "the inputs are int32"),
+    ],
+)
+def test_dtypes_that_do_not_combine_are_refused(gpu, dtype, options, message):
+    with pytest.raises(jitgemm.Error, match=message):
+        jitgemm.gemm(integers(8, 8, dtype=dtype), integers(8, 8, dtype=dtype), **options)
+    assert not gpu.launches
+
+
+def test_before_hopper_launches_have_no_attributes(gpu):
+    gpu.capability = (8, 0)
+    a, b = integers(40, 8), integers(8, 16)
+    assert_array_equal(jitgemm.gemm(a, b), product(a, b))
+    assert (gpu.launches[0].pdl, gpu.launches[0].cluster) == (False, 1)
+
+
+def test_the_planner_shares_k_only_where_sms_would_idle():
+    deep, square = planned(Problem(64, 64, 262144, "fp64")), planned(Problem(1024, 1024, 64, "fp64"))
+    assert (deep.config.stream_k, deep.workspace_bytes > 0, square.workspace_bytes) == (True, True, 0)
+    assert planned(deep.problem, batch_invariant=True).workspace_bytes == 0
+
+
+def test_both_launches_get_one_workspace_and_keep_to_the_cap(gpu):
+    a, b = integers(200, 2048), integers(2048, 200)
+    result = jitgemm.gemm(gpu.array(a), gpu.array(b), config=SPLIT, sm_count=5, out_dtype="fp32")
+    first, second = gpu.launches
+    assert (first.ctas, second.ctas, second.fields.workspace) == (5, 5, first.fields.workspace)
+    assert_array_equal(gpu.read(result), product(a, b))
+
+
+def test_a_plans_workspace_is_checked_and_used(gpu):
+    plan = jitgemm.plan(Problem(8, 8, 2048, "fp16"), config=SPLIT)
+    arrays = [gpu.array(x) for x in (integers(8, 2048), integers(8, 2048).T, integers(8, 8))]
+    workspace = np.zeros(plan.workspace_bytes, np.int8)
+    plan(*arrays, workspace=gpu.array(workspace))
+    assert gpu.launches[-1].fields.workspace == workspace.ctypes.data
+    for bad, message in (
+        (workspace[:-16], "workspace holds"),
+        (workspace[1:], "aligned"),
+        (workspace[::2], "contiguous"),
+    ):
+        with pytest.raises(jitgemm.ArgumentError, match=message):
+            plan(*arrays, workspace=gpu.array(bad))
+
+
+def test_swizzle_changes_the_launch_and_not_the_kernel(gpu):
+    a, b = gpu.array(integers(1024, 8)), gpu.array(integers(8, 256))
+    jitgemm.gemm(a, b, config=Config(tile=(64, 64, 64), cluster=(1, 1), swizzle=1))
+    compiles = jitgemm.stats().compiles
+    jitgemm.gemm(a, b, config=Config(tile=(64, 64, 64), cluster=(1, 1), swizzle=4))
+    assert ([launch.fields.band_rows for launch in gpu.launches], jitgemm.stats().compiles) == ([1, 4], compiles)
+
+
+TILE = {"tile": (64, 64, 32), "warp_tile": (32, 32, 32)}
+BROKEN = {
+    "warp-tile-divides": ({"tile": (96, 64, 32), "warp_tile": (64, 32, 32)}, "96x64x32 and the warp tile 64x32x32"),
+    "instruction-shape": (TILE | {"instruction": (8, 8, 4)}, "sm_80 has 16x8x16, 16x8x8 for bf16"),
+    "no-instruction": (TILE | {"instruction": (16, 8, 16), "kernel": "simt"}, "it is 16x8x16"),
+    "whole-fragments": ({"tile": (64, 8, 32), "warp_tile": (32, 8, 32)}, "they are 32 and 8"),
+    "whole-substeps": ({"tile": (64, 64, 8), "warp_tile": (32, 32, 8)}, "8 is not a multiple of 16"),
+    "threads": ({"tile": (128, 128, 16), "warp_tile": (16, 16, 16)}, "is 64 warps, or 2048 threads"),
+    "loads-per-thread": ({"tile": (64, 64, 288), "warp_tile": (64, 64, 288)}, "32 threads makes 72 of 16 bytes for a"),
+    "stages": (TILE | {"stages": 9}, "there are 9"),
+    "shared-memory": ({"tile": (128, 128, 128), "stages": 3}, "3 x 65,536 is 196,608 bytes.* sm_80 has 166,912"),
+    "registers": ({"tile": (128, 128, 32), "warp_tile": (128, 64, 32)}, r"256 \+ 96 exceeds the 255"),
+    "no-cluster": (TILE | {"cluster": (2, 1)}, r"they are \(2, 1\) and False"),
+    "one-way-to-share-k": (TILE | {"split_k": 2, "stream_k": True}, "split_k is 2 with stream_k on"),
+}
+
+
+@pytest.mark.parametrize("name", sorted({rule.name for family in ("mma", "simt") for rule in FAMILIES[family].RULES}))
+def test_each_rule_refuses_by_name_with_its_arithmetic(name):
+    fields, arithmetic = BROKEN[name]
+    with pytest.raises(jitgemm.ConfigError, match=f"(?s){name}: .*{arithmetic}.*nearest legal") as caught:
+        planned(Problem(512, 512, 512), "a100", config=Config(**{"kernel": "mma"} | fields))
+    assert name in caught.value.rules
