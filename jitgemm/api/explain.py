@@ -11,14 +11,25 @@ from jitgemm.spec.target import Target, parse_target
 
 
 def configs(
-    problem: Problem, *, target: str | None = None, config: Config | None = None, sm_count: int | None = None
+    problem: Problem,
+    *,
+    target: str | None = None,
+    config: Config | None = None,
+    sm_count: int | None = None,
+    batch_invariant: bool = False,
 ) -> list[Config]:
     """The legal configs that the planner weighs for `problem`, from every family, with the fastest estimate first.
 
     `config` keeps those that agree with it, and may name shapes that the planner would not try by itself. The options
-    are those of `plan`. An empty problem has no configs.
+    mean what they do for `plan`. An empty problem has no configs.
     """
-    return list(ranked(_checked(problem), _target(target), Options(sm_count=sm_count, config=config)))
+    return list(
+        ranked(
+            _checked(problem),
+            _target(target),
+            Options(sm_count=sm_count, config=config, batch_invariant=batch_invariant),
+        )
+    )
 
 
 def explain(

@@ -1,5 +1,7 @@
 """Works out from strides which layouts and alignments a call's kernel must have."""
 
+from math import gcd
+
 from jitgemm.api.shapes import Product, readings
 from jitgemm.runtime.arrays.view import View
 from jitgemm.spec.dtypes import DTYPES
@@ -65,8 +67,13 @@ def alignment_as(layout: str, matrix: Matrix, view: View, is_output: bool = Fals
 
 
 def _layout(matrix: Matrix, view: View, usual: str, is_output: bool = False) -> tuple[str, int]:
-    """Only a vector can be read both ways. It keeps to the usual layout if it can, to share that one's kernels."""
-    other = "col" if usual == "row" else "row"
-    as_usual, as_other = (alignment_as(layout, matrix, view, is_output) for layout in (usual, other))
-    usual_will_do = as_usual >= as_other or (is_output and as_usual > 0)
-    return (usual, as_usual) if usual_will_do else (other, as_other)
+    """A matrix that happens to be one row or column gets the answer of its larger kin, and so shares their kernels."""
+    for layout in (usual, "col" if usual == "row" else "row"):
+        if alignment := alignment_as(layout, matrix, view, is_output):
+            length, lines, _ = matrix.lines(layout)
+            if lines == 1 and length:
+                unused = [s for e, s in zip(view.shape[-2:], view.strides[-2:], strict=True) if e == 1 and s > length]
+                size = DTYPES[matrix.dtype].bytes
+                alignment = max(gcd(alignment, pitch * size) for pitch in (length, *unused))
+            return layout, alignment
+    return usual, 0

@@ -41,8 +41,8 @@ def check_disjoint(out: View, out_address: int, source: View, source_address: in
         numpy_stand_in(at, v.shape, v.strides, v.dtype) for v, at in ((out, out_address), (source, source_address))
     ]
     if np.may_share_memory(arrays[0], arrays[1], max_work=_MAX_WORK):  # type: ignore[arg-type]
-        but = ", unless it is exactly the same view" if source.name == "c" else ""
-        raise ArgumentError(f"out overlaps {source.name}, which it must not{but}; pass a separate array")
+        but = ", unless it is exactly the same view" if (out.name, source.name) == ("out", "c") else ""
+        raise ArgumentError(f"{out.name} overlaps {source.name}, which it must not{but}; pass a separate array")
 
 
 def _byte_range(view: View) -> tuple[int, int]:

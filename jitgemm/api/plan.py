@@ -111,6 +111,8 @@ class Plan:
         if prepared is None:
             prepared = self._prepared.recall(key, functools.partial(self._prepare, key[:5], device))
         scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream)
+        if scratch:
+            prepared.check_workspace(scratch, (a_address, b_address, out_address, c_address, bias_address))
         used = prepared.run(
             library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream, scratch
         )

@@ -11,7 +11,7 @@ from jitgemm.api.shapes import Product
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import streams
 from jitgemm.runtime.arrays.library import Library
-from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD
+from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD, View
 from jitgemm.runtime.launcher import Launcher
 from jitgemm.spec.dtypes import epilogue_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
@@ -94,6 +94,13 @@ class Prepared:
             streams.synchronize(self._device, handle)
             return None
         return handle
+
+    def check_workspace(self, workspace: int, addresses: tuple[int, ...]) -> None:
+        scratch = View("workspace", (self._workspace_bytes,), (1,), "int8")
+        for view, address in zip(self._product.views, addresses, strict=True):
+            low, high = overlap.danger_zone(scratch, view) if view else (0, 0)
+            if view and low < workspace - address < high:
+                overlap.check_disjoint(scratch, workspace, view, address)
 
     def _check_addresses(self, a: int, b: int, out: int, c: int, bias: int) -> None:
         if not self._launches:

@@ -48,6 +48,8 @@ def fetch_all(kernels: Sequence[Kernel], jobs: int | None = None) -> Iterator[Ou
 
 
 def _kernels(problem: Problem, last_m: int, target: Target, options: Options) -> Iterator[Kernel]:
+    if problem.m == 1 and "col" in (problem.layout_a, problem.layout_out):  # a single row is read as row-major
+        yield from _kernels(replace(problem, layout_a="row", layout_out="row"), 1, target, options)
     ms = range(problem.m, last_m + 1)
     if "m" not in options.dynamic and len(ms) > _MAX_STATIC_MS:
         raise ArgumentError(

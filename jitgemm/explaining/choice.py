@@ -5,7 +5,7 @@ from dataclasses import replace
 from jitgemm.explaining.wording import brief, counted
 from jitgemm.planning.families import passed_over
 from jitgemm.planning.ranking import ranked, workload_of
-from jitgemm.planning.resolve import kernels_for, wishes
+from jitgemm.planning.resolve import kernels_for, traits_of, wishes
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options
@@ -25,16 +25,21 @@ def estimate(problem: Problem, target: Target, options: Options) -> float:
 
 def reasons(problem: Problem, target: Target, options: Options, chosen: Config) -> list[str]:
     time = estimate(problem, target, options)
-    lines = [f"{name} is passed over: {why}" for name, why in passed_over(problem.traits, target, wishes(options))]
+    preferred = passed_over(traits_of(problem, options), target, wishes(options))
+    lines = [f"{name} is passed over: {why}" for name, why in preferred]
     if fixed := chosen_fields(options.config or Config()):
         lines.append(f"config fixes {', '.join(fixed)}")
     if options.batch_invariant:
-        lines.append("batch_invariant rules out split-K and stream-K")
+        lines.append("batch_invariant rules out split-K, stream-K and sliced-K")
 
     # The planner compares configs within one family only.
+    everyone = ranked(problem, target, options)
+    best, least = next(iter(everyone.items()))
+    if best.kernel != chosen.kernel and least * _NOTICEABLE < time:
+        lines.append(f"a later family is estimated faster, at {least:.1f} us, and needs forcing: {brief(best)}")
     rivals = [
         (config, other)
-        for config, other in ranked(problem, target, options).items()
+        for config, other in everyone.items()
         if config.kernel == chosen.kernel and replace(config, swizzle=chosen.swizzle) != chosen
     ]
     if not rivals:

@@ -40,7 +40,9 @@ def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     closest = min(errors, key=lambda error: len(error.rules))
     nearest = nearest_legal(wanted, functools.partial(_completions, families, traits, target))
     advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
-    raise ConfigError(f"{closest}{advice}", closest.rules)
+    refusals = () if wanted.kernel else (family.refusal(traits, target) for family in FAMILIES.values())
+    others = "".join(f"\nNote that {refusal}." for refusal in refusals if refusal)
+    raise ConfigError(f"{closest}{others}{advice}", closest.rules)
 
 
 def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[str, str]]:

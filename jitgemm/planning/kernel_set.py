@@ -55,7 +55,8 @@ class KernelSet:
             smallest = self._members.smallest_cluster
             raise ConfigError(
                 f"config needs clusters of {smallest} SMs (cluster M x N x split_k), but only {workload.sms} may be "
-                "used; raise sm_count, or leave cluster and split_k to the planner",
+                "used; raise sm_count, leave cluster and split_k to the planner, or split K outside a cluster "
+                "with kernel='mma'",
                 ("cluster-within-sm-count",),
             )
         return self._member(index)

@@ -5,7 +5,7 @@ from math import isfinite
 
 from jitgemm.kernels.family import Workload
 from jitgemm.planning.families import able_families, menu_of
-from jitgemm.planning.resolve import resolve, wishes
+from jitgemm.planning.resolve import resolve, traits_of, wishes
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options
@@ -22,7 +22,7 @@ def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, f
     """Estimated microseconds for each config on the able families' menus, fastest first."""
     if problem.is_empty:
         return {}
-    traits, wanted, workload = problem.traits, wishes(options), workload_of(problem, target, options)
+    traits, wanted, workload = traits_of(problem, options), wishes(options), workload_of(problem, target, options)
     swizzle = options.config.swizzle if options.config else None
     timed = []
     for family in able_families(traits, target, wanted):

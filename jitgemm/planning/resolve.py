@@ -10,7 +10,7 @@ from jitgemm.planning.kernel_set import KernelSet, kernel_set
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import Problem
+from jitgemm.spec.problem import Problem, Traits
 from jitgemm.spec.target import Target
 
 _NO_WISHES = Config()
@@ -75,9 +75,13 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
 
 def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet:
     """Every kernel that `resolve` can give for this problem, whatever its dynamic sizes, batch and SM cap."""
-    traits, wanted = problem.traits, wishes(options)
+    traits, wanted = traits_of(problem, options), wishes(options)
     sizes = Sizes(*(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk"))
     return kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted)
+
+
+def traits_of(problem: Problem, options: Options) -> Traits:
+    return problem.traits._replace(batch_invariant=options.batch_invariant)
 
 
 def wishes(options: Options) -> Config:

@@ -72,6 +72,10 @@ def dtype_name(argument: str, value: Any) -> str:
     """jitgemm's name for a dtype given as text, or as a torch, NumPy, CuPy or JAX dtype."""
     text = value.__name__ if isinstance(value, type) else str(value)
     name = _SPELLINGS.get(text.strip().lower().removeprefix("torch."))
+    if text.strip().lower() == "tf32":
+        raise ArgumentTypeError(
+            f"{argument} cannot be tf32, which is a way to multiply fp32; use fp32 with the tf32 option"
+        )
     if name is None:
         raise ArgumentTypeError(f"{argument} is {text}, but jitgemm knows only {', '.join(DTYPES)}; convert it first")
     return name

@@ -33,6 +33,7 @@ class Traits(NamedTuple):
     bias_dtype: str | None
     activation: str | None
     tf32: bool
+    batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
 
 
 @dataclass(frozen=True)

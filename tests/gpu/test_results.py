@@ -125,12 +125,13 @@ def test_results_repeat_bit_for_bit(torch, name):
     assert differences == 0
 
 
-def test_batch_invariant_rows_do_not_depend_on_their_company(torch):
-    x, weight = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (4096, 512))
-    whole = jitgemm.linear(x, weight, batch_invariant=True, out_dtype="fp32")
+@pytest.mark.parametrize(("dtype", "k"), [("bf16", 4096), ("bf16", 1001), ("fp32", 1024), ("fp64", 1024)])
+def test_batch_invariant_rows_do_not_depend_on_their_company(torch, dtype, k):
+    x, weight = (torch.randn(rows, k, device="cuda", dtype=dtype_of(dtype)) for rows in (4096, 512))
+    options = {"batch_invariant": True, "out_dtype": "fp64" if dtype == "fp64" else "fp32"}
+    whole = jitgemm.linear(x, weight, **options)
     for m, sm_count in itertools.product((1, 31, 33, 129), (None, 7)):
-        part = jitgemm.linear(x[5 : 5 + m], weight, batch_invariant=True, out_dtype="fp32", sm_count=sm_count)
-        assert torch.equal(part, whole[5 : 5 + m])
+        assert torch.equal(jitgemm.linear(x[5 : 5 + m], weight, sm_count=sm_count, **options), whole[5 : 5 + m])
 
 
 @pytest.mark.parametrize(("n", "with_c"), [(65536, False), (65537, True)], ids=["by-tma", "by-threads"])

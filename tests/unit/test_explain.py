@@ -38,7 +38,8 @@ class Splitter:
 
     def kernel(self, traits, sizes, config, target):
         sources = ("splitter", target.arch, "wgmma/kernel.cu.j2", {})
-        return Kernel(*sources, traits, sizes, config, (64, 64), 1, 128, 40_000, 2, (), partial_tile_bytes=16384)
+        kernel = Kernel(*sources, traits, sizes, config, (64, 64), 1, 128, 40_000, 2, (), partial_tile_bytes=16384)
+        return replace(kernel, summing=replace(kernel, entry_suffix="_sum", ctas_per_tile=32))
 
     def __len__(self):
         return len(self.splits)

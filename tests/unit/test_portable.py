@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import jitgemm
 from jitgemm import Config, Problem
+from jitgemm.cli import main
 from jitgemm.kernels import FAMILIES
 from jitgemm.planning.resolve import kernels_for
 from jitgemm.spec.options import Options
@@ -110,6 +111,30 @@ def test_a_plans_workspace_is_checked_and_used(gpu):
     ):
         with pytest.raises(jitgemm.ArgumentError, match=message):
             plan(*arrays, workspace=gpu.array(bad))
+    with pytest.raises(jitgemm.ArgumentError, match="workspace overlaps out"):
+        plan(*arrays[:2], gpu.array(workspace[256:384].view(np.float16).reshape(8, 8)), workspace=gpu.array(workspace))
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("fp32", "h100"), ("fp64", "h100"), ("bf16", "a100")])
+def test_batch_invariant_kernels_each_make_one_sum(dtype, target):
+    kernels = kernels_for(Problem(1, 4096, 4096, dtype), CARDS[target], Options(batch_invariant=True)).kernels
+    assert {(k.config.tile[2] // k.config.warp_tile[2], k.summing) for k in kernels} == {(1, None)}
+
+
+@pytest.mark.parametrize(("n", "k", "layout_a"), [(64, 100, "row"), (1, 95, "row"), (64, 1, "row"), (64, 64, "col")])
+def test_a_warmed_weight_serves_single_rows_and_columns_too(gpu, n, k, layout_a):
+    assert main(["warm", "--shape", f"1-20x{n}x{k}", "--dtype", "fp16", "--layout-a", layout_a]) == 0
+    compiles = jitgemm.stats().compiles
+    for m in range(1, 21):
+        x = integers(m, k) if layout_a == "row" else integers(k, m).T
+        jitgemm.linear(gpu.array(x), gpu.array(integers(n, k)))
+    assert jitgemm.stats().compiles == compiles
+
+
+def test_a_forced_tile_finds_its_warp_tile_and_a_refusal_names_the_families_ruled_out():
+    assert planned(Problem(512, 512, 512), "a100", config=Config(tile=(160, 160, 32))).config.tile == (160, 160, 32)
+    with pytest.raises(jitgemm.ConfigError, match=r"(?s)no-cluster.*TMA cannot address a"):
+        planned(Problem(512, 512, 511), config=Config(cluster=(2, 1)))
 
 
 def test_swizzle_changes_the_launch_and_not_the_kernel(gpu):
@@ -132,6 +157,7 @@ BROKEN = {
     "stages": (TILE | {"stages": 9}, "there are 9"),
     "shared-memory": ({"tile": (128, 128, 128), "stages": 3}, "3 x 65,536 is 196,608 bytes.* sm_80 has 166,912"),
     "registers": ({"tile": (128, 128, 32), "warp_tile": (128, 64, 32)}, r"256 \+ 96 exceeds the 255"),
+    "no-slices-if-invariant": ({"tile": (64, 64, 32), "warp_tile": (32, 32, 16)}, "it makes 2 slices"),
     "no-cluster": (TILE | {"cluster": (2, 1)}, r"they are \(2, 1\) and False"),
     "one-way-to-share-k": (TILE | {"split_k": 2, "stream_k": True}, "split_k is 2 with stream_k on"),
 }
@@ -141,5 +167,10 @@ BROKEN = {
 def test_each_rule_refuses_by_name_with_its_arithmetic(name):
     fields, arithmetic = BROKEN[name]
     with pytest.raises(jitgemm.ConfigError, match=f"(?s){name}: .*{arithmetic}.*nearest legal") as caught:
-        planned(Problem(512, 512, 512), "a100", config=Config(**{"kernel": "mma"} | fields))
+        planned(
+            Problem(512, 512, 512),
+            "a100",
+            config=Config(**{"kernel": "mma"} | fields),
+            batch_invariant="invariant" in name,
+        )
     assert name in caught.value.rules

@@ -53,9 +53,11 @@ def _tiles(size: int, wanted: Config) -> list[tuple[Triple, Triple]]:
         return [(wanted.tile, wanted.warp_tile)]
     if wanted.tile:
         m, n, k = wanted.tile
-        cuts = [(2, 2), (2, 4), (4, 2), (4, 1), (1, 4), (4, 4), (3, 2), (2, 3), (2, 1), (1, 2), (1, 1)]
-        return [(wanted.tile, (m // x, n // y, k)) for x, y in cuts if m % x == n % y == 0]
+        # Warp tiles of whole fragments. The whole tile stands in where there is none, for the rules to refuse.
+        sides = ([side for side in range(16, 129, 16) if extent % side == 0] or [extent] for extent in (m, n))
+        return [(wanted.tile, (x, y, k)) for x, y in product(*sides)]
     if wanted.warp_tile:
         m, n, k = wanted.warp_tile
-        return [((x * m, y * n, k), wanted.warp_tile) for x, y in ((2, 2), (2, 4), (4, 2), (1, 2), (1, 1))]
+        cuts = ((2, 2), (2, 4), (4, 2), (1, 2), (1, 1)) if max(m, n) <= 256 else ((1, 1),)
+        return [((x * m, y * n, k), wanted.warp_tile) for x, y in cuts]
     return [((m, n, k // size), (x, y, z // size)) for (m, n, k), (x, y, z) in _SHAPES]

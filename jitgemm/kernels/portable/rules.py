@@ -98,3 +98,8 @@ def _no_cluster(layout: Layout) -> str | None:
 def _one_way_to_share_k(layout: Layout) -> str | None:
     split_k = layout.wanted.split_k or 1
     return f"split_k is {split_k} with stream_k on" if layout.wanted.stream_k and split_k > 1 else None
+
+
+@_rules.add("no-slices-if-invariant", "With `batch_invariant=True`, the warp tile has the tile's K")
+def _no_slices_if_invariant(layout: Layout) -> str | None:
+    return f"it makes {layout.slices} slices" if layout.traits.batch_invariant and layout.slices > 1 else None

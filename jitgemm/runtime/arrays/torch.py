@@ -38,12 +38,14 @@ class Torch(PooledLibrary):
         if not array.is_cuda:
             raise not_on_gpu(name, "the CPU" if array.is_cpu else str(array.device))
         try:
-            pointer, strides = array.data_ptr(), None if array.is_contiguous() else array.stride()
+            pointer, shape = array.data_ptr(), array.shape
+            # Asking for strides is slower, but a single odd row's unused stride tells whether its kin are padded.
+            strides = None if shape and not shape[-1] & 15 and array.is_contiguous() else array.stride()
         except RuntimeError as error:
             raise ArgumentTypeError(f"{name} must be a dense tensor with memory of its own: {error}") from error
         if array.is_neg():  # the imaginary part of a conjugate, negated only in name
             raise ArgumentTypeError(f"{name} is lazily negated; call .resolve_neg() on it first")
-        return pointer, (array.shape, strides, array.dtype, array.get_device(), pointer & 15, array.requires_grad)
+        return pointer, (shape, strides, array.dtype, array.get_device(), pointer & 15, array.requires_grad)
 
     def current_stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
