@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from jitgemm.api.layouts import ScatteredRows, problem_of
 from jitgemm.api.prepared import ONE, Prepared, Remembered
 from jitgemm.api.shapes import Views, product_of
+from jitgemm.api.shortcut import memorise, recognise
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver, modules
 from jitgemm.runtime.arrays import LIBRARIES, library_of
+from jitgemm.runtime.arrays.library import Library
 from jitgemm.runtime.arrays.view import Signature, view_of
 from jitgemm.runtime.streams import stream_handle
 from jitgemm.spec import checks
@@ -126,29 +128,20 @@ def execute(
 
         return execute_on_copies(a, b, out, c, bias, alpha, beta, stream, Settings(*settings))
 
-    describe = library.describe
-    a_address, a_signature = describe(a, "x" if settings[0] else "a", stream)
-    b_address, b_signature = describe(b, "weight" if settings[0] else "b", stream)
-    out_address, out_signature = (0, None) if out is None else describe(out, "out", stream)
-    c_address, c_signature = (0, None) if c is None else describe(c, "c", stream)
-    bias_address, bias_signature = (0, None) if bias is None else describe(bias, "bias", stream)
-
     if settings[3] is not None and type(settings[3]) is not int:  # a tensor, say, whose value can change
         settings = Settings(*settings)._replace(sm_count=checks.integer("sm_count", settings[3], 1))
-    key = (a_signature, b_signature, out_signature, c_signature, bias_signature, settings)
-    try:
-        prepared = prepared_calls.recent[key]
-    except (KeyError, TypeError):
-        prepared = None
-    if prepared is None:
+
+    found = recognise(prepared_calls, settings, a, b, out, c, bias) if library.has_guards else None
+    if found is None:
         try:
-            prepared = prepared_calls.recall(key, functools.partial(_prepare, key[:5], Settings(*settings)))
+            found = _look_up(library, a, b, out, c, bias, stream, settings)
         except ScatteredRows:
             # The library's copy would not keep to a cap on SMs.
             packed = library.packed_copy(a, stream) if settings[3] is None else None
             if packed is None or packed is a:
                 raise
             return execute(packed, b, out, c, bias, alpha, beta, stream, settings)
+    prepared, a_address, b_address, out_address, c_address, bias_address = found
 
     if out is not None:
         used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
@@ -157,6 +150,28 @@ def execute(
     out, out_address = library.empty(prepared.out, stream)
     used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
     return library.deliver(out, used)
+
+
+def _look_up(
+    library: Library, a: Any, b: Any, out: Any, c: Any, bias: Any, stream: int | None, settings: tuple[Any, ...]
+) -> tuple[Prepared, int, int, int, int, int]:
+    describe = library.describe
+    a_address, a_signature = describe(a, "x" if settings[0] else "a", stream)
+    b_address, b_signature = describe(b, "weight" if settings[0] else "b", stream)
+    out_address, out_signature = (0, None) if out is None else describe(out, "out", stream)
+    c_address, c_signature = (0, None) if c is None else describe(c, "c", stream)
+    bias_address, bias_signature = (0, None) if bias is None else describe(bias, "bias", stream)
+
+    key = (a_signature, b_signature, out_signature, c_signature, bias_signature, settings)
+    try:
+        prepared = prepared_calls.recent[key]
+    except (KeyError, TypeError):
+        prepared = None
+    if prepared is None:
+        prepared = prepared_calls.recall(key, functools.partial(_prepare, key[:5], Settings(*settings)))
+    if library.has_guards:
+        memorise(prepared_calls, settings, library, prepared, a, b, out, c, bias)
+    return prepared, a_address, b_address, out_address, c_address, bias_address
 
 
 def forget() -> None:

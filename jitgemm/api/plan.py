@@ -7,6 +7,7 @@ from jitgemm.api.calls import GEMM_NAMES, views_of
 from jitgemm.api.layouts import alignment_as
 from jitgemm.api.prepared import ONE, Prepared, Remembered
 from jitgemm.api.shapes import Product, product_of, readings
+from jitgemm.api.shortcut import memorise, recognise
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import LIBRARIES, library_of
@@ -98,6 +99,22 @@ class Plan:
         library = LIBRARIES.get(type(a)) or library_of(a)
         if stream is not None:
             stream = stream_handle(stream)
+        found = recognise(self._prepared, None, a, b, out, c, bias) if library.has_guards else None
+        prepared, a_address, b_address, out_address, c_address, bias_address = found or self._look_up(
+            library, a, b, out, c, bias, stream
+        )
+        scratch = 0 if workspace is None else self._workspace_address(library, workspace, prepared.out.device, stream)
+        if scratch:
+            prepared.check_workspace(scratch, (a_address, b_address, out_address, c_address, bias_address))
+        used = prepared.run(
+            library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream, scratch
+        )
+        library.wrote(out, used)
+        return out
+
+    def _look_up(
+        self, library: Library, a: Any, b: Any, out: Any, c: Any, bias: Any, stream: int | None
+    ) -> tuple[Prepared, int, int, int, int, int]:
         describe = library.describe
         a_address, a_signature = (_raw if type(a).__name__ in _POINTERS else describe)(a, "a", stream)
         b_address, b_signature = (_raw if type(b).__name__ in _POINTERS else describe)(b, "b", stream)
@@ -110,14 +127,9 @@ class Plan:
         prepared = self._prepared.recent.get(key)
         if prepared is None:
             prepared = self._prepared.recall(key, functools.partial(self._prepare, key[:5], device))
-        scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream)
-        if scratch:
-            prepared.check_workspace(scratch, (a_address, b_address, out_address, c_address, bias_address))
-        used = prepared.run(
-            library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream, scratch
-        )
-        library.wrote(out, used)
-        return out
+        if library.has_guards:
+            memorise(self._prepared, None, library, prepared, a, b, out, c, bias)
+        return prepared, a_address, b_address, out_address, c_address, bias_address
 
     def _workspace_address(self, library: Library, workspace: Any, device: int, stream: int | None) -> int:
         needed = self.workspace_bytes

@@ -27,6 +27,8 @@ _LARGEST = {"fp32": 3.4028234663852886e38, "fp64": math.inf, "int32": 2**31 - 1}
 
 
 class Prepared:
+    guard: Callable[..., bool]  # set for the calls that api.shortcut keeps
+
     def __init__(self, product: Product, operands: Operands, launches: Sequence[Launch]) -> None:
         a, b, out, c, bias, _ = product
         overlap.check_distinct_elements(out)
@@ -36,6 +38,7 @@ class Prepared:
         self._workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
         self._arithmetic = epilogue_dtype(out.dtype)
         views = [view for view in product.views if view]
+        self.is_aligned = not any(view.address_offset for view in views)
         self._tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
         self._foreign = bool((a.flags | out.flags) & FOREIGN)
         self._zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
@@ -150,7 +153,9 @@ class Remembered:
             prepared = self._older.pop(key, None)
         except TypeError:  # an unhashable setting, which preparing will name
             prepared = None
-        prepared = prepared or prepare()
+        return self.keep(key, prepared or prepare())
+
+    def keep(self, key: Any, prepared: Prepared) -> Prepared:
         if len(self.recent) >= GENERATION:
             self._older, self.recent = self.recent, {}
         self.recent[key] = prepared

@@ -87,6 +87,26 @@ def test_what_torch_tensors_hide_is_refused(torch):
         jitgemm.linear(x, weight, c=torch.ones(40, 12, device="cuda", dtype=torch.complex64).conj().imag.T)
 
 
+def test_a_warm_call_is_not_mistaken_for_one_that_only_has_as_many_elements(torch):
+    plan = jitgemm.plan(jitgemm.Problem(64, 64, 64, out_dtype="fp32"))
+    buffer, weight = integers(2 * 64 * 64), integers(64, 64)
+    x = buffer[:4096].view(64, 64)
+    others = [x.T, buffer[1:4097].view(64, 64), buffer.view(64, 128)[:, :64], x.view(2, 32, 64), weight]
+    for each in (array for other in others for array in (x, x, other)):
+        assert torch.equal(jitgemm.linear(each, weight, out_dtype="fp32"), each.float() @ weight.float().T)
+    assert torch.equal(jitgemm.linear(x.half(), weight.half(), out_dtype="fp32"), x.float() @ weight.float().T)
+    out = torch.empty(64, 64, device="cuda")
+    for bad, message in (
+        (x.cpu(), "on the CPU"),
+        (x.clone().requires_grad_(), "requires grad"),
+        (x._neg_view(), "negated"),
+    ):
+        for call in (lambda a: jitgemm.gemm(a, weight.T, out=out), lambda a: plan(a, weight.T, out)):
+            call(x)
+            with pytest.raises(jitgemm.Error, match=message):
+                call(bad)
+
+
 def test_autograd_notices_that_out_was_overwritten(torch):
     x, saved, parameter = integers(16, 16), integers(16, 16), torch.nn.Parameter(integers(16, 16))
     loss = (parameter * saved).sum()

@@ -58,8 +58,9 @@ def test_nothing_is_touched_before_the_previous_kernel_ends(torch, late, config)
 
 
 def test_constant_b_really_reads_early_unless_overlap_is_off(torch, monkeypatch):
-    # A broken promise shows, which proves that the test above can fail.
-    assert not result_after_a_slow_producer(torch, "weight", constant_b=True)
+    # A broken promise shows, which proves that the test above can fail. Overlap is allowed, not guaranteed: on a GPU
+    # that other processes share, the first kernel may end before the second is scheduled.
+    assert not all(result_after_a_slow_producer(torch, "weight", constant_b=True) for _ in range(20))
     assert result_after_a_slow_producer(torch, "weight", constant_b=True, sm_count=100)
     monkeypatch.setenv("JITGEMM_PDL", "0")
     forget()

@@ -1,7 +1,7 @@
 """The adapter for any DLPack or CUDA-array-interface producer, which the known libraries' adapters refine."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jitgemm.runtime import driver, streams
@@ -19,6 +19,7 @@ class Library:
 
     def __init__(self, on_host: bool = False) -> None:
         self.on_host = on_host
+        self.has_guards = False
 
     def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
         """The array's address and signature. For another library's array, its queued work is ordered before ours."""
@@ -33,6 +34,10 @@ class Library:
             f"{name} must be a torch, CuPy, JAX or NumPy array, or have DLPack or the CUDA array interface, but is a "
             f"{type(array).__name__}; wrap a raw pointer in jitgemm.Array"
         )
+
+    def guard(self, arrays: list[Any]) -> Callable[..., bool] | None:
+        """A quick test of whether other arrays have these ones' signatures, addresses apart."""
+        return None
 
     def current_stream(self, device: int) -> int:
         return 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,11 +25,13 @@ def _private(path: str) -> Any:
 _raw_stream = _private("_cuda_getCurrentRawStream")
 _current_device = _private("_cuda_getDevice") or torch.cuda.current_device
 _empty_on_current_device = _private("_dynamo.guards._empty_strided_cuda")
+_TensorGuards = _private("_dynamo.guards.TensorGuards")
 
 
 class Torch(PooledLibrary):
     def __init__(self) -> None:
         super().__init__()
+        self.has_guards = _TensorGuards is not None
         if _raw_stream:
             setattr(self, "current_stream", _raw_stream)  # noqa: B010
 
@@ -38,14 +41,22 @@ class Torch(PooledLibrary):
         if not array.is_cuda:
             raise not_on_gpu(name, "the CPU" if array.is_cpu else str(array.device))
         try:
-            pointer, shape = array.data_ptr(), array.shape
-            # Asking for strides is slower, but a single odd row's unused stride tells whether its kin are padded.
-            strides = None if shape and not shape[-1] & 15 and array.is_contiguous() else array.stride()
+            pointer, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
             raise ArgumentTypeError(f"{name} must be a dense tensor with memory of its own: {error}") from error
         if array.is_neg():  # the imaginary part of a conjugate, negated only in name
             raise ArgumentTypeError(f"{name} is lazily negated; call .resolve_neg() on it first")
-        return pointer, (shape, strides, array.dtype, array.get_device(), pointer & 15, array.requires_grad)
+        return pointer, (array.shape, strides, array.dtype, array.get_device(), pointer & 15, array.requires_grad)
+
+    def guard(self, arrays: list[Any]) -> Callable[..., bool] | None:
+        # It compares type, dispatch keys (so also lazy negation), dtype, device, requires_grad, sizes and strides.
+        if not all(isinstance(array, _Tensor) for array in arrays):
+            return None
+        try:
+            return _TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+        except (TypeError, RuntimeError):  # a torch in which it takes other arguments
+            self.has_guards = False
+            return None
 
     def current_stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
