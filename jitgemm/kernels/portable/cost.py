@@ -73,9 +73,7 @@ class Features(NamedTuple):
         # On the CUDA cores, loads compete with arithmetic for issue slots.
         busy = max(units) + (0.05 if layout.instruction else 0.3) * (sum(units) - max(units)) + _BARRIER_CYCLES / 2
         blocking = any(not layout.asynchronous or operand.vector * size < 4 for operand in (layout.a, layout.b))
-        stalls = (
-            _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 1.4 if layout.instruction else 0.4) / layout.warps
-        )
+        stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 1.4) / layout.warps
         return cls(
             *layout.tile,
             layout.wanted.split_k,
