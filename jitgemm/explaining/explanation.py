@@ -162,5 +162,5 @@ def _bound_lines(roof: Roofline | None, target: Target) -> list[str]:
         return [f"unknown: there are no peak rates for {target.arch}"]
     return [
         f"{roof.bound}: the bytes take at least {roof.memory_us:.1f} us and the arithmetic {roof.arithmetic_us:.1f} us",
-        f"(estimates, from the {roof.card}'s published peaks scaled by SM count)",
+        f"(estimates, from the {roof.card}'s nominal peaks scaled by SM count)",
     ]

@@ -1,4 +1,4 @@
-"""Whether memory or arithmetic bounds a problem, from published peak rates. These are estimates, never measured."""
+"""Whether memory or arithmetic bounds a problem, from nominal peak rates. These are estimates, never measured."""
 
 from typing import NamedTuple
 

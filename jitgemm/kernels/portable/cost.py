@@ -1,6 +1,6 @@
 """Predicts an mma or simt config's time by counting an SM's cycles.
 
-The rates are from NVIDIA's datasheets, and the overheads were set on an H100. As in the wgmma model, only operations
+The rates are nominal, and the overheads were set on an H100. As in the wgmma model, only operations
 that every CPU rounds alike are used.
 """
 
