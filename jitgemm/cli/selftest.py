@@ -9,6 +9,7 @@ from typing import Any
 import jitgemm
 from jitgemm.api.warming import fetch_all
 from jitgemm.cli import output
+from jitgemm.kernels.family import times
 from jitgemm.runtime import driver
 from jitgemm.spec import checks
 from jitgemm.spec.config import chosen_fields
@@ -78,8 +79,7 @@ def _failure(result: Result, case: Case, command: str) -> dict[str, Any]:
 
 def _print(report: dict[str, Any], cases: dict[int, Case]) -> None:
     for pair in report["pairs"]:
-        tile, warp_tile = ("x".join(map(str, pair[name])) for name in ("tile", "warp_tile"))
-        print(f"{pair['dtype']} {tile} / {warp_tile}: {pair['state']}")
+        print(f"{pair['dtype']} {times(pair['tile'])} / {times(pair['warp_tile'])}: {pair['state']}")
         if pair["reason"]:
             print(textwrap.indent(pair["reason"], "    "))
     for failure in report["failures"]:

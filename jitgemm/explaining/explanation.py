@@ -7,9 +7,9 @@ from jitgemm.compiler import toolchain
 from jitgemm.explaining import choice
 from jitgemm.explaining.occupancy import ctas_by_resource
 from jitgemm.explaining.roofline import Roofline, roofline
-from jitgemm.explaining.wording import brief, by, counted
+from jitgemm.explaining.wording import brief, counted
 from jitgemm.kernels.cluster import Role, roles
-from jitgemm.kernels.family import Kernel, ceil_div
+from jitgemm.kernels.family import Kernel, ceil_div, times
 from jitgemm.planning.grid import clusters_to_launch
 from jitgemm.planning.resolve import Launch, resolve
 from jitgemm.spec.config import Config
@@ -132,12 +132,12 @@ def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
     batch = f"{problem.batch} of " * (problem.batch > 1)
     dtype = "tf32" if problem.traits.tf32 else problem.dtype
     cap = f", capped at {counted(sm_cap, 'SM')}" if sm_cap else ""
-    return f"{batch}{by((problem.m, problem.n, problem.k))} in {dtype} on {target}{cap}"
+    return f"{batch}{times((problem.m, problem.n, problem.k))} in {dtype} on {target}{cap}"
 
 
 def _work_line(launch: Launch) -> str:
     schedule = launch.schedule
-    line = f"{counted(schedule.tiles, 'tile')} of {by(launch.kernel.cluster_tile)}"
+    line = f"{counted(schedule.tiles, 'tile')} of {times(launch.kernel.cluster_tile)}"
     if schedule.parts:
         line += f"; the K of {schedule.shared_tiles:,} of them is cut into {schedule.parts:,} parts in all"
     return line
