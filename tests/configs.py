@@ -1,6 +1,7 @@
 """A spread of kernels that between them take every path through the templates."""
 
 import random
+from dataclasses import replace
 
 from jitgemm import Config, ConfigError, Problem
 from jitgemm.kernels.wgmma.candidates import legal_layouts
@@ -21,7 +22,7 @@ SPREAD = {
 }
 
 
-def sample(seed):
+def sample(seed, gated=False):
     """A seeded problem, with ragged sizes, and a config that the rules accept for it."""
     rng = random.Random(seed)
     dtypes = ["bf16", "fp16", "fp32"]
@@ -40,6 +41,8 @@ def sample(seed):
         align_b=16,
         align_out=rng.choice([16, 16, 16, 4]),
     )
+    if gated:
+        problem = replace(problem, n=-(-problem.n // 16) * 16, layout_b="col", activation="swiglu")
     while True:
         swap_ab, depth = rng.random() < 0.5, rng.choice([64, 64, 64, 128, 192, 256])
         row_groups, column_groups = rng.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (1, 3)])

@@ -29,9 +29,7 @@ class Races:
         points = [(race, line, *point) for race, line in enumerate(self.lines) for point in line["configs"]]
         layouts = [Layout.of(TRAITS, jitgemm.Config(**config)) for _, _, config, _ in points]
         self.features = cost.Features(*np.array([cost.Features.of(layout, TARGET) for layout in layouts], float).T)
-        self.workloads = Workload(
-            *np.array([(*line["shape"], 1, TARGET.sm_count) for _, line, _, _ in points], float).T
-        )
+        self.workloads = Workload(*np.array([line["workload"] for _, line, _, _ in points], float).T)
         self.race = np.array([race for race, *_ in points])
         self.times = np.array([time for *_, time in points])
         self.best = np.array([min(time for _, time in line["configs"]) for line in self.lines])

@@ -79,7 +79,8 @@ def gemm(
         c: Broadcasts to the result. It is not read when `beta` is 0, and may be the same view as `out`.
         out: Where to write the result.
         bias: [N].
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        activation: "relu", "gelu", "gelu_tanh" or "silu"; or "swiglu", which gives the N / 2 columns
+            `silu(y[..., :N // 2]) * y[..., N // 2:]` of what would have been the result `y`.
         out_dtype: Defaults to the dtype of `out`, or else of `a`; int8 inputs give int32.
         tf32: Lets fp32 inputs be rounded to tf32, for the tensor cores.
         sm_count: The most SMs that the launch may use.
@@ -189,7 +190,7 @@ def views_of(names: tuple[str, ...], signatures: tuple[Signature | None, ...]) -
 
 def _prepare(signatures: tuple[Signature | None, ...], settings: Settings) -> Prepared:
     options = settings.options()
-    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear)
+    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear, settings.activation)
     problem, operands = problem_of(product, settings.activation, settings.tf32)
     if problem.is_empty:
         return Prepared(product, operands, ())

@@ -33,7 +33,7 @@ def problem_of(product: Product, activation: str | None, tf32: bool) -> tuple[Pr
     layout_out, align_out = _layout(out, product.out, "row", is_output=True)
     problem = Problem(
         out.rows,
-        out.columns,
+        b.columns,
         a.columns,
         a.dtype,
         out_dtype=out.dtype,

@@ -23,7 +23,7 @@ def execute_on_copies(
     # Mistakes are reported before anything is copied, and on machines with no GPU too.
     arrays = (a, b, out, c, bias)
     signatures = tuple(_signature(name, array) for name, array in zip(settings.names, arrays, strict=True))
-    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear)
+    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear, settings.activation)
     settings.options()
     arithmetic = epilogue_dtype(product.out.dtype)
     alpha, beta = scalar("alpha", alpha, arithmetic), scalar("beta", beta, arithmetic)

@@ -159,7 +159,7 @@ class Plan:
             self._packed(name, signature, device) if isinstance(signature, int) else signature
             for name, signature in zip(GEMM_NAMES, signatures, strict=True)
         )
-        product = product_of(views_of(GEMM_NAMES, whole), None, linear=False)
+        product = product_of(views_of(GEMM_NAMES, whole), None, False, self._problem.activation)
         *_, operands = readings(product)  # the last keeps the batch apart from M, as the problem does
         self._check_fits(product, operands)
         return Prepared(product, operands, self._launches)
@@ -172,7 +172,7 @@ class Plan:
         rows, columns, layout, dtype = {
             "a": (problem.m, problem.k, traits.layout_a, traits.dtype),
             "b": (problem.k, problem.n, traits.layout_b, traits.dtype),
-            "out": (problem.m, problem.n, traits.layout_out, traits.out_dtype),
+            "out": (problem.m, problem.out_columns, traits.layout_out, traits.out_dtype),
             "c": (problem.m, problem.n, traits.layout_out, traits.c_dtype or traits.out_dtype),
         }[name]
         strides = (rows * columns, columns, 1) if layout == "row" else (rows * columns, 1, rows)
@@ -182,7 +182,7 @@ class Plan:
     def _check_fits(self, product: Product, operands: Operands) -> None:
         problem, traits = self._problem, self._problem.traits
         a, b, out, c, bias = operands
-        planned, given = (problem.batch, problem.m, problem.n, problem.k), (out.batch, out.rows, out.columns, a.columns)
+        planned, given = (problem.batch, problem.m, problem.n, problem.k), (out.batch, out.rows, b.columns, a.columns)
         if given != planned:
             raise ArgumentError(f"this plan is for (batch, M, N, K) = {planned}, but the arrays make {given}")
         for name, matrix, dtype in (

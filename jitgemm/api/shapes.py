@@ -9,6 +9,7 @@ from jitgemm.runtime.arrays.view import READ_ONLY, View, packed_strides
 from jitgemm.spec.dtypes import dtype_name, result_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Matrix, Operands
+from jitgemm.spec.problem import is_gated
 
 
 class Views(NamedTuple):
@@ -34,9 +35,15 @@ class Product(NamedTuple):
         return Views(*self[:5])
 
 
-def product_of(views: Views, out_dtype: Any, linear: bool) -> Product:
+def product_of(views: Views, out_dtype: Any, linear: bool, activation: str | None) -> Product:
     a, b, out, c, bias = views
-    shape = _linear_shape(a, b) if linear else _gemm_shape(a, b)
+    shape = sums = _linear_shape(a, b) if linear else _gemm_shape(a, b)
+    if is_gated(activation):
+        if sums[-1] % 2:
+            raise ArgumentError(
+                f"swiglu needs an even N, the gate's columns and then as many more, but {b.name} has N = {sums[-1]}"
+            )
+        shape = (*sums[:-1], sums[-1] // 2)
     if a.dtype != b.dtype:
         raise ArgumentTypeError(f"{a.name} is {a.dtype} but {b.name} is {b.dtype}; convert one of them")
     for view in views:
@@ -52,11 +59,11 @@ def product_of(views: Views, out_dtype: Any, linear: bool) -> Product:
     if out.flags & READ_ONLY:
         raise ArgumentError("out is read-only; pass a writable array")
     if c and (
-        len(c.shape) > len(shape) or any(x not in (1, y) for x, y in zip(c.shape[::-1], shape[::-1], strict=False))
+        len(c.shape) > len(sums) or any(x not in (1, y) for x, y in zip(c.shape[::-1], sums[::-1], strict=False))
     ):
-        raise ArgumentError(f"c must broadcast to the result's shape {list(shape)}, but has shape {list(c.shape)}")
-    if bias and bias.shape != shape[-1:]:
-        raise ArgumentError(f"bias must have shape [N] = [{shape[-1]}], not {list(bias.shape)}")
+        raise ArgumentError(f"c must broadcast to the product's shape {list(sums)}, but has shape {list(c.shape)}")
+    if bias and bias.shape != sums[-1:]:
+        raise ArgumentError(f"bias must have shape [N] = [{sums[-1]}], not {list(bias.shape)}")
     return Product(a, b, out, c, bias, b_transposed=linear)
 
 
@@ -96,8 +103,8 @@ def readings(product: Product) -> Iterator[Operands]:
     if b_transposed:
         b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
     rank = max(2, len(out.shape))
-    *leading, n = (1, *out.shape)[-rank:]
-    k = a.shape[-1]
+    *leading, out_columns = (1, *out.shape)[-rank:]
+    n, k = b.shape[-1], a.shape[-1]
     a_strides, b_strides, out_strides = (_broadcast_strides(view, rank) for view in (a, b, out))
     c_strides = _broadcast_strides(c, rank) if c else (0,) * rank
 
@@ -114,7 +121,7 @@ def readings(product: Product) -> Iterator[Operands]:
         yield Operands(
             Matrix(a.dtype, batch, m, k, a_batch, a_row, a_strides[-1]),
             Matrix(b.dtype, batch, k, n, b_batch, *b_strides[-2:]),
-            Matrix(out.dtype, batch, m, n, out_batch, out_row, out_strides[-1]),
+            Matrix(out.dtype, batch, m, out_columns, out_batch, out_row, out_strides[-1]),
             Matrix(c.dtype, batch, m, n, c_batch, c_row, c_strides[-1]) if c else None,
             Matrix(bias.dtype, 1, 1, n, 0, 0, _broadcast_strides(bias, 1)[0]) if bias else None,
         )

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from jitgemm.explaining.wording import brief, counted
 from jitgemm.planning.families import passed_over
-from jitgemm.planning.ranking import ranked, workload_of
-from jitgemm.planning.resolve import kernels_for, traits_of, wishes
+from jitgemm.planning.ranking import ranked
+from jitgemm.planning.resolve import kernels_for, traits_of, wishes, workload_of
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options

@@ -81,7 +81,8 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "out_dtype": traits.out_dtype,
         "c_dtype": traits.c_dtype,
         "bias_dtype": traits.bias_dtype,
-        "activation": traits.activation,
+        "activation": "silu" if traits.gated else traits.activation,
+        "gated": traits.gated,
         "sizes": sizes._asdict(),
         "arguments": FIELDS,
         "arguments_bytes": ARGUMENTS.size,
@@ -106,7 +107,7 @@ def operand_fields(operands: Operands) -> dict[str, int]:
         "c_stride_batch": c.batch_stride if c else 0,
         "bias_stride": bias.column_stride if bias else 0,
         "dynamic_m": out.rows,
-        "dynamic_n": out.columns,
+        "dynamic_n": b.columns,
         "dynamic_k": a.columns,
     }
 

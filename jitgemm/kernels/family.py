@@ -31,13 +31,14 @@ class Sizes(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """A problem's sizes, and the SMs that it may use."""
+    """A problem's sizes, the SMs that it may use, and whether its weights may be read early."""
 
     m: int
     n: int
     k: int
     batch: int
     sms: int
+    constant_b: bool = False
 
 
 class TensorMapSpec(NamedTuple):
@@ -50,6 +51,7 @@ class TensorMapSpec(NamedTuple):
     l2_fetch_bytes: int = 128
     rounds_to_tf32: bool = False
     boxes: Literal["all", "whole", "edge", "none"] = "all"  # which of the matrix's boxes go through this map
+    gate_run: int = 0  # if set, a box takes this many lines from each half of the matrix in turn
 
     def box_lines_for(self, lines: int) -> int:
         """The box's height in a matrix of `lines` lines, or 0 if no box goes through this map."""

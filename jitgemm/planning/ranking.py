@@ -3,19 +3,13 @@
 from dataclasses import replace
 from math import isfinite
 
-from jitgemm.kernels.family import Workload
 from jitgemm.planning.families import able_families, menu_of
-from jitgemm.planning.resolve import resolve, traits_of, wishes
+from jitgemm.planning.resolve import resolve, traits_of, wishes, workload_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
-
-
-def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
-    sms = min(options.sm_count or target.sm_count, target.sm_count)
-    return Workload(problem.m, problem.n, problem.k, problem.batch, sms)
 
 
 def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, float]:

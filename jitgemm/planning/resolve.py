@@ -50,10 +50,10 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     """The launches that compute `problem`, in order; none if it is empty. Depends on nothing but its arguments."""
     if problem.is_empty:
         return ()
-    sms = min(options.sm_count or target.sm_count, target.sm_count)
-    sm_cap = sms if sms < target.sm_count else None
-    kernel = kernels_for(problem, target, options).best(Workload(problem.m, problem.n, problem.k, problem.batch, sms))
-    clusters = sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
+    workload = workload_of(problem, target, options)
+    sm_cap = workload.sms if workload.sms < target.sm_count else None
+    kernel = kernels_for(problem, target, options).best(workload)
+    clusters = workload.sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
     swizzle = (options.config or _NO_WISHES).swizzle
     schedule = grid.schedule(problem.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
     if kernel.summing and kernel.config.tile:
@@ -78,6 +78,12 @@ def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet
     traits, wanted = traits_of(problem, options), wishes(options)
     sizes = Sizes(*(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk"))
     return kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted)
+
+
+def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
+    sms = min(options.sm_count or target.sm_count, target.sm_count)
+    # Under a cap, launches do not overlap, and there is no early start to read weights in.
+    return Workload(problem.m, problem.n, problem.k, problem.batch, sms, options.constant_b and sms == target.sm_count)
 
 
 def traits_of(problem: Problem, options: Options) -> Traits:

@@ -24,19 +24,23 @@ def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes | None:
     batch = matrix.batch if matrix.batch_stride else 1
     # A dimension of size 1 never uses its stride, but must have a valid one.
     spare_stride = ceil_div(length * size, 16) * 16
-    strides = (line_stride * size if lines > 1 else spare_stride, matrix.batch_stride * size or spare_stride)
+    strides = [line_stride * size if lines > 1 else spare_stride, matrix.batch_stride * size or spare_stride]
+    extents, box = [length, lines, batch], [spec.line_bytes // size, box_lines, 1]
+    if run := spec.gate_run:  # the lines become (line of a run, half, run)
+        extents[1:2], box[1:2] = (run, 2, lines // (2 * run)), (run, 2, box_lines // (2 * run))
+        strides[1:1] = strides[0] * (lines // 2), strides[0] * run
     swizzle = "NONE" if spec.line_bytes == 16 else f"{spec.line_bytes}B"
     # wgmma would truncate fp32 to tf32, which biases the sum. TMA rounds it on the way in.
     element = "TFLOAT32" if spec.rounds_to_tf32 else f"UINT{8 * size}"
     tensor_map = driver.call(
         "cuTensorMapEncodeTiled",
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        3,
+        len(extents),
         address,
-        [cuda.cuuint64_t(extent) for extent in (length, lines, batch)],
+        [cuda.cuuint64_t(extent) for extent in extents],
         [cuda.cuuint64_t(stride) for stride in strides],
-        [cuda.cuuint32_t(extent) for extent in (spec.line_bytes // size, box_lines, 1)],
-        [cuda.cuuint32_t(1)] * 3,
+        [cuda.cuuint32_t(extent) for extent in box],
+        [cuda.cuuint32_t(1)] * len(extents),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{spec.l2_fetch_bytes}B"),

@@ -9,7 +9,10 @@ from jitgemm.spec.dtypes import DTYPES, TERM_DTYPES, dtype_name, epilogue_dtype,
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 LAYOUTS = ("row", "col")
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu")
+
+# Gated kernels like to take the gate and up halves of b in turns of this many columns.
+GATE_RUN = 8
 
 # Coordinates are signed 32-bit on the GPU, and the last cluster's tiles may overhang the matrix.
 MAX_EXTENT = 2**31 - 2**16
@@ -33,7 +36,17 @@ class Traits(NamedTuple):
     bias_dtype: str | None
     activation: str | None
     tf32: bool
+    whole_gate_runs: bool = False  # whether b is gated, and each half is a multiple of GATE_RUN columns
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
+
+    @property
+    def gated(self) -> bool:
+        return is_gated(self.activation)
+
+
+def is_gated(activation: Any) -> bool:
+    """Whether the first half of the product's columns gates the second half, leaving N / 2."""
+    return isinstance(activation, str) and activation == "swiglu"
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,8 @@ class Problem:
     tf32, and means nothing for others. An `align_*` is the largest power of two, up to 16,
     that divides an operand's address and strides in bytes; None stands for a packed array. The output counts as no
     more aligned than a packed one, since its lines must also end on that boundary.
+
+    With `activation="swiglu"`, `n` counts the columns of `b`, gate and up together, and `out` has half as many.
     """
 
     m: int
@@ -78,6 +93,8 @@ class Problem:
             checks.choice(name, getattr(self, name), LAYOUTS)
         if self.activation is not None:
             checks.choice("activation", self.activation, ACTIVATIONS)
+        if is_gated(self.activation) and self.n % 2:
+            raise ArgumentError(f"swiglu needs an even N, the gate's columns and then as many more, not {self.n}")
         for name in ("align_a", "align_b", "align_out"):
             if getattr(self, name) is not None:
                 settle(name, alignment := checks.integer(name, getattr(self, name), 1))
@@ -101,8 +118,13 @@ class Problem:
         return 0 in (self.m, self.n, self.batch)
 
     @property
+    def out_columns(self) -> int:
+        return self.n // 2 if is_gated(self.activation) else self.n
+
+    @property
     def traits(self) -> Traits:
         out_dtype = result_dtype(self.dtype, self.out_dtype)
+        packed_out = self._packed_alignment(self.m, self.out_columns, self.layout_out, out_dtype)
         return Traits(
             self.dtype,
             out_dtype,
@@ -111,11 +133,12 @@ class Problem:
             self.layout_out,
             self.align_a or self._packed_alignment(self.m, self.k, self.layout_a, self.dtype),
             self.align_b or self._packed_alignment(self.k, self.n, self.layout_b, self.dtype),
-            gcd(self.align_out or FULL_ALIGNMENT, self._packed_alignment(self.m, self.n, self.layout_out, out_dtype)),
+            gcd(self.align_out or FULL_ALIGNMENT, packed_out),
             self.c_dtype,
             self.bias_dtype,
             self.activation,
             self.tf32 and self.dtype == "fp32",
+            is_gated(self.activation) and self.out_columns % GATE_RUN == 0,
         )
 
     def _packed_alignment(self, rows: int, columns: int, layout: str, dtype: str) -> int:

@@ -61,7 +61,8 @@ def check(
     torch.manual_seed(m + n + k)
     a, _ = embedded(integers(batch, m, k, dtype=dtype), layouts[0], in_pad)
     b, _ = embedded(integers(batch, k, n, dtype=dtype), layouts[1], in_pad)
-    unwritten = torch.full((batch, m, n), poison(dtype_of(out_dtype)), device="cuda", dtype=dtype_of(out_dtype))
+    gated = options.get("activation") == "swiglu"
+    unwritten = torch.full((batch, m, n // (1 + gated)), poison(dtype_of(out_dtype)), device="cuda", dtype=dtype_of(out_dtype))
     out, buffer = embedded(unwritten, layouts[2], out_pad, SENTINEL, out_shift)
 
     expected = options.get("alpha", 1) * (a.double() @ b.double())
@@ -73,9 +74,16 @@ def check(
         expected += options["bias"].double()
     if options.get("activation") == "relu":
         expected = expected.relu()
+    if gated:
+        expected = torch.nn.functional.silu(expected[..., : n // 2]) * expected[..., n // 2 :]
 
     assert jitgemm.gemm(a, b, out=out, **options) is out
-    wrong = (out != expected.float().to(out.dtype)).nonzero()
+    if gated:  # its factors are exact, and silu is not
+        rounding = torch.finfo(out.dtype)
+        close = torch.isclose(out.double(), expected.to(out.dtype).double(), rounding.eps + 2e-5, rounding.tiny + 1e-20)
+        wrong = (~close).nonzero()
+    else:
+        wrong = (out != expected.float().to(out.dtype)).nonzero()
     assert not len(wrong), f"{len(wrong)} wrong elements, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
     out.fill_(SENTINEL)
     stray = (buffer != SENTINEL).nonzero()

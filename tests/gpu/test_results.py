@@ -20,9 +20,9 @@ def test_every_count_of_stages_and_tiles(config):
             check(m, n, 520, sm_count=sm_count, **options)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_a_config_that_passes_the_rules_is_right(seed):
-    problem, config = sample(seed)
+    problem, config = sample(seed, gated=seed >= 60)
     check(
         problem.m,
         problem.n,

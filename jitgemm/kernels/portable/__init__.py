@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, Menu, Sizes, ceil_div
+from jitgemm.kernels.family import Kernel, Menu, Sizes, ceil_div, times
 from jitgemm.kernels.menu import CostedMenu, legal
 from jitgemm.kernels.portable import instructions, rules
 from jitgemm.kernels.portable.candidates import layouts
@@ -47,10 +47,9 @@ class Portable:
     def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
         layout = Layout(self.name, traits, target, config)
         tile_m, tile_n, tile_k = layout.tile
-        shapes = ("x".join(map(str, shape)) for shape in (layout.tile, layout.warp_tile))
-        name = f"jitgemm_{self.name}_{traits.dtype}_{'_warp'.join(shapes)}_stages{layout.stages}"
+        name = f"jitgemm_{self.name}_{traits.dtype}_{times(layout.tile)}_warp{times(layout.warp_tile)}_stages{layout.stages}"
         # Small tiles are the ones cut into many pieces, and need every thread that they can get.
-        sum_vector = min(4, layout.out_vector) if tile_m * tile_n > 64 * 64 else 1
+        sum_vector = min(4, layout.out_vector) if tile_m * tile_n > 64 * 64 else layout.sums_per_result
         sum_blocks = ceil_div(tile_m * tile_n, _SUM_THREADS * sum_vector)
         constants: dict[str, Any] = problem_constants(traits, sizes) | {
             "name": name,
@@ -58,7 +57,7 @@ class Portable:
             "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
             "asynchronous": layout.asynchronous,
             "whole_steps": sizes.k is not None and sizes.k % tile_k == 0,
-            "out_row_major": traits.layout_out == "row",
+            "gate_run": 1,
             "tma_store": False,
             "sum_threads": _SUM_THREADS,
             "sum_vector": sum_vector,
@@ -90,5 +89,5 @@ class Portable:
 
 _LAYOUT_CONSTANTS = (
     *("tile", "warp_tile", "threads", "substep_k", "stages", "stage_bytes", "ctas_per_sm", "shares_k"),
-    *("reads_ahead", "substeps_unrolled", "staging_pitch", "out_vector", "parking", "smem_bytes"),
+    *("reads_ahead", "substeps_unrolled", "staging_pitch", "staging_row_major", "out_vector", "parking", "smem_bytes"),
 )

@@ -55,14 +55,19 @@ class Layout:
         self.warps = prod(ceil_div(whole, part) for whole, part in zip(self.tile, self.warp_tile, strict=True))
         self.threads, self.slices = 32 * self.warps, ceil_div(tile_k, self.warp_tile[2])
         self.a = self._operand(traits.layout_a == "row", tile_m, traits.align_a, offset=0, lanes=4)
-        self.b = self._operand(traits.layout_b == "col", tile_n, traits.align_b, tile_m * tile_k * self.size, lanes=8)
+        self.b = self._operand(
+            traits.layout_b == "col", tile_n, traits.align_b, tile_m * tile_k * self.size, lanes=8, gated=traits.gated
+        )
         self.stage_bytes = (tile_m + tile_n) * tile_k * self.size
 
         # The padding keeps a warp's fragments in different banks.
-        lines, length, padding = (tile_m, tile_n, 8) if traits.layout_out == "row" else (tile_n, tile_m, 4)
+        self.staging_row_major = traits.layout_out == "row" or traits.gated
+        lines, length, padding = (tile_m, tile_n, 8) if self.staging_row_major else (tile_n, tile_m, 4)
         self.staging_pitch = length + padding
         self.staging_bytes = self.slices * lines * self.staging_pitch * self.sum_bytes
-        self.out_vector = 16 // DTYPES[traits.out_dtype].bytes if traits.align_out == FULL_ALIGNMENT else 1
+        whole_vectors = traits.align_out == FULL_ALIGNMENT and self.staging_row_major == (traits.layout_out == "row")
+        self.sums_per_result = 1 + traits.gated
+        self.out_vector = (16 // DTYPES[traits.out_dtype].bytes if whole_vectors else 1) * self.sums_per_result
 
         self._count_registers()
         self._fit_stages(config.stages)
@@ -71,7 +76,7 @@ class Layout:
     def config(self) -> Config:
         return replace(self.wanted, kernel=self.family, stages=self.stages)
 
-    def _operand(self, k_major: bool, extent: int, alignment: int, offset: int, lanes: int) -> OperandTile:
+    def _operand(self, k_major: bool, extent: int, alignment: int, offset: int, lanes: int, gated: bool = False) -> OperandTile:
         lines, length = (extent, self.tile[2]) if k_major else (self.tile[2], extent)
         panel_bytes = gcd(length * self.size, 128)
         # A warp reads eight lines 16 bytes wide, or four lines 32 bytes wide, or a single line.
@@ -79,9 +84,10 @@ class Layout:
             unit = 128 // lanes if k_major else 128
         else:
             unit = 32 if self.size == 8 or (self.size == 4 and not k_major) else 16
-        vector = max(1, alignment // self.size)
+        # The halves of a gated b alternate column by column, and each thread must keep to one of them.
+        vector = 1 if gated and not k_major else max(1, alignment // self.size)
         vectors = ceil_div(length, vector)
-        threads_along = gcd(vectors, 32)
+        threads_along = gcd(vectors, 16 if gated and k_major else 32)
         copies = ceil_div(lines, self.threads // threads_along) * vectors // threads_along
         return OperandTile(
             k_major, offset, lines, length, panel_bytes, min(unit, panel_bytes), vector, threads_along, copies

@@ -11,7 +11,7 @@ from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout, OperandTile
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.problem import FULL_ALIGNMENT, GATE_RUN, Traits
 from jitgemm.spec.target import Target
 
 _PTX_TYPES = {
@@ -29,6 +29,8 @@ def refusal(traits: Traits, target: Target) -> str | None:
         return f"the wgmma kernels multiply bf16, fp16, int8, and fp32 with tf32=True, but not plain {traits.dtype}"
     if DTYPES[traits.dtype].bytes != 2 and (traits.layout_a, traits.layout_b) != ("row", "col"):
         return f"wgmma reads {traits.dtype} only along K, so it needs a row-major a and a column-major b"
+    if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
+        return f"for swiglu, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
     for name, alignment in (("a", traits.align_a), ("b", traits.align_b)):
         if alignment < FULL_ALIGNMENT:
             return (
@@ -63,6 +65,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "ptx_types": _PTX_TYPES[traits.dtype],
         "sum_kind": "r" if traits.dtype == "int8" else "f",
         "tma_store": tma_store,
+        "gate_run": GATE_RUN,
         "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
         "staging": layout.staging._asdict(),
         "offsets": layout.offsets._asdict(),
@@ -103,6 +106,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
 
 
 def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec, TensorMapSpec]:
+    spec = spec._replace(gate_run=GATE_RUN * operand.gated)
     if operand.trimmed:
         return spec._replace(boxes="whole"), spec._replace(boxes="edge")
     return spec, spec._replace(boxes="none")
@@ -110,6 +114,6 @@ def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec
 
 _LAYOUT_CONSTANTS = (
     *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
-    *("groups", "row_groups", "blocks", "columns", "threads", "ctas_per_sm", "empty_arrivals"),
-    *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals"),
+    *("groups", "row_groups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
+    *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks"),
 )

@@ -32,19 +32,21 @@ def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int) ->
 def _menu_shapes(size: int) -> Iterator[Shape]:
     # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8. Depths are bf16's.
     for groups, blocks, depth, tile_ms in (
-        (1, 1, 128, (8, 16, 32, 48, 64)),  # such small stages are deeper, to spread the cost of their barriers
-        (1, 1, 64, (64, 80, 96, 128)),
-        (2, 1, 64, (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200, 224, 240, 256)),
+        (1, 1, 128, (8, 16, 24, 32, 48, 64)),  # such small stages are deeper, to spread the cost of their barriers
+        (1, 1, 64, (48, 64, 80, 96, 112, 128)),
+        (2, 1, 64, (16, 32, 48, 64, 72, 80, 88, 96, 104, 112, 128, 144, 160, 176, 192, 200, 208, 224, 240, 256)),
         (3, 1, 64, (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200)),
-        (2, 2, 64, (96, 112, 144)),
+        (2, 2, 64, (80, 88, 96, 104, 112, 144, 160)),
     ):
         yield from (_shape(groups, blocks, tile_m, True, depth * 2 // size) for tile_m in tile_ms)
-    for groups, blocks, tile_ns in (
-        (1, 1, (48, 96, 128)),
-        (2, 1, (64, 96, 112, 128, 160, 192, 224, 256)),
-        (2, 2, (160,)),
+    # Unswapped, it is N that a tile can fit. The narrowest fill the GPU without splitting K.
+    for groups, blocks, depth, tile_ns in (
+        (1, 1, 128, (16, 32)),
+        (1, 1, 64, (48, 96, 128)),
+        (2, 1, 64, (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
+        (2, 2, 64, (144, 160)),
     ):
-        yield from (_shape(groups, blocks, tile_n, False, 128 // size) for tile_n in tile_ns)
+        yield from (_shape(groups, blocks, tile_n, False, depth * 2 // size) for tile_n in tile_ns)
 
 
 def _shapes(size: int, wanted: Config) -> Iterator[Shape]:

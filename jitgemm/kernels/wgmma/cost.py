@@ -31,7 +31,7 @@ class Coefficients(NamedTuple):
     launch: float = 1.28
     first_stage_mb: float = 17.8
     doubled_up: float = 0.238  # when some SMs get two CTAs, and the next kernel's settle unevenly
-    stage: float = 0.0888  # its barriers
+    stage: float = 0.05  # its barriers
     tensor_mflop: float = 0.143  # one SM's tensor cores
     arriving_mb: float = 3.65  # one SM's port from the L2
     arriving_unshared_mb: float = 7.65  # extra, for lines that another cluster is also fetching from DRAM

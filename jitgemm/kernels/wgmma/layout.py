@@ -8,16 +8,18 @@ from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
 from jitgemm.kernels.family import ceil_div, register_limit
-from jitgemm.kernels.wgmma.staging import Staging, staging_options
+from jitgemm.kernels.wgmma.staging import Staging, held_chunks, registers_holding, staging_options
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.problem import GATE_RUN, Traits
 
 SMEM_PER_SM = 233_472
 SMEM_RESERVED_PER_CTA = 1024
 MAX_STAGES = 32
+PRODUCER_WARPS = 2  # one for each operand
 LINE_BYTES = 128  # the widest swizzle
 MAX_BOX_LINES = 256
+_LEAST_TO_HOLD = 96
 
 
 def smem_limit(ctas_per_sm: int) -> int:
@@ -36,6 +38,7 @@ class OperandTile(NamedTuple):
     sharers: int
     slice_lines: int
     box_lines: int
+    gated: bool = False
 
     @classmethod
     def of(cls, k_major: bool, may_trim: bool, extent: int, depth: int, size: int, sharers: int, offset: int) -> Self:
@@ -107,14 +110,16 @@ class Layout:
         )
         self.b = OperandTile.of(
             traits.layout_b == "col", may_trim, tile[1], tile[2], self.size, sharers=cluster[0], offset=self.a.end
-        )
+        )._replace(gated=traits.gated)
         self.stage_bytes = self.b.end
+        self.full_arrivals = PRODUCER_WARPS
         self.empty_arrivals = 4 * self.groups * receivers_per_cta(*cluster)
 
-        # Owners take equal shares of the columns, in wgmma's units of 8.
-        units = ceil_div(self.columns, 8)
+        # Owners take equal shares of the columns, in wgmma's units of 8. Both factors of a gated result stay together.
+        self.column_unit = 2 * GATE_RUN if traits.gated and not swap_ab else 8
+        units = ceil_div(self.columns, self.column_unit)
         self.owners = next(count for count in range(min(split_k, units), 0, -1) if units % count == 0)
-        self.own_columns = units // self.owners * 8
+        self.own_columns = units // self.owners * self.column_unit
         self.inbox_slot_bytes = self.groups * self.blocks * 64 * self.own_columns * 4
         self.inbox_arrivals = 4 * self.groups * self.owners
 
@@ -140,11 +145,15 @@ class Layout:
             swap_ab=self.swap_ab,
         )
 
+    def _holds_results(self) -> bool:
+        """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""
+        return self.split_k == 1 and self.ctas_per_sm == 1 and self.groups * self.accumulators >= _LEAST_TO_HOLD
+
     def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
         """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
         options = staging_options(self.traits, self.swap_ab, self.blocks, self.own_columns)
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
-        per_stage, warps = self.stage_bytes + 16, 4 * self.groups + 1
+        per_stage, warps = self.stage_bytes + 16, 4 * self.groups + PRODUCER_WARPS
 
         def smem(staging: Staging, stages: int) -> int:
             return stages * per_stage + self.groups * staging.buffers * staging.chunk_bytes + inbox_bytes + 16
@@ -167,8 +176,11 @@ class Layout:
         ring_bytes = self.stages * self.stage_bytes
         self.offsets = Offsets(ring_bytes, full - inbox_bytes, full, full + 8 * self.stages, end - 16, end - 8, end)
 
-        # The producer needs one warp, but only a whole warpgroup can hand its registers to the consumers.
         self.registers_needed = self.accumulators + staging.registers
-        self.register_split = split if self.registers_needed > self.launch_registers else None
-        self.threads = 32 * (warps + 3 if self.register_split else warps)
+        self.held_chunks = held_chunks(self.traits, staging, spare_registers) if self._holds_results() else 0
+        wanted = max(self.registers_needed, self.accumulators + registers_holding(staging, self.held_chunks))
+
+        # The producers need two warps, but only a whole warpgroup can hand its registers to the consumers.
+        self.register_split = split if wanted > self.launch_registers else None
+        self.threads = 128 * (self.groups + 1) if self.register_split else 32 * warps
         self.consumer_registers = self.register_split.consumer if self.register_split else self.launch_registers

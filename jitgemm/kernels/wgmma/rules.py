@@ -2,6 +2,7 @@
 
 from jitgemm.kernels.family import RuleList, times
 from jitgemm.kernels.wgmma.layout import LINE_BYTES, MAX_STAGES, Layout, smem_limit
+from jitgemm.spec.problem import GATE_RUN
 
 RULES = RuleList[Layout]()
 
@@ -67,6 +68,13 @@ def _multicast_slices(layout: Layout) -> str | None:
         if operand.lines % operand.sharers or operand.slice_lines % operand.box_lines or operand.box_lines % 8:
             boxes = operand.sharers * (operand.slice_lines // operand.box_lines)
             return f"{operand.lines} lines of {name} / {boxes} is {operand.lines / boxes:g}"
+    return None
+
+
+@RULES.add("gate-runs", "For swiglu, the warp tile's N and each TMA box of `b` are multiples of 16")
+def _gate_runs(layout: Layout) -> str | None:
+    if layout.b.gated and (layout.warp_tile[1] % (2 * GATE_RUN) or layout.b.box_lines % (2 * GATE_RUN)):
+        return f"they are {layout.warp_tile[1]} and {layout.b.box_lines}"
     return None
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jitgemm.kernels.family import ceil_div
 from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 
 # A chunk's fence and barrier take about as long as issuing this many TMA stores.
 _BOXES_PER_CHUNK = 5
@@ -15,11 +15,17 @@ _BOXES_PER_CHUNK = 5
 _BOOKKEEPING_REGISTERS = 24
 
 
+# Where the held chunks belong, and the addresses that sending one needs.
+_HOLDING_REGISTERS = 12
+
+
 class Staging(NamedTuple):
-    """One warpgroup's output buffers, each for 64 of wgmma's rows by `chunk_columns`."""
+    """One warpgroup's output buffers. A chunk is 64 of wgmma's rows by `sum_columns`, and gating halves one of those."""
 
     transposed: bool  # whether the output's lines run along wgmma's rows
     chunks: int
+    sum_columns: int
+    chunk_rows: int
     chunk_columns: int
     chunk_bytes: int
     line_bytes: int
@@ -27,29 +33,51 @@ class Staging(NamedTuple):
     registers: int  # that a thread needs beside its accumulators
     buffers: int = 2  # the least that lets a store overlap the next chunk
 
+    @property
+    def words(self) -> int:
+        """The registers that one thread's share of a finished chunk takes."""
+        return self.chunk_bytes // (128 * 4)
+
 
 @functools.cache
-def staging_options(traits: Traits, swap_ab: bool, blocks: int, columns: int) -> tuple[Staging, ...]:
+def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int) -> tuple[Staging, ...]:
     """Fastest first. The last one needs the least shared memory and registers."""
     size = DTYPES[traits.out_dtype].bytes
     transposed = swap_ab == (traits.layout_out == "row")
+    rows = 32 if traits.gated and swap_ab else 64
+    sums_per_column = 2 if traits.gated and not swap_ab else 1
+    columns = sum_columns // sums_per_column
 
     def staging(width: int) -> Staging:
-        values = width // 2
+        values = width * sums_per_column // 2
         # Each element of c needs an address as well as a place. A bias repeats, but for one row in two or one column.
         loaded = 2 * values * bool(traits.c_dtype) + (4 if swap_ab else values // 2) * bool(traits.bias_dtype)
-        line_bytes, box_lines = (128, gcd(width, columns)) if transposed else (width * size, 64)
-        registers = _BOOKKEEPING_REGISTERS + values + loaded
+        line_bytes, box_lines = (min(128, rows * size), gcd(width, columns)) if transposed else (width * size, rows)
+        chunks, registers = blocks * ceil_div(columns, width), _BOOKKEEPING_REGISTERS + values + loaded
         return Staging(
-            transposed, blocks * ceil_div(columns, width), width, 64 * width * size, line_bytes, box_lines, registers
+            transposed, chunks, 2 * values, rows, width, rows * width * size, line_bytes, box_lines, registers
         )
 
     def cost(option: Staging) -> int:
-        return _BOXES_PER_CHUNK * option.chunks + blocks * 64 * columns * size // (option.line_bytes * option.box_lines)
+        boxes = blocks * rows * columns * size // (option.line_bytes * option.box_lines)
+        return _BOXES_PER_CHUNK * option.chunks + boxes
 
     # Transposed, a chunk is any number of lines. Otherwise its width is a line, which a swizzle must span exactly.
-    narrow, wide = 64 // size, 128 // size
+    narrow, wide = (line_bytes // size // sums_per_column for line_bytes in (64, 128))
     widths = range(8, min(columns, wide) + 1, 8) if transposed else {gcd(columns, narrow), gcd(columns, wide)}
     options = sorted(map(staging, widths), key=lambda option: (cost(option), option.chunk_columns))
     last = next(index for index, option in enumerate(options) if option.chunk_columns <= narrow)
     return tuple(options[: last + 1])
+
+
+def held_chunks(traits: Traits, staging: Staging, spare_registers: int) -> int:
+    """How many of a tile's finished chunks can wait in registers, to be stored while the next tile is multiplied."""
+    # Their epilogue is unrolled, which c and erf would make slow to compile. Without TMA, storing takes the threads.
+    if traits.c_dtype or traits.activation == "gelu" or traits.align_out < FULL_ALIGNMENT:
+        return 0
+    room = spare_registers - _BOOKKEEPING_REGISTERS - _HOLDING_REGISTERS - 8 * bool(traits.bias_dtype)
+    return max(0, min(staging.chunks, room // staging.words))
+
+
+def registers_holding(staging: Staging, chunks: int) -> int:
+    return _BOOKKEEPING_REGISTERS + _HOLDING_REGISTERS + chunks * staging.words if chunks else 0
