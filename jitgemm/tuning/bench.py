@@ -1,13 +1,14 @@
 """One race between `jitgemm.linear` and cuBLAS."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 import jitgemm
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.options import Options
-from jitgemm.tuning import timing
+from jitgemm.tuning import companions, timing
 
 # Relative error allowed for rounding the inputs or the result (to bf16 costs about 0.0017), and for each root of K,
 # since a sum's error grows as that.
@@ -21,8 +22,15 @@ _TOLERANCES = {
 }
 
 
-def against_cublas(problem: jitgemm.Problem, options: Options, rounds: int) -> tuple[float, float]:
-    """Microseconds for jitgemm, and for the faster of torch's two cuBLAS back ends."""
+class Times(NamedTuple):
+    """In microseconds."""
+
+    jitgemm: float
+    cublas: float  # the fastest of the ways in which torch reaches it
+    default: float | None  # jitgemm's without batch_invariant, if that was asked for
+
+
+def against_cublas(problem: jitgemm.Problem, options: Options, rounds: int, held_sms: int = 0) -> Times:
     if not torch.cuda.is_available():
         raise jitgemm.Error("bench reaches cuBLAS through torch, and this build of torch cannot use the GPU")
     if problem.dtype == "int8" and (problem.m <= 16 or problem.n % 8 or problem.k % 8):
@@ -31,40 +39,64 @@ def against_cublas(problem: jitgemm.Problem, options: Options, rounds: int) -> t
             f"{problem.m}x{problem.n}x{problem.k}"
         )
     try:
-        times = _race(problem, options, rounds)
+        times = _race(problem, options, rounds, held_sms)
     except torch.cuda.OutOfMemoryError:
         raise jitgemm.Error(f"{problem.m}x{problem.n}x{problem.k} does not fit in the GPU's free memory") from None
-    return times.pop("jitgemm"), min(times.values())
+    ours, default = times.pop("jitgemm"), times.pop("default", None)
+    return Times(ours, min(times.values()), default)
 
 
-def _race(problem: jitgemm.Problem, options: Options, rounds: int) -> dict[str, float]:
+def _race(problem: jitgemm.Problem, options: Options, rounds: int, held_sms: int) -> dict[str, float]:
     m, n, k, traits = problem.m, problem.n, problem.k, problem.traits
     dtype, out_dtype = (getattr(torch, DTYPES[name].long_name) for name in (traits.dtype, traits.out_dtype))
     x, weights = timing.random_matrix(m, k, dtype), timing.rotating_weights(n, k, dtype)
-    out = torch.full((m, n), torch.nan if dtype.is_floating_point else -(2**31), device="cuda", dtype=out_dtype)
+    out = torch.empty(m, problem.out_columns, device="cuda", dtype=out_dtype)
     rough_us = timing.roofline_us(m, n, k, traits.dtype, traits.tf32)
     if 2 * rough_us > timing.TURN_US:
         del weights[2:]  # a turn uses every weight, and two such calls already fill it
+    if traits.gated:
+        x /= k**0.5  # or silu would only ever see its two straight ends
+    reference = x.double() @ weights[0].double().T
+    if traits.gated:
+        reference = torch.nn.functional.silu(reference[:, : n // 2]) * reference[:, n // 2 :]
     torch.cuda.synchronize()  # constant_b promises that the weights are written
 
-    def ours(weight: Any) -> None:
-        jitgemm.linear(x, weight, out=out, tf32=traits.tf32, config=options.config, constant_b=options.constant_b)
+    def ours(options: Options) -> timing.Contender:
+        settings = vars(options) | {"out": out, "tf32": traits.tf32, "activation": traits.activation}
+        return lambda weight: jitgemm.linear(x, weight, **settings)
 
-    ours(weights[0])
-    _check(problem, out, x.double() @ weights[0].double().T)
-    peers: dict[str, timing.Contender]
-    if traits.dtype == "int8":  # which has only the one back end
-        peers = {"cublaslt": lambda w: torch._int_mm(x, w.T, out=out)}
-    else:
-        peers = {name: timing.through(name, lambda w: torch.mm(x, w.T, out=out)) for name in ("cublas", "cublaslt")}
+    contenders = {"jitgemm": ours(options)}
+    if options.batch_invariant:
+        contenders["default"] = ours(replace(options, batch_invariant=False))
+    peers = _peers(x, out, traits.gated, held_sms)
+    # The gated peer is partly our own code. It rounds three times.
+    for name, contender in (contenders | (peers if traits.gated else {})).items():
+        out.fill_(torch.nan if dtype.is_floating_point else -(2**31))
+        contender(weights[0])
+        _check(problem, out, reference, roundings=3 if name in peers else 1)
     with timing.torch_tf32(traits.tf32):
-        return timing.race(peers | {"jitgemm": ours}, weights, rough_us, rounds)
+        conditions = companions.holding(held_sms) if held_sms else None
+        return timing.race(peers | contenders, weights, rough_us, rounds, conditions=conditions)
 
 
-def _check(problem: jitgemm.Problem, out: Any, reference: Any) -> None:
+def _peers(x: Any, out: Any, gated: bool, held_sms: int) -> dict[str, timing.Contender]:
+    if x.dtype == torch.int8:  # which has only the one back end
+        return {"cublaslt": lambda weight: torch._int_mm(x, weight.T, out=out)}
+    sums = out.new_empty(out.shape[0], 2 * out.shape[1]) if gated else out
+
+    def multiply(weight: Any) -> None:
+        torch.mm(x, weight.T, out=sums)
+        if gated:
+            companions.silu_and_multiply(sums, out)
+
+    peers = {name: timing.through(name, multiply) for name in ("cublas", "cublaslt")}
+    return peers | ({"carve-out": timing.leaving(held_sms, multiply)} if held_sms else {})
+
+
+def _check(problem: jitgemm.Problem, out: Any, reference: Any, roundings: int) -> None:
     rounding, per_root_k = _TOLERANCES["tf32" if problem.traits.tf32 else problem.dtype]
     error = float((out.double() - reference).norm() / reference.norm())
-    if not error <= rounding + per_root_k * problem.k**0.5:
+    if not error <= roundings * rounding + per_root_k * problem.k**0.5:
         raise jitgemm.Error(
             f"the {problem.dtype} result for {problem.m}x{problem.n}x{problem.k} is wrong, by a relative {error:.2g}; "
             "please report this"

@@ -16,7 +16,11 @@ class Case(NamedTuple):
     dtype: str | None = None  # None leaves it, and tf32, to the caller
     tf32: bool = False
     kernel: str | None = None
+    activation: str | None = None
+    held_sms: int = 0  # by another kernel, throughout
 
+
+_BESIDE_SHAPES = ((4096, 4096, 4096), (4096, 7168, 2048), (2048, 6144, 4096), (777, 4096, 14336), (256, 8192, 3584))
 
 _FIXED_DTYPE_CASES = (
     Case("fp64", "square", 4096, 4096, 4096, "fp64"),
@@ -27,6 +31,8 @@ _FIXED_DTYPE_CASES = (
     Case("vocabulary", "gpt2.lm_head", 4096, 50257, 768, "bf16"),
     Case("vocabulary", "gpt2.lm_head", 16, 50257, 768, "bf16"),
     Case("deep", "one tile", 64, 64, 262144, "fp64"),
+    *(Case("swiglu", "llama3-8b.gate_up", m, 28672, 4096, "bf16", activation="swiglu") for m in (16, 4096)),
+    *(Case("beside", "20 SMs held", *shape, "bf16", held_sms=20) for shape in _BESIDE_SHAPES),
 )
 
 

@@ -41,7 +41,12 @@ def roofline_us(m: int, n: int, k: int, dtype: str = "bf16", tf32: bool = False)
 
 
 def race(
-    contenders: Mapping[Name, Contender], weights: Sequence[Any], rough_us: float, rounds: int, turn_us: float = TURN_US
+    contenders: Mapping[Name, Contender],
+    weights: Sequence[Any],
+    rough_us: float,
+    rounds: int,
+    turn_us: float = TURN_US,
+    conditions: contextlib.AbstractContextManager[None] | None = None,
 ) -> dict[Name, float]:
     """Each contender's median microseconds per call. The order is shuffled every round, and round 0 warms up."""
     calls = len(weights) * max(1, round(turn_us / rough_us / len(weights)))
@@ -49,13 +54,16 @@ def race(
     stream = torch.cuda.Stream()
     graphs = {name: _capture(contender, weights, calls, stream) for name, contender in contenders.items()}
     turns: dict[Name, list[tuple[Any, Any]]] = {name: [] for name in graphs}
-    for number in range(rounds + 1):
-        for name in random.Random(number).sample(list(graphs), len(graphs)):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            graphs[name].replay()
-            end.record()
-            turns[name].append((start, end))
+    for graph in graphs.values():
+        graph.replay()  # the first uploads it
+    with conditions or contextlib.nullcontext():
+        for number in range(rounds + 1):
+            for name in random.Random(number).sample(list(graphs), len(graphs)):
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                start.record()
+                graphs[name].replay()
+                end.record()
+                turns[name].append((start, end))
     torch.cuda.synchronize()
     return {
         name: statistics.median(start.elapsed_time(end) for start, end in events[1:]) * 1000 / calls
@@ -73,6 +81,19 @@ def through(backend: str, contender: Contender) -> Contender:
             contender(weight)
         finally:
             torch.backends.cuda.preferred_blas_library(previous)
+
+    return call
+
+
+def leaving(sms: int, contender: Contender) -> Contender:
+    """`contender`, with torch telling cuBLASLt to leave `sms` SMs alone."""
+
+    def call(weight: Any) -> None:
+        torch._C._set_sm_carveout_experimental(sms)
+        try:
+            through("cublaslt", contender)(weight)
+        finally:
+            torch._C._set_sm_carveout_experimental(None)
 
     return call
 

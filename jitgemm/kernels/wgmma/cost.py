@@ -28,28 +28,28 @@ _POWER_PER_FETCHED_MB = 0.008
 class Coefficients(NamedTuple):
     """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
 
-    launch: float = 1.28
-    first_stage_mb: float = 17.8
-    doubled_up: float = 0.238  # when some SMs get two CTAs, and the next kernel's settle unevenly
-    stage: float = 0.05  # its barriers
-    tensor_mflop: float = 0.143  # one SM's tensor cores
-    arriving_mb: float = 3.65  # one SM's port from the L2
-    arriving_unshared_mb: float = 7.65  # extra, for lines that another cluster is also fetching from DRAM
-    neighbour: float = 0.131  # ratio: the risk of sharing an SM while others stand idle
-    latency_mb: float = 22.0  # of a load, spread over the stages in flight
-    latency_multicast: float = 0.227
-    latency_dram: float = 0.658
+    launch: float = 1.46
+    first_stage_mb: float = 14.3
+    doubled_up: float = 0.384  # when some SMs get two CTAs, and the next kernel's settle unevenly
+    stage: float = 0.0622  # its barriers
+    tensor_mflop: float = 0.145  # one SM's tensor cores
+    arriving_mb: float = 4.15  # one SM's port from the L2
+    arriving_unshared_mb: float = 8.31  # extra, for lines that another cluster is also fetching from DRAM
+    neighbour: float = 0.254  # ratio: the risk of sharing an SM while others stand idle
+    latency_mb: float = 21.2  # of a load, spread over the stages in flight
+    latency_multicast: float = 0.243
+    latency_dram: float = 0.88
     power_mflop: float = 0.00104  # the whole chip's
-    dram_mb: float = 0.315
-    dram_shallow_mb: float = 0.0141  # extra, for stages that read only 128 bytes of each row
-    dram_uneven_mb: float = 0.0261  # extra, when some SMs share their pair's bandwidth and others do not
-    dram_doubled_up_mb: float = 0.0468
-    unshared_mb: float = 0.0808
-    unshared_alone: float = 0.287  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
-    store_chunk: float = 0.104
-    store_box: float = 0.0198
-    store_mb: float = 18.3
-    push_mb: float = 27.2  # split-K sums, through one SM's port
+    dram_mb: float = 0.318
+    dram_shallow_mb: float = 0.0122  # extra, for stages that read only 128 bytes of each row
+    dram_uneven_mb: float = 0.0279  # extra, when some SMs share their pair's bandwidth and others do not
+    dram_doubled_up_mb: float = 0.0208
+    unshared_mb: float = 0.0769
+    unshared_alone: float = 0.21  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
+    store_chunk: float = 0.0782
+    store_box: float = 0.0168
+    store_mb: float = 19.5
+    push_mb: float = 21.5  # split-K sums, through one SM's port
 
 
 FITTED = Coefficients()

@@ -1,0 +1,22 @@
+// The activation that servers run after a gate and up projection, as one kernel: out = silu(gate) * up, in bf16.
+// Each thread takes 16 bytes of both. `vectors` counts those in a row of the result.
+
+struct alignas(16) Vector { unsigned pairs[4]; };
+
+__device__ float gated(unsigned gate_bits, unsigned up_bits) {
+  const float gate = __uint_as_float(gate_bits);
+  return __fdividef(gate, 1 + __expf(-gate)) * __uint_as_float(up_bits);
+}
+
+extern "C" __global__ void silu_and_multiply(const Vector* in, Vector* out, long long vectors) {
+  const long long row = blockIdx.y, column = blockIdx.x * blockDim.x + threadIdx.x;
+  if (column >= vectors) return;
+  const Vector gate = in[2 * row * vectors + column], up = in[(2 * row + 1) * vectors + column];
+  Vector result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result.pairs[i])
+        : "f"(gated(gate.pairs[i] & 0xffff0000, up.pairs[i] & 0xffff0000)), "f"(gated(gate.pairs[i] << 16, up.pairs[i] << 16)));
+  }
+  out[row * vectors + column] = result;
+}
