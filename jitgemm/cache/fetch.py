@@ -2,10 +2,11 @@
 
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from jitgemm.cache import counters
+from jitgemm.cache import counters, layers
 from jitgemm.cache.entry import Entry
 from jitgemm.cache.folder import Folder, cache_root, warn_once
 from jitgemm.cache.key import key_of
@@ -24,17 +25,26 @@ class Fetched(NamedTuple):
     unsaved: str | None = None  # why the entry is not on disk
 
 
-def fetch(kernel: Kernel, newest_major: int) -> Fetched:
-    """`newest_major` is the newest NVRTC whose cubins will do."""
-    root = cache_root()
-    if root is None:
-        return rebuild(kernel)
-    folder, key = Folder(root), key_of(kernel)
+def find(kernel: Kernel, newest_major: int) -> Entry | None:
+    """A verified entry from any layer. Never compiles, locks or writes."""
+    return _look_up(key_of(kernel), newest_major, set())
+
+
+def fetch(kernel: Kernel, newest_major: int, before_compile: Callable[[], None] | None = None) -> Fetched:
+    """`newest_major` is the newest NVRTC whose cubins will do.
+
+    `before_compile` is called once on a miss, before anything is locked or written, and may raise to forbid compiling.
+    """
+    root, key = cache_root(), key_of(kernel)
     damaged: set[Path] = set()
-    entry = folder.find(key, newest_major, damaged)
+    entry = _look_up(key, newest_major, damaged)
     if entry is None:
-        with held_if_possible(folder.lock_path(key)):
-            entry = folder.find(key, newest_major, damaged)
+        if before_compile:
+            before_compile()
+        if root is None:
+            return rebuild(kernel)
+        with held_if_possible(Folder(root).lock_path(key)):
+            entry = _look_up(key, newest_major, damaged)
             if entry is None:
                 return rebuild(kernel)
     counters.disk_hits.append(key)
@@ -42,13 +52,19 @@ def fetch(kernel: Kernel, newest_major: int) -> Fetched:
     return Fetched(entry, compiled=False)
 
 
-def rebuild(kernel: Kernel) -> Fetched:
+def rebuild(kernel: Kernel, before_compile: Callable[[], None] | None = None) -> Fetched:
     """Compiles whatever the cache holds, and saves the result if it can."""
+    if before_compile:
+        before_compile()
     entry = _compile(kernel)
     unsaved = _save(entry)
     if unsaved:
         warn_once(f"{unsaved}, so the next process will compile again; set JITGEMM_CACHE_DIR to a writable folder")
     return Fetched(entry, compiled=True, unsaved=unsaved)
+
+
+def _look_up(key: str, newest_major: int, damaged: set[Path]) -> Entry | None:
+    return next(filter(None, (Folder(root).find(key, newest_major, damaged) for root in layers.roots())), None)
 
 
 def _compile(kernel: Kernel) -> Entry:
