@@ -3,6 +3,7 @@
 from jitgemm.api.calls import gemm, linear
 from jitgemm.api.explain import configs, explain
 from jitgemm.api.plan import Plan, plan
+from jitgemm.api.warming import freeze, preload, warm
 from jitgemm.cache.counters import Stats, stats
 from jitgemm.explaining.explanation import Explanation
 from jitgemm.runtime.arrays.array import Array
@@ -14,9 +15,11 @@ from jitgemm.spec.errors import (
     ConfigError,
     DriverError,
     Error,
+    MissError,
     UnsupportedError,
 )
 from jitgemm.spec.problem import Problem
+from jitgemm.warming.report import WarmReport
 
 __version__ = "0.1.0"
 
@@ -30,14 +33,19 @@ __all__ = [
     "DriverError",
     "Error",
     "Explanation",
+    "MissError",
     "Plan",
     "Problem",
     "Stats",
     "UnsupportedError",
+    "WarmReport",
     "configs",
     "explain",
+    "freeze",
     "gemm",
     "linear",
     "plan",
+    "preload",
     "stats",
+    "warm",
 ]

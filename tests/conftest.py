@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitgemm.api import calls
-from jitgemm.cache import folder
+from jitgemm.cache import folder, misses
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -15,7 +15,8 @@ def _private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, and the user's settings out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("JITGEMM_PDL", raising=False)
+        for name in ("JITGEMM_PDL", "JITGEMM_ON_MISS", "JITGEMM_RECORD"):
+            patch.delenv(name, raising=False)
         yield
 
 
@@ -30,4 +31,5 @@ def cache_dir(tmp_path, monkeypatch):
 
 def forget():
     calls.forget()
+    misses.chosen = None
     folder.warn_once.cache_clear()

@@ -192,6 +192,6 @@ def _prepare(signatures: tuple[Signature | None, ...], settings: Settings) -> Pr
     product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear)
     problem, operands = problem_of(product, settings.activation, settings.tf32)
     if problem.is_empty:
-        return Prepared(product, operands, ())
+        return Prepared(product, operands, problem, options, ())
     target = driver.device(product.a.device).target
-    return Prepared(product, operands, resolve(problem, target, options))
+    return Prepared(product, operands, problem, options, resolve(problem, target, options))

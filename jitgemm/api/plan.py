@@ -56,7 +56,7 @@ class Plan:
     """A problem with its kernel chosen. Made by `plan`, and safe to share between threads and streams."""
 
     def __init__(self, problem: Problem, target: Target, options: Options) -> None:
-        self._problem, self._target = problem, target
+        self._problem, self._target, self._options = problem, target, options
         self._launches = resolve(problem, target, options)
         self._prepared = Remembered()
 
@@ -162,7 +162,7 @@ class Plan:
         product = product_of(views_of(GEMM_NAMES, whole), None, linear=False)
         *_, operands = readings(product)  # the last keeps the batch apart from M, as the problem does
         self._check_fits(product, operands)
-        return Prepared(product, operands, self._launches)
+        return Prepared(product, operands, self._problem, self._options, self._launches)
 
     def _packed(self, name: str, address_offset: int, device: int) -> Signature:
         """The signature that a raw pointer stands for."""

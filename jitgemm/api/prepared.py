@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitgemm.api import overlap
+from jitgemm.api import first_use, overlap
 from jitgemm.api.shapes import Product
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import streams
@@ -16,6 +16,8 @@ from jitgemm.runtime.launcher import Launcher
 from jitgemm.spec.dtypes import epilogue_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
 
 # Bounds memory however many shapes pass through. A call that has fallen out is planned again, but never recompiled.
 GENERATION = 1024
@@ -29,11 +31,14 @@ _LARGEST = {"fp32": 3.4028234663852886e38, "fp64": math.inf, "int32": 2**31 - 1}
 class Prepared:
     guard: Callable[..., bool]  # set for the calls that api.shortcut keeps
 
-    def __init__(self, product: Product, operands: Operands, launches: Sequence[Launch]) -> None:
+    def __init__(
+        self, product: Product, operands: Operands, problem: Problem, options: Options, launches: Sequence[Launch]
+    ) -> None:
         a, b, out, c, bias, _ = product
         overlap.check_distinct_elements(out)
         self.out, self._device = out, a.device
         self._product, self._operands, self._launches = product, operands, launches
+        self._problem, self._options = problem, options
         self._launchers: list[Launcher] | None = None
         self._workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
         self._arithmetic = epilogue_dtype(out.dtype)
@@ -65,8 +70,8 @@ class Prepared:
             beta = scalar("beta", beta, self._arithmetic)
         if self._tracked and library.records_gradients():
             raise ArgumentError(
-                f"{self._tracked} requires grad, and autograd cannot see this call; make it under torch.no_grad() or "
-                "torch.inference_mode(), or detach the tensor"
+                f"{self._tracked} requires grad, and autograd cannot see this call; use jitgemm.integrations.torch, "
+                "which has a backward pass, or call under torch.no_grad() or torch.inference_mode(), or detach it"
             )
         a_low, a_high, b_low, b_high = self._zones
         c_zone, bias_zone = self._c_zone, self._bias_zone
@@ -81,6 +86,7 @@ class Prepared:
 
         launchers = self._launchers
         if launchers is None:  # only now, so that a call that is refused costs no compile
+            first_use.load_kernels(self._problem, self._options, self._launches, self._device)
             launchers = self._launchers = [Launcher(each, self._operands, self._device) for each in self._launches]
         handle = library.current_stream(self._device) if stream is None else stream
         if self._workspace_bytes and not workspace:

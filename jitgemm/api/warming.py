@@ -1,81 +1,132 @@
-"""Finds the kernels that some problems will need, and gets them into the disk cache. Needs no GPU."""
+"""`warm`, `preload` and `freeze`. What they need is imported on use, to keep `import jitgemm` quick."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
-from typing import NamedTuple
+import logging
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
 
-from jitgemm.cache.fetch import fetch
-from jitgemm.cache.key import key_of
-from jitgemm.compiler import toolchain
-from jitgemm.kernels.family import Kernel, Workload
-from jitgemm.planning.resolve import kernels_for, resolve
-from jitgemm.spec.errors import ArgumentError, CompileError
+from jitgemm.cache import misses
+from jitgemm.runtime import driver
+from jitgemm.spec import checks
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
-from jitgemm.spec.target import Target
+from jitgemm.spec.target import parse_target
+from jitgemm.warming.report import WarmReport, report_of
 
-_MAX_DEFAULT_JOBS = 16
+if TYPE_CHECKING:
+    from jitgemm.inputs.request import Request
 
-# Beyond this many pairs of M and sm_count, taking the weight's whole set is quicker than asking which of it they use.
-_MAX_WORKLOADS = 40_000
+MAX_JOBS = 1024
 
-# Each M has kernels of its own when it is compiled in.
-_MAX_STATIC_MS = 256
-
-
-class Outcome(NamedTuple):
-    state: str  # "compiled", "cached" or "failed"
-    reason: str | None = None
+_log = logging.getLogger("jitgemm")
 
 
-def kernels_to_warm(problems: Iterable[tuple[Problem, int]], target: Target, options: Options) -> list[Kernel]:
-    """Each problem comes with the last M of a range. With no `sm_count` in the options, every cap is covered."""
-    kernels = (kernel for problem, last_m in problems for kernel in _kernels(problem, last_m, target, options))
-    return list({key_of(kernel): kernel for kernel in kernels}.values())
+def warm(
+    problems: Any,
+    *,
+    m: range | Literal["all"] | None = None,
+    target: str | None = None,
+    sm_count: int | None = None,
+    config: Config | None = None,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    dynamic: str = "m",
+    tp: int | Iterable[int] | None = None,
+    max_tokens: int | None = None,
+    jobs: int | None = None,
+    dry_run: bool = False,
+    **fields: Any,
+) -> WarmReport:
+    """Compiles into the disk cache every kernel that `problems` need. It may compile even after `freeze`.
+
+    Args:
+        problems: One or several of: a `Problem`; a shape such as "1-16384x4096x4096"; the path of a manifest, a
+            recording, a config.json or a model's folder; the name of a shipped manifest.
+        m: The values of M to cover. Defaults to a problem's or shape's own, and to every M for a model.
+        target: A card such as "h100", or "sm_90a:114". With one, no GPU is needed. Defaults to the current GPU.
+        sm_count: Covers this cap alone. By default every cap is covered.
+        tp: The tensor-parallel size, or several, of the models among `problems`.
+        max_tokens: Narrows "every M" to those up to this.
+        jobs: Compiles at a time. Defaults to what the container's CPUs and memory allow.
+        dry_run: Only counts what is `cached` and `missing`.
+        fields: Those of `Problem`, such as `dtype`. The other options are those of `gemm`.
+    """
+    from jitgemm.warming.compiling import fetch_all, find_all
+    from jitgemm.warming.kernels import kernels_to_warm
+
+    options = Options(
+        sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
+    )
+    requests, jobs = _requests(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens), _jobs(jobs)
+    kernels = kernels_to_warm(
+        requests, driver.device(driver.current_device()).target if target is None else parse_target(target)
+    )
+    outcomes = []
+    for outcome in find_all(kernels) if checks.flag("dry_run", dry_run) else fetch_all(kernels, jobs):
+        outcomes.append(outcome)
+        if outcome.state == "compiled":
+            _log.info("warming %d/%d", len(outcomes), len(kernels))
+    for reason in dict.fromkeys(outcome.reason for outcome in outcomes if outcome.reason):
+        _log.error("%s", reason)
+    return report_of(outcome.state for outcome in outcomes)
 
 
-def fetch_all(kernels: Sequence[Kernel], jobs: int | None = None) -> Iterator[Outcome]:
-    """Outcomes as they arrive. NVRTC releases the GIL, so threads compile in parallel."""
-    major = toolchain.chosen_major()
-    pool = ThreadPoolExecutor(jobs or min(_MAX_DEFAULT_JOBS, len(os.sched_getaffinity(0))))
-    try:
-        for future in as_completed([pool.submit(_fetch, kernel, major) for kernel in kernels]):
-            yield future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def preload(
+    problems: Any,
+    *,
+    device: Any = None,
+    m: range | Literal["all"] | None = None,
+    sm_count: int | None = None,
+    config: Config | None = None,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    dynamic: str = "m",
+    tp: int | Iterable[int] | None = None,
+    max_tokens: int | None = None,
+    jobs: int | None = None,
+    **fields: Any,
+) -> WarmReport:
+    """Loads the kernels that `warm` would compile into a GPU's context, so that no first launch reads or loads one.
+
+    `device` is an ordinal, "cuda:1" or a `torch.device`, and defaults to the current GPU. The other arguments are
+    those of `warm`. A kernel that the cache lacks is a miss, and one that cannot be compiled or loaded raises.
+    """
+    from jitgemm.api.preloading import load_all
+
+    options = Options(
+        sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
+    )
+    requests = _requests(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens)
+    return report_of(load_all(requests, _ordinal(device), _jobs(jobs)))
 
 
-def _kernels(problem: Problem, last_m: int, target: Target, options: Options) -> Iterator[Kernel]:
-    if problem.m == 1 and "col" in (problem.layout_a, problem.layout_out):  # a single row is read as row-major
-        yield from _kernels(replace(problem, layout_a="row", layout_out="row"), 1, target, options)
-    ms = range(problem.m, last_m + 1)
-    if "m" not in options.dynamic and len(ms) > _MAX_STATIC_MS:
-        raise ArgumentError(
-            f"dynamic={options.dynamic!r} compiles M in, so a range may hold at most {_MAX_STATIC_MS} values of it, "
-            f"not {len(ms)}; add m to dynamic"
-        )
-    caps = [min(options.sm_count, target.sm_count)] if options.sm_count else range(1, target.sm_count + 1)
-    # A column-major array's alignment depends on M, so each remainder of M may have kernels of its own.
-    period = FULL_ALIGNMENT if "m" in options.dynamic else len(ms)
-    for alike in (ms[first::period] for first in range(min(period, len(ms)))):
-        first = replace(problem, m=alike[0])
-        resolve(first, target, options)  # raises what a call would
-        kernel_set = kernels_for(first, target, options)
-        if len(ms) * len(caps) > _MAX_WORKLOADS:
-            yield from kernel_set.kernels
-        else:
-            yield from kernel_set.used_by(
-                [Workload(m, first.n, first.k, first.batch, cap) for m in alike for cap in caps]
-            )
+def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
+    """From now on, a call or `preload` that needs a compile raises `MissError`. Reading the disk cache is no miss.
+
+    With "warn" it logs a warning and compiles, and "compile" ends the freeze. This holds for every thread, and
+    overrides JITGEMM_ON_MISS.
+    """
+    misses.chosen = checks.choice("on_miss", on_miss, misses.POLICIES)
 
 
-def _fetch(kernel: Kernel, major: int) -> Outcome:
-    try:
-        fetched = fetch(kernel, major)
-    except CompileError as error:
-        return Outcome("failed", str(error))
-    if fetched.unsaved:
-        return Outcome("failed", fetched.unsaved)
-    return Outcome("compiled" if fetched.compiled else "cached")
+def _requests(problems: Any, options: Options, fields: dict[str, Any], **scope: Any) -> "list[Request]":
+    from jitgemm.inputs.request import PROBLEM_FIELDS, check_names, option_fields
+    from jitgemm.inputs.sources import requests_from
+
+    check_names(fields, PROBLEM_FIELDS)
+    given = {name: value for name, value in fields.items() if value is not None}
+    return requests_from(problems, given | option_fields(options), **scope)
+
+
+def _jobs(jobs: int | None) -> int | None:
+    return None if jobs is None else checks.integer("jobs", jobs, 1, MAX_JOBS)
+
+
+def _ordinal(device: Any) -> int:
+    if device is None or str(device) == "cuda":
+        return driver.current_device()
+    match, count = re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", str(device)), driver.call("cuDeviceGetCount")
+    if not match or int(match[1]) >= count:
+        raise ArgumentError(f"device must be a GPU's ordinal, from 0 to {count - 1}, or like 'cuda:0', not {device!r}")
+    return int(match[1])

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import jitgemm
-from jitgemm.api.warming import fetch_all
 from jitgemm.cli import output, parsing
+from jitgemm.inputs.shapes import parse_shape
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.spec import checks
@@ -15,6 +15,7 @@ from jitgemm.spec.config import chosen_fields
 from jitgemm.spec.dtypes import RESULT_DTYPES
 from jitgemm.spec.options import Options
 from jitgemm.tuning.suites import DEFAULT_SUITES, Case, suites
+from jitgemm.warming.compiling import fetch_all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +71,7 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
     names = arguments.suite or (() if arguments.shape else DEFAULT_SUITES)
     cases = [case for name in names for case in suites()[name]]
     for text in arguments.shape or ():
-        shape = parsing.parse_shape(text)
+        shape = parse_shape(text)
         if shape.first_m != shape.last_m:
             raise jitgemm.ArgumentError(f"bench takes one M for each --shape, not the range in {text}")
         cases.append(Case("custom", "", shape.first_m, shape.n, shape.k))

@@ -1,110 +1,98 @@
-"""Flags that describe problems, shared by the commands."""
+"""Flags that describe problems, shared by the commands. Each field of `Problem`, `Options` and `Config` has one."""
 
 import argparse
-import dataclasses
-import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
+from jitgemm.inputs.command import flag_of
+from jitgemm.inputs.request import (
+    CONFIG_FIELDS,
+    FIELDS,
+    OPTION_FIELDS,
+    PROBLEM_FIELDS,
+    Request,
+    config_of,
+    options_of,
+    request_of,
+)
+from jitgemm.inputs.shapes import parse_shape
+from jitgemm.inputs.sources import requests_from
 from jitgemm.runtime import driver
 from jitgemm.spec import checks
 from jitgemm.spec.config import KERNELS, Config
 from jitgemm.spec.errors import ArgumentError, DriverError
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import ACTIVATIONS, LAYOUTS, MAX_EXTENT, Problem
+from jitgemm.spec.problem import ACTIVATIONS, LAYOUTS, Problem
 from jitgemm.spec.target import CARDS, Target, parse_target
 
-_NUMBER = r"\s*([0-9]{1,18})\s*"
-_TIMES = "[xX\N{MULTIPLICATION SIGN}]"
+# What a flag needs beyond its field's name and type.
+_DETAILS: dict[str, dict[str, Any]] = {
+    "dtype": {"help": "bf16 (default), fp16, fp32, fp64 or int8"},
+    "out_dtype": {"help": "bf16, fp16, fp32, fp64 or int32 (default: --dtype; int32 for int8)"},
+    "tf32": {"help": "let fp32 inputs be rounded to tf32"},
+    "bias_dtype": {"help": "add a bias of this dtype"},
+    "c_dtype": {"help": "add a c of this dtype"},
+    "activation": {"choices": ACTIVATIONS},
+    "dynamic": {"help": "the dimensions that stay arguments (default: m)"},
+    "kernel": {"choices": KERNELS},
+    "cluster": {"metavar": "MxN"},
+    **{name: {"metavar": "MxNxK"} for name in ("tile", "warp_tile", "instruction")},
+    **{
+        name: {"choices": LAYOUTS, "help": f"(default: {FIELDS[name].default})"}
+        for name in ("layout_a", "layout_b", "layout_out")
+    },
+    **{
+        name: {"metavar": "BYTES", "help": "16 if padded (default: as if packed)"}
+        for name in ("align_a", "align_b", "align_out")
+    },
+}
 
 
-class Shape(NamedTuple):
-    first_m: int
-    last_m: int
-    n: int
-    k: int
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    """All that describes many calls."""
+    inputs = parser.add_argument_group("inputs", "name at least one; all but --max-tokens are repeatable")
+    for flag, metavar, text in (
+        ("--shape", "MxNxK", "M may be a range, as in 1-16384x4096x4096, or all, as in allx4096x4096"),
+        ("--model", "PATH", "a Hugging Face config.json, or the folder that holds it"),
+        ("--manifest", "PATH", "a TOML manifest, a recording, or the name of a shipped manifest"),
+    ):
+        inputs.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    inputs.add_argument("--tp", action="append", type=int, help="the models' tensor-parallel size (default: 1)")
+    inputs.add_argument("--max-tokens", type=int, metavar="M", help="narrow every M to those up to this")
+    _add_call_flags(parser, "cover this cap alone (default: any)")
 
 
-def parse_shape(text: str) -> Shape:
-    match = re.fullmatch(f"{_NUMBER}(?:-{_NUMBER})?{_TIMES}{_NUMBER}{_TIMES}{_NUMBER}", text)
-    if not match:
-        raise ArgumentError(f"--shape must be MxNxK, such as 16x4096x4096 or 1-16384x4096x4096, not {text!r}")
-    numbers = (match[1], match[2] or match[1], match[3], match[4])
-    shape = Shape(
-        *(checks.integer(f"{x} in --shape", int(n), 1, MAX_EXTENT) for x, n in zip("MMNK", numbers, strict=True))
-    )
-    if shape.first_m > shape.last_m:
-        raise ArgumentError(f"the range of M in --shape {text} runs backwards")
-    return shape
-
-
-def add_problem_flags(parser: argparse.ArgumentParser) -> None:
-    problem = parser.add_argument_group("problem", "as jitgemm.Problem")
-    problem.add_argument("--dtype", default="bf16", help="bf16 (default), fp16, fp32, fp64 or int8")
-    problem.add_argument("--out-dtype", help="bf16, fp16, fp32, fp64 or int32 (default: --dtype; int32 for int8)")
-    problem.add_argument("--tf32", action="store_true", help="let fp32 inputs be rounded to tf32")
-    problem.add_argument("--bias-dtype", help="add a bias of this dtype")
-    problem.add_argument("--c-dtype", help="add a c of this dtype")
-    problem.add_argument("--activation", choices=ACTIVATIONS)
-    problem.add_argument("--batch", type=int, default=1)
-    for name, default in (("a", "row"), ("b", "col"), ("out", "row")):
-        problem.add_argument(f"--layout-{name}", choices=LAYOUTS, default=default, help=f"(default: {default})")
-        problem.add_argument(f"--align-{name}", type=int, metavar="BYTES", help="16 if padded (default: as if packed)")
-    problem.add_argument("--dynamic", default="m", help="the dimensions that stay arguments (default: m)")
-    problem.add_argument("--batch-invariant", action="store_true")
-
-
-def problem_from(arguments: argparse.Namespace, shape: Shape) -> Problem:
-    """At the first M of the shape's range."""
-    traits = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Problem) if field.kw_only}
-    traits["batch"] = checks.integer("--batch", arguments.batch, 1)
-    return Problem(shape.first_m, shape.n, shape.k, arguments.dtype, **traits)
-
-
-def options_from(arguments: argparse.Namespace) -> Options:
-    return Options(
-        sm_count=arguments.sm_count,
-        config=config_from(arguments),
-        batch_invariant=arguments.batch_invariant,
-        dynamic=arguments.dynamic,
-    )
+def requests_named(arguments: argparse.Namespace) -> list[Request]:
+    files = [*arguments.model, *arguments.manifest]
+    if not arguments.shape and not files:
+        raise ArgumentError("name some problems with --shape, --model or --manifest")
+    sources = [*map(parse_shape, arguments.shape), *files]
+    return requests_from(sources, _given(arguments), tp=arguments.tp, max_tokens=arguments.max_tokens)
 
 
 def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:
     """All that describes a single call."""
     parser.add_argument("--shape", action="append", required=True, metavar="MxNxK")
-    add_target_flag(parser)
-    parser.add_argument("--sm-count", type=int, help="the most SMs to use (default: all)")
-    add_problem_flags(parser)
-    add_config_flags(parser)
+    _add_call_flags(parser, "the most SMs to use (default: all)")
 
 
 def one_problem_from(arguments: argparse.Namespace) -> Problem:
     shape, *others = map(parse_shape, arguments.shape)
-    if others or shape.first_m != shape.last_m:
+    if others or len(shape.ms) > 1:
         raise ArgumentError(f"this command takes one --shape with one M, not {' and '.join(arguments.shape)}")
-    return problem_from(arguments, shape)
+    return request_of(shape, _given(arguments)).problem
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    return options_of(_given(arguments))
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("config", "as jitgemm.Config; the planner fills in the rest")
-    group.add_argument("--kernel", choices=KERNELS)
-    group.add_argument("--tile", type=_extents, metavar="MxNxK")
-    group.add_argument("--warp-tile", type=_extents, metavar="MxNxK")
-    group.add_argument("--instruction", type=_extents, metavar="MxNxK")
-    group.add_argument("--stages", type=int)
-    group.add_argument("--cluster", type=_extents, metavar="MxN")
-    group.add_argument("--split-k", type=int)
-    group.add_argument("--stream-k", action=argparse.BooleanOptionalAction)
-    group.add_argument("--swizzle", type=int)
-    group.add_argument("--swap-ab", action=argparse.BooleanOptionalAction)
+    _add_fields(parser, "config", "as jitgemm.Config; the planner fills in the rest", CONFIG_FIELDS)
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    return Config(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Config)})
-
-
-def add_target_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", help=f"{', '.join(CARDS)}, or like sm_90a:114 (default: the GPU present)")
+    return config_of({name: getattr(arguments, name) for name in CONFIG_FIELDS})
 
 
 def target_from(arguments: argparse.Namespace) -> Target:
@@ -116,7 +104,27 @@ def target_from(arguments: argparse.Namespace) -> Target:
         raise ArgumentError("there is no GPU here to take the target from; name one, as in --target h100") from None
 
 
-def _extents(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(f"{_NUMBER}(?:{_TIMES}{_NUMBER})*", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not whole numbers joined by x")
-    return tuple(int(part) for part in re.split(_TIMES, text))
+def _add_call_flags(parser: argparse.ArgumentParser, sm_count_help: str) -> None:
+    parser.add_argument("--target", help=f"{', '.join(CARDS)}, or like sm_90a:114 (default: the GPU present)")
+    parser.add_argument("--sm-count", type=int, help=sm_count_help)
+    _add_fields(parser, "problem", "as jitgemm.Problem", PROBLEM_FIELDS)
+    _add_fields(parser, "options", "as jitgemm.gemm", (name for name in OPTION_FIELDS if name != "sm_count"))
+    add_config_flags(parser)
+
+
+def _add_fields(parser: argparse.ArgumentParser, title: str, description: str, names: Iterable[str]) -> None:
+    """Every default is None, so that a flag that was left out can be told from one that was given."""
+    group = parser.add_argument_group(title, description)
+    for name in names:
+        field, details = FIELDS[name], _DETAILS.get(name, {})
+        if field.type in (bool, bool | None):
+            action = "store_true" if field.default is False else argparse.BooleanOptionalAction
+            group.add_argument(flag_of(name), action=action, default=None, **details)
+        else:
+            group.add_argument(flag_of(name), type=int if field.type in (int, int | None) else str, **details)
+
+
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.batch is not None:
+        checks.integer("--batch", arguments.batch, 1)
+    return {name: value for name in FIELDS if (value := getattr(arguments, name)) is not None}

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any
 
 import jitgemm
-from jitgemm.api.warming import fetch_all
 from jitgemm.cli import output
 from jitgemm.kernels.family import times
 from jitgemm.runtime import driver
@@ -16,6 +15,7 @@ from jitgemm.spec.config import chosen_fields
 from jitgemm.tuning.selftest import Result, kernels_of, results_of
 from jitgemm.tuning.selftest_cases import Case
 from jitgemm.tuning.selftest_sample import Pair, sample
+from jitgemm.warming.compiling import fetch_all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

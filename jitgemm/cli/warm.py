@@ -4,45 +4,71 @@ import argparse
 import os
 import sys
 import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
-from jitgemm.api.warming import fetch_all, kernels_to_warm
+from jitgemm.api.warming import MAX_JOBS
 from jitgemm.cache.folder import cache_root
 from jitgemm.cli import output, parsing
 from jitgemm.compiler import toolchain
+from jitgemm.inputs.command import flags_of
+from jitgemm.inputs.request import Request
+from jitgemm.kernels.family import Kernel
 from jitgemm.spec import checks
+from jitgemm.warming.compiling import Outcome, fetch_all, find_all
+from jitgemm.warming.kernels import kernels_to_warm
+from jitgemm.warming.report import report_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shape", action="append", required=True, metavar="MxNxK", help="M may be a range, as in 1-16384; repeatable"
-    )
-    parsing.add_target_flag(parser)
-    parser.add_argument("--sm-count", type=int, help="warm for this cap alone (default: for any)")
+    parsing.add_input_flags(parser)
     parser.add_argument("--cuda", choices=[str(major) for major in toolchain.MAJORS], help="the NVRTC to compile with")
-    parser.add_argument("--jobs", type=int, help="compiles at a time (default: one for each CPU, up to 16)")
-    parsing.add_problem_flags(parser)
-    parsing.add_config_flags(parser)
+    parser.add_argument("--jobs", type=int, help="compiles at a time (default: as CPUs and memory allow, up to 16)")
+    parser.add_argument("--dry-run", action="store_true", help="list what is needed and missing; compile nothing")
+    parser.add_argument("--check", action="store_true", help="compile nothing, and exit 1 if a kernel is missing")
 
 
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
-    shapes = [parsing.parse_shape(text) for text in arguments.shape]
-    jobs = None if arguments.jobs is None else checks.integer("--jobs", arguments.jobs, 1, 1024)
-    options = parsing.options_from(arguments)
-    problems = [(parsing.problem_from(arguments, shape), shape.last_m) for shape in shapes]
-    target = parsing.target_from(arguments)
+    jobs = None if arguments.jobs is None else checks.integer("--jobs", arguments.jobs, 1, MAX_JOBS)
+    requests, target = parsing.requests_named(arguments), parsing.target_from(arguments)
     if arguments.cuda:
         os.environ["JITGEMM_CUDA"] = arguments.cuda
 
-    kernels = kernels_to_warm(problems, target, options)
-    outcomes = list(output.with_progress(fetch_all(kernels, jobs), len(kernels), "warming"))
-    counts = {state: sum(outcome.state == state for outcome in outcomes) for state in ("compiled", "cached", "failed")}
+    needs = kernels_to_warm(requests, target)
+    only_looks = arguments.dry_run or arguments.check
+    outcomes = list(find_all(needs)) if only_looks else _compile(needs, jobs)
+    report = report_of(outcome.state for outcome in outcomes)
+    counts = {name: count for name, count in asdict(report).items() if only_looks or name != "missing"}
+    rows = _by_request(needs, outcomes) if only_looks else []
+    if arguments.json:
+        output.print_json(counts | ({"problems": rows} if only_looks else {}))
+    else:
+        if shown := [row for row in rows if arguments.dry_run or row["missing"]]:
+            output.print_table(list(shown[0]), ([str(cell) for cell in row.values()] for row in shown), (2, 3))
+        states = ("cached", "missing") if only_looks else ("compiled", "cached", "failed")
+        summary = ", ".join(f"{counts[state]} {state}" for state in states)
+        noun = f"kernel{'s' * (len(needs) != 1)}"
+        print(f"{len(needs)} {noun} for {target} in {cache_root()}: {summary} ({time.perf_counter() - start:.1f} s)")
+    return int(report.failed > 0 or (arguments.check and report.missing > 0))
+
+
+def _compile(needs: Mapping[Kernel, Request], jobs: int | None) -> list[Outcome]:
+    try:
+        outcomes = list(output.with_progress(fetch_all(needs, jobs), len(needs), "warming"))
+    except KeyboardInterrupt:
+        print("jitgemm: interrupted; what was compiled is kept, and the same command resumes", file=sys.stderr)
+        raise
     for reason in dict.fromkeys(outcome.reason for outcome in outcomes if outcome.reason):
         print(f"jitgemm: {reason}", file=sys.stderr)
-    if arguments.json:
-        output.print_json({"kernels": len(kernels), **counts})
-    else:
-        summary = ", ".join(f"{count} {state}" for state, count in counts.items())
-        noun = f"kernel{'s' * (len(kernels) != 1)}"
-        print(f"{len(kernels)} {noun} for {target} in {cache_root()}: {summary} ({time.perf_counter() - start:.1f} s)")
-    return int(counts["failed"] > 0)
+    return outcomes
+
+
+def _by_request(needs: Mapping[Kernel, Request], outcomes: Sequence[Outcome]) -> list[dict[str, str | int]]:
+    """A kernel that several requests share counts under the first."""
+    missing = Counter(needs[outcome.kernel] for outcome in outcomes if outcome.state == "missing")
+    return [
+        {"name": request.name, "flags": flags_of(request), "kernels": count, "missing": missing[request]}
+        for request, count in Counter(needs.values()).items()
+    ]

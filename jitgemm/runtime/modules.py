@@ -1,11 +1,11 @@
 """The memory cache: kernels loaded into the driver. None is ever unloaded, since a CUDA graph may still use it."""
 
-import functools
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitgemm.cache import counters
-from jitgemm.cache.fetch import fetch, rebuild
+from jitgemm.cache.fetch import Fetched, fetch, rebuild
 from jitgemm.cache.key import key_of
 from jitgemm.kernels.family import Kernel
 from jitgemm.runtime import driver
@@ -23,25 +23,39 @@ class Loaded(NamedTuple):
     resident_clusters: int
 
 
-@functools.cache
-def load(kernel: Kernel, device: int) -> Loaded:
-    cuda, key = driver.api(), key_of(kernel)
+_loaded: dict[tuple[str, str, int], Loaded] = {}
+
+
+def load(
+    kernel: Kernel, device: int, before_compile: Callable[[], None] | None = None, fetched: Fetched | None = None
+) -> Loaded:
+    """`before_compile` may raise to forbid a compile. `fetched` is the cubin, if the caller has it already."""
+    key = key_of(kernel)
+    if loaded := _loaded.get(place := (key, kernel.entry_suffix, device)):
+        return loaded
+    cuda = driver.api()
     with driver.on_device(device):
         if key not in _libraries:
-            _libraries.setdefault(key, _load_cubin(kernel))
+            fetched = fetched or fetch(kernel, driver.cuda_version()[0], before_compile)
+            _libraries.setdefault(key, _load_cubin(kernel, fetched, before_compile))
         handle = driver.call("cuLibraryGetKernel", _libraries[key], (kernel.name + kernel.entry_suffix).encode())
         smem_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.call("cuKernelSetAttribute", smem_limit, kernel.smem_bytes, handle, driver.call("cuDeviceGet", device))
         resident = _resident_clusters(kernel, driver.call("cuKernelGetFunction", handle), driver.device(device).target)
     if resident < 1:
         raise DriverError(f"this GPU has no room for one cluster of {kernel.name}; choose a smaller cluster or split_k")
-    return Loaded(cuda.CUfunction(int(handle)), resident)
+    return _loaded.setdefault(place, Loaded(cuda.CUfunction(int(handle)), resident))
+
+
+def has_cubin(kernel: Kernel) -> bool:
+    """Whether loading it, on any device, needs neither the disk nor a compile."""
+    return key_of(kernel) in _libraries
 
 
 def forget() -> None:
     """Makes the next use of each kernel go to the disk again."""
     _libraries.clear()
-    load.cache_clear()
+    _loaded.clear()
 
 
 def launch_config(kernel: Kernel, clusters: int, overlap_previous: bool) -> Any:
@@ -74,8 +88,7 @@ def _resident_clusters(kernel: Kernel, function: Any, target: Target) -> int:
     return int(per_sm) * target.sm_count
 
 
-def _load_cubin(kernel: Kernel) -> Any:
-    fetched = fetch(kernel, newest_major=driver.cuda_version()[0])
+def _load_cubin(kernel: Kernel, fetched: Fetched, before_compile: Callable[[], None] | None) -> Any:
     try:
         return _library_from(fetched.entry.cubin, kernel.name)
     except DriverError as error:
@@ -86,8 +99,8 @@ def _load_cubin(kernel: Kernel) -> Any:
                 ) from None
             raise
         counters.repairs.append(fetched.entry.key)
-        _log.warning("the driver refused the cached %s (%s); compiling it again", kernel.name, error)
-    return _library_from(rebuild(kernel).entry.cubin, kernel.name)
+        _log.warning("the driver refused the cached %s (%s), so it must be compiled again", kernel.name, error)
+    return _library_from(rebuild(kernel, before_compile).entry.cubin, kernel.name)
 
 
 def _library_from(cubin: bytes, name: str) -> Any:

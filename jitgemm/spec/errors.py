@@ -34,5 +34,13 @@ class CompileError(Error, RuntimeError):
         self.source = source
 
 
+class MissError(Error, RuntimeError):
+    """A kernel is not in the cache, and compiling is forbidden. `command` is the shell command that warms it."""
+
+    def __init__(self, message: str, command: str = "") -> None:
+        super().__init__(message)
+        self.command = command
+
+
 class DriverError(Error, RuntimeError):
     """There is no CUDA driver or GPU, or a driver call failed."""

@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.api.warming import kernels_to_warm
+from jitgemm.inputs.request import Request
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.family import Workload
 from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.spec.config import chosen_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS, parse_target, target_of
+from jitgemm.warming.kernels import kernels_to_warm
 
 H100 = CARDS["h100"]
 extents = st.integers(1, 20_000).map(lambda x: 8 * x)
@@ -91,7 +92,8 @@ def test_dynamic_names_what_is_not_compiled_in(dynamic, sizes):
 @pytest.mark.parametrize(("last_m", "traits"), [(40, {}), (16384, {}), (40, {"layout_out": "col", "align_a": 16})])
 def test_warming_a_range_covers_every_call_in_it(last_m, traits):
     problem = Problem(1, 2048, 1024, **traits)
-    warmed = {kernel.name + str(kernel.constants) for kernel in kernels_to_warm([(problem, last_m)], H100, Options())}
+    request = Request(problem, range(1, last_m + 1), Options())
+    warmed = {kernel.name + str(kernel.constants) for kernel in kernels_to_warm([request], H100)}
     for m in range(1, last_m + 1, 1 + last_m // 150):
         for sm_count in (None, 1, 50, 112):
             kernel = kernel_for(replace(problem, m=m), sm_count=sm_count)

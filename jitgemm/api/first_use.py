@@ -1,0 +1,26 @@
+"""What precedes the first launch of a prepared call: it is recorded, and its kernels are loaded."""
+
+import functools
+from collections.abc import Sequence
+
+from jitgemm.cache import misses
+from jitgemm.planning.resolve import Launch
+from jitgemm.runtime import driver, modules
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+
+
+def load_kernels(problem: Problem, options: Options, launches: Sequence[Launch], device: int) -> None:
+    if not launches:
+        return
+    misses.policy()  # a mistyped one should show now, not at the first miss
+    for launch in launches:
+        modules.load(launch.kernel, device, functools.partial(_missed, problem, options, device))
+
+
+def _missed(problem: Problem, options: Options, device: int) -> None:
+    from jitgemm.inputs.request import request_for_call
+    from jitgemm.warming.kernels import covering_command
+
+    request = request_for_call(problem, options)
+    misses.missed(f"the kernel for {request.shape}", covering_command(request, driver.device(device).target))

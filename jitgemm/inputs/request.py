@@ -1,0 +1,102 @@
+"""A request, and its flat form: a shape and named fields, which flags, manifests and recordings all spell alike."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from jitgemm.inputs.shapes import Shape, parse_extents
+from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+
+Fields = Mapping[str, Any]
+
+PROBLEM_FIELDS = {field.name: field for field in dataclasses.fields(Problem) if field.name not in ("m", "n", "k")}
+OPTION_FIELDS = {field.name: field for field in dataclasses.fields(Options) if field.name != "config"}
+CONFIG_FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+FIELDS = PROBLEM_FIELDS | OPTION_FIELDS | CONFIG_FIELDS
+
+
+class Request(NamedTuple):
+    """The calls that compute `problem` at each M in `ms`. With no `sm_count` in the options, any cap may be used."""
+
+    problem: Problem  # at the first of `ms`
+    ms: range
+    options: Options
+    whole_set: bool = False  # stands for every size and batch that the same kernels serve
+    name: str = ""  # where it came from, for listings and errors
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.ms, self.problem.n, self.problem.k)
+
+
+def request_of(shape: Shape, fields: Fields, name: str = "") -> Request:
+    check_names(fields, FIELDS)
+    problem = Problem(shape.first_m, shape.n, shape.k, **_among(fields, PROBLEM_FIELDS))
+    return Request(problem, shape.ms, options_of(fields), name=name)
+
+
+def request_for_call(problem: Problem, options: Options) -> Request:
+    return Request(problem, range(problem.m, problem.m + 1), options)
+
+
+def options_of(fields: Fields) -> Options:
+    return Options(config=config_of(fields), **_among(fields, OPTION_FIELDS))
+
+
+def config_of(fields: Fields) -> Config:
+    chosen = _among(fields, CONFIG_FIELDS)
+    for name, value in chosen.items():
+        if isinstance(value, str) and takes_extents(name):
+            chosen[name] = parse_extents(value, name)
+    return Config(**chosen)
+
+
+def takes_extents(name: str) -> bool:
+    return "tuple" in str(FIELDS[name].type)
+
+
+def problem_fields(problem: Problem) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    return _changed(problem, PROBLEM_FIELDS)
+
+
+def option_fields(options: Options) -> dict[str, Any]:
+    """Those that differ from their defaults, the config's among them."""
+    return _changed(options, OPTION_FIELDS) | chosen_fields(options.config or Config())
+
+
+def fields_of(request: Request) -> dict[str, Any]:
+    """The fewest fields that give the request back. A call spells out alignments that a packed array has anyway."""
+    problem = request.problem
+    fields = problem_fields(problem)
+    if len(request.ms) == 1 or is_alike_at_every_m(problem):
+        for name in [name for name in fields if name.startswith("align_") or name == "out_dtype"]:
+            unsaid: dict[str, Any] = {name: None}
+            if dataclasses.replace(problem, **unsaid).traits == problem.traits:
+                del fields[name]
+    return fields | option_fields(request.options)
+
+
+def is_alike_at_every_m(problem: Problem) -> bool:
+    """A column-major array's alignment depends on M, and a single row of one is read as row-major."""
+    return "col" not in (problem.layout_a, problem.layout_out)
+
+
+def check_names(fields: Fields, known: Collection[str]) -> None:
+    for name in fields:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            advice = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(known)}"
+            raise ArgumentError(f"there is no field named {name!r}; {advice}")
+
+
+def _among(fields: Fields, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name in names}
+
+
+def _changed(value: Any, fields: Mapping[str, dataclasses.Field[Any]]) -> dict[str, Any]:
+    return {name: getattr(value, name) for name, field in fields.items() if getattr(value, name) != field.default}

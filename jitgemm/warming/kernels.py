@@ -1,0 +1,71 @@
+"""Which kernels a request needs, found without a GPU, a tensor or a launch."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from jitgemm.cache.key import key_of
+from jitgemm.inputs.command import flags_of
+from jitgemm.inputs.request import Request, is_alike_at_every_m
+from jitgemm.inputs.shapes import EVERY_M
+from jitgemm.kernels.family import Kernel
+from jitgemm.planning.ranking import workload_of
+from jitgemm.planning.resolve import kernels_for, resolve
+from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.problem import FULL_ALIGNMENT
+from jitgemm.spec.target import Target
+
+# Beyond this many pairs of M and sm_count, taking the weight's whole set is quicker than asking which of it they use.
+_MAX_WORKLOADS = 40_000
+
+# Each M has kernels of its own when it is compiled in.
+_MAX_STATIC_MS = 256
+
+
+def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel, Request]:
+    """Each distinct kernel, with the first request that needs it."""
+    found: dict[str, tuple[Kernel, Request]] = {}
+    for request in requests:
+        try:
+            for kernel in _kernels(request, target):
+                found.setdefault(key_of(kernel), (kernel, request))
+        except ArgumentError as error:
+            if request.name:
+                error.args = (f"{request.name}: {error}",)
+            raise
+    return dict(found.values())
+
+
+def covering_command(request: Request, target: Target) -> str:
+    """The command that warms the request. Where it can, it takes in every M, since the next one would miss too."""
+    problem, options = request.problem, replace(request.options, sm_count=None)
+    ms = range(request.ms[0], request.ms[-1] + 1)
+    if "m" in options.dynamic and is_alike_at_every_m(problem):
+        ms = EVERY_M
+    return f"jitgemm warm --target {target} {flags_of(Request(problem, ms, options))}"
+
+
+def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
+    problem, ms, options = request.problem, request.ms, request.options
+    if problem.is_empty:
+        return
+    if "m" not in options.dynamic and len(ms) > _MAX_STATIC_MS:
+        raise ArgumentError(
+            f"dynamic={options.dynamic!r} compiles M in, so a range may hold at most {_MAX_STATIC_MS} values of it, "
+            f"not {'all' if ms == EVERY_M else len(ms)}; add m to dynamic"
+        )
+    if problem.m == 1 and not is_alike_at_every_m(problem):
+        single_row = replace(problem, layout_a="row", layout_out="row")
+        yield from _kernels(request._replace(problem=single_row, ms=ms[:1]), target)
+
+    caps = [min(options.sm_count, target.sm_count)] if options.sm_count else range(1, target.sm_count + 1)
+    whole_set = request.whole_set or options.dynamic not in ("", "m") or len(ms) * len(caps) > _MAX_WORKLOADS
+    # Each remainder of M may have an alignment, and so kernels, of its own.
+    period = len(ms) if "m" not in options.dynamic else 1 if is_alike_at_every_m(problem) else FULL_ALIGNMENT
+    for alike in (ms[first::period] for first in range(min(period, len(ms)))):
+        first = replace(problem, m=alike[0])
+        resolve(first, target, options)  # raises what a call would
+        kernel_set, workload = kernels_for(first, target, options), workload_of(first, target, options)
+        if whole_set:
+            yield from kernel_set.kernels
+        else:
+            yield from kernel_set.used_by([workload._replace(m=m, sms=cap) for m in alike for cap in caps])
