@@ -1,6 +1,7 @@
 """What precedes the first launch of a prepared call: it is recorded, and its kernels are loaded."""
 
 import functools
+import os
 from collections.abc import Sequence
 
 from jitgemm.cache import misses
@@ -13,6 +14,10 @@ from jitgemm.spec.problem import Problem
 def load_kernels(problem: Problem, options: Options, launches: Sequence[Launch], device: int) -> None:
     if not launches:
         return
+    if path := os.environ.get("JITGEMM_RECORD"):
+        from jitgemm.inputs.recorder import recorder_for
+
+        recorder_for(path).record(problem, options)
     misses.policy()  # a mistyped one should show now, not at the first miss
     for launch in launches:
         modules.load(launch.kernel, device, functools.partial(_missed, problem, options, device))

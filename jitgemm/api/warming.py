@@ -42,7 +42,8 @@ def warm(
 
     Args:
         problems: One or several of: a `Problem`; a shape such as "1-16384x4096x4096"; the path of a manifest, a
-            recording, a config.json or a model's folder; the name of a shipped manifest.
+            recording, a config.json or a model's folder; a config.json's contents as a dict; the name of a shipped
+            manifest, such as "llama-3-8b".
         m: The values of M to cover. Defaults to a problem's or shape's own, and to every M for a model.
         target: A card such as "h100", or "sm_90a:114". With one, no GPU is needed. Defaults to the current GPU.
         sm_count: Covers this cap alone. By default every cap is covered.

@@ -77,6 +77,7 @@ def _launch(ordinal: int) -> str:
 
     device = driver.device(ordinal)
     a = (np.arange(_PROBLEM.m * _PROBLEM.k).reshape(_PROBLEM.m, _PROBLEM.k) % 251).astype(np.float16)
+    jitgemm.freeze("compile")  # a server's environment may forbid it, and its cache will not hold this kernel
     with driver.on_device(ordinal):
         result = jitgemm.linear(a, np.eye(_PROBLEM.n, dtype=np.float16)[::-1])
     if not np.array_equal(result, a[:, ::-1]):

@@ -3,13 +3,17 @@
 import dataclasses
 import difflib
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitgemm.inputs.shapes import Shape, parse_extents
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
+
+if TYPE_CHECKING:
+    from jitgemm.inputs.models.layers import Layer
 
 Fields = Mapping[str, Any]
 
@@ -25,8 +29,9 @@ class Request(NamedTuple):
     problem: Problem  # at the first of `ms`
     ms: range
     options: Options
-    whole_set: bool = False  # stands for every size and batch that the same kernels serve
-    name: str = ""  # where it came from, for listings and errors
+    name: str = ""  # for listings and errors
+    layer: "Layer | None" = None  # if it came from a model
+    recording: Path | None = None  # if it came from one, and so stands for all the calls that share its kernels
 
     @property
     def shape(self) -> Shape:
@@ -36,7 +41,7 @@ class Request(NamedTuple):
 def request_of(shape: Shape, fields: Fields, name: str = "") -> Request:
     check_names(fields, FIELDS)
     problem = Problem(shape.first_m, shape.n, shape.k, **_among(fields, PROBLEM_FIELDS))
-    return Request(problem, shape.ms, options_of(fields), name=name)
+    return Request(problem, shape.ms, options_of(fields), name)
 
 
 def request_for_call(problem: Problem, options: Options) -> Request:
@@ -59,11 +64,6 @@ def takes_extents(name: str) -> bool:
     return "tuple" in str(FIELDS[name].type)
 
 
-def problem_fields(problem: Problem) -> dict[str, Any]:
-    """Those that differ from their defaults."""
-    return _changed(problem, PROBLEM_FIELDS)
-
-
 def option_fields(options: Options) -> dict[str, Any]:
     """Those that differ from their defaults, the config's among them."""
     return _changed(options, OPTION_FIELDS) | chosen_fields(options.config or Config())
@@ -72,7 +72,7 @@ def option_fields(options: Options) -> dict[str, Any]:
 def fields_of(request: Request) -> dict[str, Any]:
     """The fewest fields that give the request back. A call spells out alignments that a packed array has anyway."""
     problem = request.problem
-    fields = problem_fields(problem)
+    fields = _changed(problem, PROBLEM_FIELDS)
     if len(request.ms) == 1 or is_alike_at_every_m(problem):
         for name in [name for name in fields if name.startswith("align_") or name == "out_dtype"]:
             unsaid: dict[str, Any] = {name: None}

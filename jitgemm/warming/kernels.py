@@ -1,10 +1,12 @@
 """Which kernels a request needs, found without a GPU, a tensor or a launch."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from jitgemm.cache.key import key_of
 from jitgemm.inputs.command import flags_of
+from jitgemm.inputs.files import within
 from jitgemm.inputs.request import Request, is_alike_at_every_m
 from jitgemm.inputs.shapes import EVERY_M
 from jitgemm.kernels.family import Kernel
@@ -25,18 +27,16 @@ def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel,
     """Each distinct kernel, with the first request that needs it."""
     found: dict[str, tuple[Kernel, Request]] = {}
     for request in requests:
-        try:
+        with within(request.name):
             for kernel in _kernels(request, target):
                 found.setdefault(key_of(kernel), (kernel, request))
-        except ArgumentError as error:
-            if request.name:
-                error.args = (f"{request.name}: {error}",)
-            raise
     return dict(found.values())
 
 
 def covering_command(request: Request, target: Target) -> str:
     """The command that warms the request. Where it can, it takes in every M, since the next one would miss too."""
+    if request.recording:
+        return shlex.join(["jitgemm", "warm", "--target", str(target), "--manifest", str(request.recording.absolute())])
     problem, options = request.problem, replace(request.options, sm_count=None)
     ms = range(request.ms[0], request.ms[-1] + 1)
     if "m" in options.dynamic and is_alike_at_every_m(problem):
@@ -58,7 +58,7 @@ def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
         yield from _kernels(request._replace(problem=single_row, ms=ms[:1]), target)
 
     caps = [min(options.sm_count, target.sm_count)] if options.sm_count else range(1, target.sm_count + 1)
-    whole_set = request.whole_set or options.dynamic not in ("", "m") or len(ms) * len(caps) > _MAX_WORKLOADS
+    whole_set = request.recording or options.dynamic not in ("", "m") or len(ms) * len(caps) > _MAX_WORKLOADS
     # Each remainder of M may have an alignment, and so kernels, of its own.
     period = len(ms) if "m" not in options.dynamic else 1 if is_alike_at_every_m(problem) else FULL_ALIGNMENT
     for alike in (ms[first::period] for first in range(min(period, len(ms)))):

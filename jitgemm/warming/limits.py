@@ -10,7 +10,7 @@ MAX_DEFAULT_JOBS = 16
 
 # What the process holds with NVRTC loaded, and what each compile in flight adds, both rounded well up.
 _BASE_BYTES = 256 << 20
-_JOB_BYTES = 192 << 20
+_JOB_BYTES = 64 << 20
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -45,7 +45,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*paths: Path) -> list[int]:
-    """None where a file is absent or says "max"."""
+    """Empty if a file is absent or says "max"."""
     try:
         return [int(word) for path in paths for word in path.read_text().split()]
     except (OSError, ValueError):

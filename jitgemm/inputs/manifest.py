@@ -1,0 +1,85 @@
+"""Manifests: lists of problems and models in TOML. docs/warming.md gives the format."""
+
+import tomllib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from jitgemm.inputs import models
+from jitgemm.inputs.files import check_version, parsed, read_text, within
+from jitgemm.inputs.request import FIELDS, Request, check_names
+from jitgemm.inputs.scope import Scope, tp_sizes
+from jitgemm.inputs.shapes import parse_shape
+from jitgemm.spec import checks
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.problem import MAX_EXTENT
+
+FORMAT_VERSION = 1
+
+_PACKAGE = Path(__file__).parent.parent
+
+# A wheel holds the manifests inside the package, and a checkout beside it.
+SHIPPED = _PACKAGE / "manifests" if (_PACKAGE / "manifests").is_dir() else _PACKAGE.parent / "cache" / "manifests"
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+
+
+def requests_in(text: str, path: Path, scope: Scope) -> Iterator[Request]:
+    document = parsed(text, "TOML", tomllib.loads)
+    check_version(document.get("version", FORMAT_VERSION), FORMAT_VERSION)  # first: a newer one may have new fields
+    top, defaults = _split(document, ("version", "problem", "model", "tp", "max_tokens"))
+    scope = _inner(scope, top, defaults)
+    if not top.get("problem") and not top.get("model"):
+        raise ArgumentError('it names nothing; add a [[problem]] with a shape, such as shape = "allx4096x4096"')
+    for kind, read in (("problem", _problem), ("model", _model)):
+        tables = top.get(kind, [])
+        for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
+            with within(f"[[{kind}]] {number}"):
+                if not isinstance(table, dict):
+                    raise ArgumentTypeError(f"it must be a table under a [[{kind}]] line, not {table!r}")
+                yield from read(table, path, f"{path.name} {kind} {number}", scope)
+
+
+def _problem(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Iterator[Request]:
+    own, fields = _split(table, ("shape", "name"))
+    shapes = own.get("shape")
+    if not shapes:
+        raise ArgumentError('shape is missing; add one such as shape = "1-16384x4096x4096"')
+    for shape in shapes if isinstance(shapes, list) else [shapes]:
+        yield scope.request(parse_shape(shape, "shape"), fields, str(own.get("name", place)))
+
+
+def _model(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Iterator[Request]:
+    own, fields = _split(table, ("config", "name", "tp", "max_tokens"))
+    scope = _inner(scope, own, fields)
+    config, name = own.get("config"), str(own.get("name", place))
+    if isinstance(config, dict):
+        yield from models.requests_for(config, name, scope)
+    elif isinstance(config, str):
+        file = models.config_file(path.parent / config)
+        with within(file):
+            yield from models.requests_for(parsed(read_text(file)), name, scope)
+    else:
+        raise ArgumentError(f"config must be the path of a config.json, or a table of its fields, not {config!r}")
+
+
+def _inner(scope: Scope, own: dict[str, Any], fields: dict[str, Any]) -> Scope:
+    """What a table says wins over what lies around it."""
+    if "tp" in own:
+        scope = scope._replace(tp=tp_sizes(own["tp"]))
+    if "max_tokens" in own:
+        scope = scope._replace(max_tokens=checks.integer("max_tokens", own["max_tokens"], 1, MAX_EXTENT))
+    return scope._replace(fields={**scope.fields, **fields})
+
+
+def _split(table: dict[str, Any], own_names: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The table's own keys, and its fields. A key may be spelled as its flag is."""
+    tidy = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+    if len(tidy) < len(table):
+        raise ArgumentError(f"two of {', '.join(table)} spell the same field; keep one")
+    check_names(tidy, [*own_names, *FIELDS])
+    checks.integer("batch", tidy.get("batch", 1), 1)  # a Problem may be empty, but here that would hide a mistake
+    own = {name: tidy.pop(name) for name in own_names if name in tidy}
+    return own, {name: value.strip().lower() if isinstance(value, str) else value for name, value in tidy.items()}

@@ -1,0 +1,105 @@
+"""Appends calls to a recording, beside any number of other threads and processes."""
+
+import contextlib
+import fcntl
+import functools
+import logging
+import os
+import stat
+import time
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import BinaryIO
+
+from jitgemm.inputs.files import MAX_FILE_BYTES
+from jitgemm.inputs.recording import MARK, is_recording, line_of, lines_of, request_in
+from jitgemm.inputs.request import Request, option_fields, request_for_call
+from jitgemm.spec.errors import Error
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+
+# A writer holds the lock for well under this. One that was stopped never lets go.
+_PATIENCE_SECONDS = 0.25
+
+_log = logging.getLogger("jitgemm")
+
+
+class Recorder:
+    """Holds no lock or descriptor between calls, so a fork can come at any time. A race costs only a repeated line."""
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.expanduser(path)
+        self._seen: set[Hashable] = set()
+        self._bytes_read = 0
+        self._has_warned = False
+
+    def record(self, problem: Problem, options: Options) -> None:
+        request = request_for_call(problem, options)
+        if _kind_of(request) in self._seen:
+            return
+        try:
+            self._path = os.path.abspath(self._path)  # the process may change directory later
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            with open(self._path, "a+b", buffering=0, opener=_without_blocking) as file:
+                self._append(file, request)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("cannot record to %s: %s; check JITGEMM_RECORD", self._path, error.strerror or error)
+
+    def _append(self, file: BinaryIO, request: Request) -> None:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError("it is not a regular file")
+        _lock_if_possible(file)
+        unfinished = self._read_new_lines(file)
+        if _kind_of(request) not in self._seen:
+            # One write, so that lines stay whole even without the lock.
+            line = b"\n" * unfinished + line_of(request).encode() + b"\n"
+            if self._bytes_read + len(line) > MAX_FILE_BYTES:
+                raise OSError(f"it has reached the limit of {MAX_FILE_BYTES >> 20} MB")
+            if file.write(line) < len(line):
+                raise OSError("there was room for only part of a line")
+            self._seen.add(_kind_of(request))
+
+    def _read_new_lines(self, file: BinaryIO) -> bool:
+        """Learns what other ranks and earlier runs have written. Returns whether the last line is unfinished."""
+        start = self._bytes_read
+        if start > os.fstat(file.fileno()).st_size:  # it was emptied or replaced
+            start, self._seen = 0, set()
+        data = os.pread(file.fileno(), MAX_FILE_BYTES, start)
+        text = data.decode("utf-8-sig", errors="replace")
+        if start == 0 and not is_recording(text) and not f'{{"{MARK}"'.startswith(text.strip("\0\r\n ")):
+            raise OSError("it holds something other than a recording")
+        for _, line in lines_of(text):
+            with contextlib.suppress(Error):
+                self._seen.add(_kind_of(request_in(line)))
+        self._bytes_read = start + data.rfind(b"\n") + 1
+        return data[-1:] not in (b"", b"\n")
+
+
+recorder_for = functools.cache(Recorder)
+
+
+def _kind_of(request: Request) -> Hashable:
+    """Calls of one kind share a set of kernels. M's power of two counts too, to show which sizes a run met."""
+    problem, options = request.problem, replace(request.options, sm_count=None)
+    sizes = tuple(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk")
+    return problem.traits, sizes, problem.m.bit_length(), tuple(option_fields(options).items())
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK, 0o666)  # or a pipe could hang the call
+
+
+def _lock_if_possible(file: BinaryIO) -> None:
+    """NFS does not append atomically without it. A child does not inherit this lock, and closing releases it."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.002)
+            continue
+        except OSError:  # this file system has no locks
+            pass
+        return

@@ -1,0 +1,66 @@
+"""Recordings: a line of JSON for each kind of call that a run made. docs/warming.md gives the format."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from jitgemm.inputs.files import check_version, parsed, within
+from jitgemm.inputs.request import Request, fields_of, request_of
+from jitgemm.inputs.shapes import parse_shape
+from jitgemm.spec.errors import ArgumentError
+
+FORMAT_VERSION = 1
+
+# Every line carries the version under this key, so recordings can be joined and appended to by any release.
+MARK = "jitgemm_recording"
+
+_log = logging.getLogger("jitgemm")
+
+
+class TornLine(ArgumentError):
+    """Its writer was killed, or its disk was full."""
+
+
+def is_recording(text: str) -> bool:
+    return f'"{MARK}"' in text
+
+
+def line_of(request: Request) -> str:
+    return json.dumps({MARK: FORMAT_VERSION, "shape": str(request.shape), **fields_of(request)})
+
+
+def lines_of(text: str) -> Iterator[tuple[int, str]]:
+    """With their numbers. One that was written straight after a torn one is set apart from it."""
+    for number, line in enumerate(text.splitlines(), 1):
+        yield from ((number, part) for part in re.split(f'(?={{"{MARK}")', line) if part.strip())
+
+
+def request_in(line: str) -> Request:
+    try:
+        fields = parsed(line)
+    except ArgumentError:
+        # After a crash, a file system may leave zeros where the line was to be.
+        if line.lstrip().startswith(("{", "\0")) and not line.rstrip().endswith("}"):
+            raise TornLine("it was cut short") from None
+        raise
+    if not isinstance(fields, dict) or MARK not in fields:
+        raise ArgumentError(f'it must be a JSON object with "{MARK}" in it, as JITGEMM_RECORD writes them')
+    check_version(fields.pop(MARK), FORMAT_VERSION)
+    return request_of(parse_shape(fields.pop("shape", None), "shape"), fields)
+
+
+def requests_in(text: str, path: Path) -> Iterator[Request]:
+    whole = 0
+    for number, line in lines_of(text):
+        try:
+            with within(f"line {number}"):
+                request = request_in(line)
+        except TornLine as error:
+            _log.warning("%s: %s, and is skipped", path, error)
+        else:
+            whole += 1
+            yield request._replace(name=f"{path.name} line {number}", recording=path)
+    if not whole:
+        raise ArgumentError("it holds no whole line; record again")

@@ -1,0 +1,33 @@
+"""What the caller says about all of its inputs at once."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from jitgemm.inputs.request import Fields, Request, request_of
+from jitgemm.inputs.shapes import EVERY_M, Shape
+from jitgemm.spec import checks
+from jitgemm.spec.errors import ArgumentError
+
+_MAX_TP = 1024
+_MAX_TP_SIZES = 16
+
+
+class Scope(NamedTuple):
+    fields: Fields  # defaults, for whatever an input leaves unsaid
+    ms: range | None = None  # in place of each input's own
+    max_tokens: int | None = None
+    tp: tuple[int, ...] = (1,)
+
+    def request(self, shape: Shape, own: Fields, name: str = "") -> Request:
+        ms = self.ms or shape.ms
+        return request_of(
+            shape._replace(ms=ms[: self.max_tokens] if ms == EVERY_M else ms), {**self.fields, **own}, name
+        )
+
+
+def tp_sizes(tp: Any) -> tuple[int, ...]:
+    sizes = tp if isinstance(tp, Iterable) and not isinstance(tp, str) else [tp]
+    distinct = tuple(dict.fromkeys(checks.integer("tp", size, 1, _MAX_TP) for size in sizes))
+    if not 0 < len(distinct) <= _MAX_TP_SIZES:
+        raise ArgumentError(f"tp must name from 1 to {_MAX_TP_SIZES} sizes, not {len(distinct)}")
+    return distinct
