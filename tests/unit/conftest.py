@@ -34,6 +34,12 @@ def gpu(fake_compiler, monkeypatch):
     forget_driver()
 
 
+@pytest.fixture
+def no_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "cuInit", lambda flags: (gpu.CUresult.CUDA_ERROR_NO_DEVICE,))
+    forget_driver()
+
+
 def forget_driver():
     for function in (driver.api, driver.device, driver.cuda_version, driver._primary_context):
         function.cache_clear()

@@ -7,15 +7,8 @@ from jitgemm.cache.folder import Folder
 from jitgemm.cli import main
 from tests.unit import fake_driver
 from tests.unit.arrays import integers
-from tests.unit.conftest import forget_driver
 
 WARM = ["warm", "--target", "h100", "--json"]
-
-
-@pytest.fixture
-def no_gpu(gpu, monkeypatch):
-    monkeypatch.setattr(gpu, "cuInit", lambda flags: (gpu.CUresult.CUDA_ERROR_NO_DEVICE,))
-    forget_driver()
 
 
 def report(capsys, *arguments, status=0):

@@ -1,0 +1,39 @@
+"""Calls that between them use every kind of option that changes a kernel."""
+
+import jitgemm
+from jitgemm import Config, Problem
+from tests.unit.arrays import integers
+
+
+def _linear(m=24, n=64, k=256, dtype="fp16", **options):
+    return lambda gpu: jitgemm.linear(integers(m, k, dtype=dtype), integers(n, k, dtype=dtype), **options)
+
+
+def _gemm(a, b, out=None, **options):
+    return lambda gpu: jitgemm.gemm(gpu.array(a), gpu.array(b), out=None if out is None else gpu.array(out), **options)
+
+
+def _planned(gpu):
+    a, b, out = (gpu.array(array) for array in (integers(24, 256), integers(256, 64), integers(24, 64)))
+    jitgemm.plan(Problem(24, 64, 256, "fp16", layout_b="row"), sm_count=7)(a, b, out)
+
+
+CALLS = {
+    "plain": _linear(dtype="bf16"),
+    "one row": _linear(m=1),
+    "epilogue": _linear(bias=integers(64, dtype="fp32"), c=integers(24, 64), activation="relu", out_dtype="fp32"),
+    "tf32": _linear(dtype="fp32", tf32=True),
+    "int8": _linear(dtype="int8"),
+    "ragged": _linear(n=61, k=63),
+    "capped and constant": _linear(sm_count=3, constant_b=True),
+    "batch invariant": _linear(batch_invariant=True),
+    "static": _linear(dynamic=""),
+    "dynamic k": _linear(dynamic="k"),
+    "split": _linear(config=Config(kernel="mma", tile=(64, 64, 32), split_k=2, stream_k=False, swizzle=2)),
+    "cluster": _linear(config=Config(cluster=(1, 2), swap_ab=False), n=256),
+    "column-major": _gemm(integers(256, 20).T, integers(256, 64), integers(64, 20).T),
+    "offset": _gemm(integers(24, 264)[:, 1:257], integers(64, 256).T),
+    "padded": _gemm(integers(24, 64)[:, :60], integers(64, 64)[:, :60].T),
+    "batched": _gemm(integers(3, 24, 64), integers(3, 64, 64)),
+    "planned": _planned,
+}

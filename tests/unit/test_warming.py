@@ -1,0 +1,245 @@
+"""From requests to kernels in the cache."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import jitgemm
+from jitgemm import Config, Problem, WarmReport
+from jitgemm.cache import fetch
+from jitgemm.cache.key import key_of
+from jitgemm.cli import main
+from jitgemm.planning.resolve import resolve
+from jitgemm.runtime import driver
+from jitgemm.spec.options import Options
+from jitgemm.spec.target import CARDS
+from jitgemm.warming import compiling, limits
+from tests.conftest import forget
+from tests.unit.arrays import integers
+
+WARM = ["warm", "--target", "h100"]
+SIXTY_FOUR_KERNELS = [f"--shape=16x{64 * n}x64" for n in range(1, 65)] + ["--sm-count=132"]
+
+
+def entries(cache_dir):
+    return sorted(cache_dir.rglob("*.kernel"))
+
+
+def test_a_model_is_warmed_without_the_driver_and_only_once(fake_compiler, cache_dir, monkeypatch):
+    monkeypatch.setattr(driver, "api", lambda: pytest.fail("warming asked the driver"))
+    first = jitgemm.warm("llama-3-8b", target="h100")
+    count = len(entries(cache_dir))
+    assert 8 < count <= 8 * 32
+    assert first == WarmReport(kernels=count, compiled=count)
+    assert jitgemm.warm("llama-3-8b", target="h100") == WarmReport(kernels=count, cached=count)
+
+
+def test_a_warmed_weight_serves_every_m_and_cap_from_a_bounded_set(fake_compiler, cache_dir):
+    problem = Problem(1, 6144, 4096)
+    jitgemm.warm(problem, m="all", target="h100")
+    warmed = {path.stem for path in entries(cache_dir)}
+    ms = [*range(1, 513), *range(513, 65537, 61), 16384, 65536, 131072, 2**24]
+    used = {
+        key_of(launch.kernel)
+        for index, m in enumerate(ms)
+        for cap in (None, (1, 7, 112, 129)[index % 4])
+        for launch in resolve(replace(problem, m=m), CARDS["h100"], Options(sm_count=cap, constant_b=m % 3 == 0))
+    }
+    assert 1 < len(used) <= len(warmed) <= 32
+    assert used <= warmed
+
+
+@pytest.mark.parametrize("m", [range(1, 49), "all"])
+def test_every_entry_point_runs_frozen_after_warming(gpu, m):
+    problem = Problem(1, 64, 512, "fp16")
+    jitgemm.warm(problem, m=m, target="h100")
+    forget()
+    jitgemm.freeze()
+    weight, wide = gpu.array(integers(64, 512)), integers(49, 1024)
+    for rows in range(1, 49):
+        x, out = gpu.array(integers(rows, 512)), gpu.array(integers(rows, 64))
+        jitgemm.linear(x, weight, sm_count=rows)
+        jitgemm.linear(gpu.array(wide[1 : rows + 1, 8:520]), weight)  # an aligned slice
+        jitgemm.linear(gpu.array(integers(1, rows, 512)), weight)
+        jitgemm.gemm(integers(rows, 512), integers(64, 512).T)
+        jitgemm.plan(replace(problem, m=rows))(x, gpu.array(integers(64, 512).T), out)
+    assert len(gpu.launches) >= 5 * 48
+
+
+def test_a_dynamic_k_is_warmed_for_every_k(gpu):
+    jitgemm.warm(Problem(64, 64, 8, "fp16"), dynamic="k", sm_count=132)
+    jitgemm.freeze()
+    for k in (8, 256, 8192):
+        jitgemm.linear(integers(64, k), integers(64, k), dynamic="k")
+    assert gpu.launches
+
+
+def test_m_and_max_tokens_narrow_the_set(fake_compiler):
+    def kernels(problems, **options):
+        return jitgemm.warm(problems, target="h100", sm_count=132, dry_run=True, **options).kernels
+
+    problem = Problem(16, 4096, 4096)
+    assert kernels(problem) == 1 < kernels(problem, m=range(65)) < kernels(problem, m="all")
+    assert kernels("allx4096x4096", max_tokens=64) == kernels("1-64x4096x4096") == kernels(problem, m=range(64, 0, -1))
+    assert kernels([]) == kernels(Problem(0, 64, 64)) == kernels(Problem(1, 0, 64), m="all") == 0
+
+
+def test_dry_run_and_check_write_nothing_and_check_fails_until_all_is_there(no_gpu, cache_dir, capsys):
+    def run(*flags):
+        status = main([*WARM, "--json", "--shape", "1-16x512x512", "--shape", "8x64x64", *flags])
+        return status, json.loads(capsys.readouterr().out)
+
+    (dry_status, dry), (check_status, checked) = run("--dry-run"), run("--check")
+    assert (dry_status, check_status, dry, cache_dir.exists()) == (0, 1, checked, False)
+    assert [row["flags"] for row in dry["problems"]] == ["--shape 1-16x512x512", "--shape 8x64x64"]
+    assert run()[1]["compiled"] == dry["missing"] == sum(row["missing"] for row in dry["problems"])
+    assert run("--check")[0] == 0
+
+    entries(cache_dir)[0].write_bytes(b"damaged")
+    status, checked = run("--check")
+    assert (status, checked["missing"], checked["compiled"]) == (1, 1, 0)
+
+
+def test_check_lists_only_what_is_missing(no_gpu, capsys):
+    main([*WARM, "--shape", "8x64x64"])
+    capsys.readouterr()
+    assert main([*WARM, "--check", "--shape", "8x64x64", "--shape", "8x128x64"]) == 1
+    listing = capsys.readouterr().out
+    assert ("8x128x64" in listing, "8x64x64" in listing) == (True, False)
+
+
+def test_a_compile_that_runs_out_of_memory_fails_alone(fake_compiler, monkeypatch, caplog):
+    compile_source, failures = fetch.compile_source, [MemoryError()]
+
+    def compile_or_fail(*arguments):
+        if failures:
+            raise failures.pop()
+        return compile_source(*arguments)
+
+    monkeypatch.setattr(fetch, "compile_source", compile_or_fail)
+    report = jitgemm.warm("allx512x512", target="h100", jobs=1)
+    assert (report.failed, report.compiled) == (1, report.kernels - 1)
+    assert "fewer jobs" in caplog.text
+    assert jitgemm.warm("allx512x512", target="h100").compiled == 1
+
+
+def test_compiles_run_side_by_side(fake_compiler, monkeypatch):
+    together = threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(compiling, "fetch", lambda *given: (together.wait(), fetch.fetch(*given))[1])
+    monkeypatch.setattr(compiling, "default_jobs", lambda: 2)
+    assert jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=132).kernels == 2
+    assert not together.broken
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "jobs"),
+    [
+        ("0::/", {}, 12),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 12),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/pod/app", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "200000 100000"}, 2),
+        ("0::/", {"memory.max": str(512 << 20)}, 4),
+        ("0::/", {"memory.max": str(100 << 20)}, 1),
+        ("4:cpu,cpuacct:/docker/1", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
+        ("7:memory:/job\n4:cpu:/", {"memory/job/memory.limit_in_bytes": str(384 << 20)}, 2),
+        ("7:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 12),
+        ("nonsense", {"cpu.max": "junk"}, 12),
+    ],
+)
+def test_jobs_keep_within_the_containers_limits(tmp_path, monkeypatch, membership, files, jobs):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    for cpus, expected in ((12, jobs), (2, min(2, jobs))):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid, cpus=cpus: set(range(cpus)))
+        assert limits.default_jobs() == expected
+
+
+def start_warming(notes, seconds, ranks, flags):
+    return subprocess.Popen(
+        [sys.executable, "-m", "tests.unit.warming_child", notes, str(seconds), str(ranks), *flags],
+        cwd=Path(__file__).parents[2],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    )
+
+
+def test_ranks_that_warm_together_share_the_work(cache_dir, tmp_path):
+    process = start_warming(tmp_path / "notes", 0.15, 8, SIXTY_FOUR_KERNELS)
+    _, log = process.communicate(timeout=200)
+    keys, starts, ends = zip(*map(str.split, (tmp_path / "notes").read_text().splitlines()), strict=True)
+    starts, ends = list(map(float, starts)), list(map(float, ends))
+    assert (process.returncode, len(keys), len(set(keys)), log.count("warming 64/64")) == (0, 64, 64, 8)
+    assert max(ends) - min(starts) < (sum(ends) - sum(starts)) * 0.6
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_run_that_is_stopped_fails_and_the_next_resumes(no_gpu, cache_dir, tmp_path, capsys, stop, status):
+    process = start_warming(tmp_path / "notes", 0.2, 1, SIXTY_FOUR_KERNELS)
+    while len(entries(cache_dir)) < 2 and process.poll() is None:
+        time.sleep(0.02)
+    process.send_signal(stop)
+    _, log = process.communicate(timeout=60)
+    kept = len(entries(cache_dir))
+    assert (process.returncode, "Traceback" in log, kept < 64) == (status, False, True)
+    assert main([*WARM, "--json", *SIXTY_FOUR_KERNELS]) == 0
+    assert json.loads(capsys.readouterr().out) == {"kernels": 64, "compiled": 64 - kept, "cached": kept, "failed": 0}
+
+
+def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(no_gpu, capsys, monkeypatch):
+    main([*WARM, "--shape", "8x64x64", "--sm-count", "132"])
+    assert capsys.readouterr().err == "warming 1/1\n"
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    main([*WARM, "--shape", "8x64x64", "--sm-count", "132"])
+    assert "\x1b[" in capsys.readouterr().err
+
+
+def test_python_logs_its_progress(fake_compiler, caplog):
+    with caplog.at_level(logging.INFO, "jitgemm"):
+        jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=132)
+    assert "warming 2/2" in caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("problems", "options", "message"),
+    [
+        ("8x64x64", {"m": range(1, 10**12)}, "m must hold sizes from 1 to"),
+        ("8x64x64", {"m": range(5, 5)}, "m must hold sizes"),
+        ("8x64x64", {"m": range(-1, 5)}, "m must hold sizes"),
+        ("8x64x64", {"m": 16}, "m must be a range"),
+        ("allx64x64", {"dynamic": ""}, "at most 256 values of it, not all"),
+        ("allx64x64", {"max_tokens": 0}, "max_tokens must be at least 1"),
+        ("8x64x64", {"tp": 2}, "no input is a model"),
+        ("8x64x64", {"jobs": 0}, "jobs must be at least 1"),
+        ("8x64x64", {"dtpye": "fp16"}, "did you mean dtype"),
+        ("8x64", {}, "'8x64' is not a file or folder, a shape"),
+        ("meta-llama/Llama-3.1-8B", {}, "llama-3-8b.*Nothing is downloaded"),
+        ((8, 64, 64), {}, "problems must be jitgemm.Problems"),
+        (Problem(8, 64, 64), {"dtype": "fp16"}, "a Problem has its own dtype"),
+        (iter(lambda: "8x64x64", None), {}, "over 20000 problems"),
+        (
+            "llama-3-8b",
+            {"config": Config(tile=(128, 128, 32), kernel="wgmma")},
+            "(?s)llama-3-8b qkv_proj: .*tile-depth",
+        ),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_compiled(no_gpu, cache_dir, problems, options, message):
+    with pytest.raises((jitgemm.ArgumentError, jitgemm.ArgumentTypeError), match=message):
+        jitgemm.warm(problems, target="h100", **options)
+    assert not cache_dir.exists()
