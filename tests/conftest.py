@@ -16,6 +16,8 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("JITGEMM_PDL", raising=False)
+        patch.delenv("JITGEMM_CACHE_LIMIT", raising=False)
+        patch.delenv("JITGEMM_READ_ONLY_CACHES", raising=False)
         yield
 
 

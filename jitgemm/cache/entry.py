@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
 
+_MAX_HEADER_BYTES = 1 << 20
 _MAGIC = b"JITGEMM\0"
 _PREFIX = struct.Struct("<8sII32s")  # magic, format version, header length, SHA-256 of all that follows
 
@@ -35,11 +36,16 @@ def decode(data: bytes) -> Entry:
     _, version, header_length, checksum = _PREFIX.unpack_from(data)
     if version != FORMAT_VERSION:
         raise DamagedEntry(f"its format is {version}, not {FORMAT_VERSION}")
+    if header_length > _MAX_HEADER_BYTES:
+        raise DamagedEntry("its header is too long")
     body = data[_PREFIX.size :]
     if hashlib.sha256(body).digest() != checksum:
         raise DamagedEntry("its checksum is wrong")
     try:
         header = json.loads(body[:header_length])
-        return Entry(header["key"], header["nvrtc"], header["about"], body[header_length:])
-    except (ValueError, TypeError, KeyError) as error:
+        entry = Entry(header["key"], header["nvrtc"], header["about"], body[header_length:])
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DamagedEntry("its header cannot be read") from error
+    if not (isinstance(entry.key, str) and isinstance(entry.nvrtc, str) and isinstance(entry.about, dict)):
+        raise DamagedEntry("its header cannot be read")
+    return entry

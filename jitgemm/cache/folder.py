@@ -1,4 +1,4 @@
-"""The cache folder: finding, reading and publishing entries."""
+"""A cache folder: finding, reading and publishing entries."""
 
 import contextlib
 import functools
@@ -6,14 +6,26 @@ import logging
 import os
 import re
 import stat
+import time
 from pathlib import Path
 
-from jitgemm.cache import counters
+from jitgemm.cache import files
 from jitgemm.cache.entry import FORMAT_VERSION, MAX_BYTES, DamagedEntry, Entry, decode, encode
 from jitgemm.compiler import toolchain
 
 _log = logging.getLogger("jitgemm")
-_COMPILER_FOLDER = re.compile(r"nvrtc-([0-9]+)\.([0-9]+)")
+
+# A file's name is its path below the root, which is the same in every layer and in a bundle.
+ENTRIES = f"v{FORMAT_VERSION}"
+COMPILER_FOLDER = re.compile(r"nvrtc-((?:0|[1-9][0-9]{0,2})\.(?:0|[1-9][0-9]{0,2}))")
+KEY = "[0-9a-f]{32}"
+ENTRY_NAME = re.compile(rf"{ENTRIES}/{COMPILER_FOLDER.pattern}/({KEY})\.kernel")
+
+Damage = dict[Path, str]  # why each entry was not used
+
+
+class UntrustedEntry(DamagedEntry):
+    """May be whole, and of use to its owner."""
 
 
 def cache_root() -> Path | None:
@@ -26,88 +38,113 @@ def cache_root() -> Path | None:
     return Path(base, "jitgemm") if os.path.isabs(base) else None
 
 
+def name_of(key: str, nvrtc: str) -> str:
+    return f"{ENTRIES}/nvrtc-{nvrtc}/{key}.kernel"
+
+
+def decode_as(name: str, data: bytes) -> Entry:
+    """Raises `DamagedEntry` unless `data` is the whole entry that belongs under `name`."""
+    entry = decode(data)
+    if name_of(entry.key, entry.nvrtc) != name:
+        raise DamagedEntry("it holds another kernel")
+    return entry
+
+
 class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._entries = root / f"v{FORMAT_VERSION}"
+        self.lock_path = root / ENTRIES / "lock"
 
     def path_of(self, key: str, nvrtc: str) -> Path:
-        return self._entries / f"nvrtc-{nvrtc}" / f"{key}.kernel"
+        return self.root / name_of(key, nvrtc)
 
-    def lock_path(self, key: str) -> Path:
-        # Keys share 256 lock files, since deleting one safely is not possible.
-        return self._entries / "locks" / f"{key[:2]}.lock"
+    def names(self) -> list[str]:
+        """Of all entries, whole or not. Raises `OSError`."""
+        folders = (f"{ENTRIES}/nvrtc-{version}" for version in self.versions())
+        names = (f"{folder}/{item}" for folder in folders for item in _list(self.root / folder))
+        return sorted(filter(ENTRY_NAME.fullmatch, names))
 
     def paths(self) -> list[Path]:
-        return sorted(self._entries.glob("nvrtc-*/*.kernel"))
+        return [self.root / name for name in self.names()]
 
-    def find(self, key: str, newest_major: int, damaged: set[Path]) -> Entry | None:
-        """The installed compiler's entry, or else the newest usable one. Takes no lock and writes nothing.
+    def versions(self) -> list[str]:
+        """The NVRTCs that have a folder, newest first. Raises `OSError`."""
+        found = (match[1] for item in _list(self.root / ENTRIES) if (match := COMPILER_FOLDER.fullmatch(item)))
+        return sorted(found, key=_numbers, reverse=True)
 
-        Paths in `damaged` are reported once: a caller that looks twice passes the same set.
-        """
-        versions = [version for version in self._versions(newest_major) if os.path.exists(self.path_of(key, version))]
-        if len(versions) > 1:
-            installed = toolchain.installed_version()
-            versions.sort(key=lambda version: version != installed)
-        for version in versions:
-            path = self.path_of(key, version)
+    def find(self, key: str, newest_major: int, damage: Damage) -> Entry | None:
+        """The installed compiler's entry, or else the newest usable one. Takes no lock and writes nothing."""
+        try:
+            versions = [version for version in self.versions() if _numbers(version)[0] <= newest_major]
+            if len(versions) > 1:
+                installed = toolchain.installed_version()
+                versions.sort(key=lambda version: version != installed)
+        except OSError as error:
+            self._warn_unreadable(error)
+            return None
+        for name in (name_of(key, version) for version in versions):
             try:
-                entry = decode(self._read(path))
-                if (entry.key, entry.nvrtc) != (key, version):
-                    raise DamagedEntry("it holds another kernel")
-                return entry
+                return decode_as(name, self.read(name))
+            except (FileNotFoundError, NotADirectoryError):
+                pass
             except OSError as error:
-                warn_once(f"cannot read from the kernel cache {self.root}: {error.strerror}")
+                self._warn_unreadable(error)
             except DamagedEntry as error:
-                if path not in damaged:
-                    damaged.add(path)
-                    counters.repairs.append(key)
-                    _log.warning("ignoring the cache entry %s: %s", path, error)
+                damage[self.root / name] = str(error)
         return None
 
-    def publish(self, entry: Entry) -> None:
-        """Readers see the whole entry or none of it. Raises `OSError`."""
-        path = self.path_of(entry.key, entry.nvrtc)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Not tempfile, whose mode 0600 would hide the entry from other users whatever the umask.
-        draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-        try:
-            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o664)) as file:
-                file.write(encode(entry))
-            os.replace(draft, path)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            raise
-
-    def discard(self, key: str) -> None:
-        for version in self._versions(max(toolchain.MAJORS)):
-            with contextlib.suppress(OSError):
-                self.path_of(key, version).unlink()
-
-    def _versions(self, newest_major: int) -> list[str]:
-        try:
-            names = os.listdir(self._entries)
-        except OSError:
-            return []
-        found = ((int(match[1]), int(match[2])) for name in names if (match := _COMPILER_FOLDER.fullmatch(name)))
-        return [f"{major}.{minor}" for major, minor in sorted(found, reverse=True) if major <= newest_major]
-
-    def _read(self, path: Path) -> bytes:
-        # O_NONBLOCK, so that a pipe under an entry's name cannot hang the process.
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+    def read(self, name: str) -> bytes:
+        """Raises `OSError`, or `DamagedEntry` for a file that jitgemm cannot have written or must not trust."""
+        path = self.root / name
+        with files.open_quietly(path) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
                 raise DamagedEntry("it is not a jitgemm entry")
             # An entry is code that will run, and its checksum does not stop whoever can write the folder.
             if status.st_uid not in (0, os.geteuid()) and any(
-                folder.stat().st_mode & stat.S_IWOTH for folder in (self.root, self._entries, path.parent)
+                (self.root / folder).stat().st_mode & stat.S_IWOTH for folder in Path(name).parents
             ):
-                raise DamagedEntry(f"anyone may write its folder, and it belongs to user {status.st_uid}")
+                raise UntrustedEntry(f"anyone may write its folder, and it belongs to user {status.st_uid}")
             return file.read()
 
+    def write(self, name: str, data: bytes) -> None:
+        """Readers see the whole file or none of it. Raises `OSError`."""
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(path) as file:
+            file.write(data)
 
-@functools.cache
+    def publish(self, entry: Entry) -> int:
+        """Returns the bytes written. Raises `OSError`."""
+        data = encode(entry)
+        self.write(name_of(entry.key, entry.nvrtc), data)
+        return len(data)
+
+    def mark_used(self, name: str) -> None:
+        """Sets the access time, which most mounts would update once a day at best. The rest stays, for backups."""
+        with contextlib.suppress(OSError):
+            os.utime(self.root / name, ns=(time.time_ns(), (self.root / name).stat().st_mtime_ns))
+
+    def discard(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            for version in self.versions():
+                self.path_of(key, version).unlink(missing_ok=True)
+
+    def _warn_unreadable(self, error: OSError) -> None:
+        warn_once(f"cannot read from the kernel cache {self.root}: {error.strerror}")
+
+
+def _list(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+@functools.lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
     _log.warning("%s", message)

@@ -1,17 +1,22 @@
 """Check the compiler, the driver, the GPUs and the cache, and say how to fix what is wrong."""
 
 import argparse
+import contextlib
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import jitgemm
-from jitgemm.cache.folder import Folder, cache_root
+from jitgemm.cache import layers, limit, pruning
+from jitgemm.cache.folder import ENTRIES, Folder, cache_root
+from jitgemm.cache.sizes import format_size
 from jitgemm.cli import output
 from jitgemm.compiler import toolchain
 from jitgemm.compiler.nvrtc import compile_source
 from jitgemm.compiler.render import render
+from jitgemm.explaining.wording import counted
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.launcher import pdl_enabled
@@ -37,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         _attempt("compiler", _compile),
         *_gpus(),
         _cache(),
+        *(_read_only_cache(number, root) for number, root in enumerate(layers.read_only_roots(), 1)),
+        _attempt("cache limit", _limit),
         _attempt("overlap", lambda: f"programmatic dependent launch is {'on' if pdl_enabled() else 'off'}"),
     ]
     if arguments.json:
@@ -89,9 +96,38 @@ def _cache() -> Finding:
     if root is None:
         return Finding("cache", "warning", "there is no home folder, so nothing is kept; set JITGEMM_CACHE_DIR")
     try:
-        count = len(Folder(root).paths())
-        nearest = next(folder for folder in (root, *root.absolute().parents) if folder.exists())
+        contents = _contents(root)
+    except OSError as error:
+        return Finding("cache", "warning", f"{root} cannot be read ({error.strerror})")
+    try:
+        nearest = next(folder for folder in (root / ENTRIES, root, *root.absolute().parents) if folder.exists())
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        return Finding("cache", "warning", f"{root} cannot be written ({error.strerror}), so new kernels are not kept")
-    return Finding("cache", "ok", f"{root} holds {count} kernel{'s' * (count != 1)}")
+        detail = f"{contents}, but cannot be written ({error.strerror}), so new kernels are not kept"
+        return Finding("cache", "warning", detail)
+    return Finding("cache", "ok", contents)
+
+
+def _read_only_cache(number: int, root: Path) -> Finding:
+    check = f"read-only cache {number}"
+    try:
+        if not root.is_dir():
+            return Finding(check, "warning", f"{root} is not a folder; correct JITGEMM_READ_ONLY_CACHES")
+        return Finding(check, "ok" if Folder(root).names() else "warning", _contents(root))
+    except OSError as error:
+        return Finding(check, "warning", f"{root} cannot be read ({error.strerror})")
+
+
+def _contents(root: Path) -> str:
+    return f"{root} holds {counted(len(Folder(root).names()), 'kernel')}"
+
+
+def _limit() -> str:
+    most, root = limit.configured_limit(), cache_root()
+    if most is None:
+        return "none, so no kernel is ever pruned"
+    used = ""
+    with contextlib.suppress(OSError):  # the cache's own finding says why
+        if root:
+            used = f", of which {format_size(pruning.total_size(pruning.own_files(root)[0]))} is used"
+    return f"{format_size(most)}{used}; {limit.VARIABLE} sets it"

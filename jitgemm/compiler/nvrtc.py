@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from jitgemm.compiler import toolchain
+from jitgemm.compiler import forks, toolchain
 from jitgemm.compiler.ptxas_log import Report, read_report
 from jitgemm.spec.errors import CompileError
 
@@ -23,6 +23,7 @@ class Compiled(NamedTuple):
     report: Report
 
 
+@forks.postponed()
 def compile_source(source: str, name: str, arch: str) -> Compiled:
     nvrtc = toolchain.load()
     with _compiled(nvrtc, source, name, arch) as (program, log):
@@ -30,6 +31,7 @@ def compile_source(source: str, name: str, arch: str) -> Compiled:
     return Compiled(cubin, nvrtc.version, read_report(log))
 
 
+@forks.postponed()
 def compile_to_ptx(source: str, name: str, arch: str) -> str:
     """The PTX that the same compile passes through, for people to read."""
     nvrtc = toolchain.load()

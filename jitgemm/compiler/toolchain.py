@@ -5,11 +5,13 @@ The bindings would take whichever they find first, whatever the driver can run, 
 
 import ctypes
 import functools
+import glob
 import os
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitgemm.compiler import forks
 from jitgemm.spec.errors import ArgumentError, CompileError
 
 MAJORS = (12, 13)
@@ -47,6 +49,7 @@ def installed_version() -> str | None:
 
 
 @functools.cache
+@forks.postponed()
 def load() -> Nvrtc:
     major = chosen_major()
     _preload(major)
@@ -90,7 +93,10 @@ def _wheel_library(major: int) -> Path | None:
 
 
 def _builtins_beside(library: Path) -> Path | None:
-    return max(library.parent.glob("libnvrtc-builtins.so.*"), default=None)
+    # Not Path.glob, which lets some errors of a network file system through.
+    return max(
+        (library.parent / name for name in glob.glob("libnvrtc-builtins.so.*", root_dir=library.parent)), default=None
+    )
 
 
 def _driver_predates_cuda_13() -> bool:

@@ -85,7 +85,7 @@ def _load_cubin(kernel: Kernel) -> Any:
                     f"{error}. NVRTC {fetched.entry.nvrtc} is too new for this driver; install jitgemm's [cu12] extra"
                 ) from None
             raise
-        counters.repairs.append(fetched.entry.key)
+        counters.add(repairs=1)
         _log.warning("the driver refused the cached %s (%s); compiling it again", kernel.name, error)
     return _library_from(rebuild(kernel).entry.cubin, kernel.name)
 

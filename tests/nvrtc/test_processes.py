@@ -1,36 +1,9 @@
 """What only a fresh process, or several, can show."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
-PRELUDE = """
-import json, sys, threading
-import jitgemm
-def fetch_one():
-    from jitgemm.cache.fetch import fetch
-    from jitgemm.planning.resolve import resolve
-    from jitgemm.spec.options import Options
-    from jitgemm.spec.target import CARDS
-    return fetch(resolve(jitgemm.Problem(8, 512, 512), CARDS["h100"], Options())[0].kernel, 13)
-def loaded():
-    heavy = {"cuda.bindings.driver", "cuda.bindings.nvrtc", "numpy", "jinja2", "filelock", "rich", "torch"}
-    return sorted(heavy & set(sys.modules))
-"""
-
-
-def start(code, **variables):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])} | variables
-    command = [sys.executable, "-c", PRELUDE + code]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
-
-
-def result(process):
-    output, _ = process.communicate(timeout=120)
-    assert process.returncode == 0
-    return json.loads(output)
+from jitgemm.compiler import render
+from tests.processes import CHECKOUT, check_that_compiles_repeat_and_leave_no_trace, result, start
 
 
 def test_importing_loads_nothing_heavy_starts_no_thread_and_writes_nothing(cache_dir):
@@ -47,7 +20,7 @@ def test_a_later_process_hits_without_the_compilers_imports(cache_dir):
 
 def test_processes_that_miss_together_compile_once(cache_dir):
     code = """
-import filelock, numpy, zlib
+import numpy, zlib
 print(flush=True)
 sys.stdin.readline()
 fetched = fetch_one()
@@ -71,3 +44,33 @@ print(json.dumps([toolchain.chosen_major(), toolchain.installed_version(), toolc
     major, installed, loaded = result(start(code))
     assert loaded.startswith(f"{major}.")
     assert installed in (None, loaded)
+
+
+def test_a_cache_still_hits_after_it_and_the_installation_have_moved(cache_dir, tmp_path):
+    code = "print(json.dumps([fetch_one().compiled, jitgemm.__file__]))"
+    assert result(start(code))[0]
+    package = shutil.copytree(CHECKOUT / "jitgemm", tmp_path / "site-packages" / "jitgemm")
+    shutil.copytree(render.TEMPLATES, package / "templates")  # as a wheel has them
+    moved = cache_dir.rename(tmp_path / "moved")
+    there = start(code, cwd=moved, PYTHONPATH=str(package.parent), JITGEMM_CACHE_DIR=str(moved))
+    assert result(there) == [False, str(package / "__init__.py")]
+
+
+def test_children_forked_before_during_and_after_a_compile_can_compile(cache_dir):
+    code = """
+kernel = planned()
+def fork_a_compile():
+    return forked(lambda: rebuild(kernel).compiled)
+children = [fork_a_compile()]
+# The first compile is still importing when the fork comes, and the second is inside NVRTC.
+for stage in ("render", "compile_source"):
+    with compiling_in_a_thread(kernel, stage):
+        children.append(fork_a_compile())
+children.append(fork_a_compile())
+print(json.dumps([os.waitpid(child, 0)[1] for child in children]))
+"""
+    assert result(start(code)) == [0, 0, 0, 0]
+
+
+def test_compiles_repeat_in_parallel_and_leave_no_trace(cache_dir, tmp_path):
+    check_that_compiles_repeat_and_leave_no_trace(tmp_path)

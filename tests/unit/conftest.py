@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from jitgemm.cache import fetch
+from jitgemm.cache.folder import Folder
 from jitgemm.compiler import render
 from jitgemm.compiler.nvrtc import Compiled
 from jitgemm.compiler.ptxas_log import Report
@@ -23,6 +24,11 @@ def fake_compiler(cache_dir, monkeypatch):
 
     monkeypatch.setattr(fetch, "render", describe)
     monkeypatch.setattr(fetch, "compile_source", lambda source, *_: Compiled(source.encode(), "13.0", Report(1, 0, ())))
+
+
+@pytest.fixture
+def folder(fake_compiler, cache_dir):
+    return Folder(cache_dir)
 
 
 @pytest.fixture

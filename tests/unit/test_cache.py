@@ -1,55 +1,41 @@
 """Whatever happens to the cache costs a compile at most."""
 
-import errno
+import fcntl
 import os
 import shutil
 import stat
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import filelock
 import pytest
 
 import jitgemm
-from jitgemm import Config, Problem
-from jitgemm.cache import entry, key, lock
-from jitgemm.cache.fetch import fetch
+from jitgemm import Config
+from jitgemm.cache import counters, entry, key
+from jitgemm.cache.fetch import fetch, find, rebuild
 from jitgemm.cache.folder import Folder, cache_root
 from jitgemm.compiler import nvrtc, render, toolchain
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
+from tests.unit.caches import KERNEL, OTHER, PROBLEM, kernels, snapshot, stored
 from tests.unit.test_planning import kernel_for
-
-PROBLEM = Problem(16, 512, 512)
-KERNEL, OTHER = kernel_for(PROBLEM), kernel_for(replace(PROBLEM, k=1024))
-
-
-@pytest.fixture
-def folder(fake_compiler, cache_dir):
-    return Folder(cache_dir)
-
-
-def stored(folder, kernel=KERNEL):
-    fetch(kernel, 13)
-    return folder.path_of(key.key_of(kernel), "13.0")
-
-
-def files(root):
-    return {path: path.stat().st_mtime_ns for path in root.rglob("*")}
 
 
 def test_a_hit_takes_no_lock_and_writes_nothing(folder, monkeypatch):
     first = fetch(KERNEL, 13)
-    before = files(folder.root)
-    monkeypatch.setattr(filelock, "FileLock", None)
+    before = snapshot(folder.root)
+    monkeypatch.setattr(fcntl, "fcntl", None)
     second = fetch(KERNEL, 13)
     assert (first.compiled, second.compiled, second.entry.cubin) == (True, False, first.entry.cubin)
-    assert files(folder.root) == before
+    assert snapshot(folder.root) == before
 
 
 def test_an_entry_of_format_1_opens():
     folder = Folder(Path(__file__).parent / "released" / "cache")
-    found = folder.find("0123456789abcdef0123456789abcdef", 13, set())
+    found = folder.find("0123456789abcdef0123456789abcdef", 13, {})
     assert (found.nvrtc, found.about["config"]["tile"], found.cubin) == ("13.0", [8, 64, 64], b"\x7fELF")
 
 
@@ -60,6 +46,9 @@ DAMAGE = {
     "header length": lambda data, other: data[:12] + bytes([data[12] ^ 1]) + data[13:],
     "version": lambda data, other: data[:8] + b"\2" + data[9:],
     "swapped": lambda data, other: other,
+    "zeroed by a power cut": lambda data, other: bytes(len(data)),
+    "another compiler's": lambda data, other: entry.encode(entry.decode(data)._replace(nvrtc="12.8")),
+    "header of another shape": lambda data, other: entry.encode(entry.decode(data)._replace(about=[])),
 }
 
 
@@ -88,40 +77,38 @@ def test_an_entry_that_the_driver_refuses_is_rebuilt(gpu, cache_dir):
     whole = path.read_bytes()
     path.write_bytes(entry.encode(entry.decode(whole)._replace(cubin=b"for another driver")))
     forget()
+    repairs = jitgemm.stats().repairs
     assert (jitgemm.gemm(a, b) == product(a, b)).all()
-    assert path.read_bytes() == whole
+    assert (jitgemm.stats().repairs, path.read_bytes()) == (repairs + 1, whole)
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.ESTALE])
-@pytest.mark.parametrize("function", ["mkdir", "open", "replace"])
-def test_a_failing_disk_costs_one_warning_and_leaves_no_draft(folder, monkeypatch, caplog, function, code):
-    def fail(*arguments, **options):
-        raise OSError(code, os.strerror(code))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, function, fail)
-        results = [fetch(kernel, 13) for kernel in (KERNEL, OTHER)]
-    assert all(result.entry.cubin and os.strerror(code) in result.unsaved for result in results)
-    assert len(caplog.records) == 1
-    assert not [path for path in folder.root.rglob("*") if path.suffix in (".tmp", ".kernel")]
-
-
-def test_a_lock_that_is_never_released_delays_a_compile_but_does_not_stop_it(folder, monkeypatch, caplog):
-    monkeypatch.setattr(lock, "TIMEOUT_SECONDS", 0.05)
-    path = folder.lock_path(key.key_of(KERNEL))
-    path.parent.mkdir(parents=True)
-    with filelock.FileLock(path):
-        assert fetch(KERNEL, 13).compiled
-    assert "compiling without it" in caplog.text
-
-
-@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600), (0, 0o664)])
-def test_entries_follow_the_umask_but_are_never_world_writable(folder, umask, mode):
+@pytest.mark.parametrize(
+    ("umask", "file_mode", "lock_mode", "folder_mode"),
+    [
+        (0o022, 0o644, 0o644, 0o755),
+        (0o002, 0o664, 0o664, 0o775),
+        (0o077, 0o600, 0o600, 0o700),
+        (0, 0o664, 0o666, 0o777),
+    ],
+)
+def test_modes_follow_the_umask_and_an_existing_folder_keeps_its_own(folder, umask, file_mode, lock_mode, folder_mode):
+    folder.root.mkdir()
+    folder.root.chmod(0o750)
     previous = os.umask(umask)
     try:
-        assert stat.S_IMODE(stored(folder).stat().st_mode) == mode
+        path = stored(folder)
     finally:
         os.umask(previous)
+    modes = [stat.S_IMODE(each.stat().st_mode) for each in (path, folder.lock_path, path.parent, folder.root)]
+    assert modes == [file_mode, lock_mode, folder_mode, 0o750]
+
+
+def test_a_kernel_costs_one_inode(folder):
+    stored(folder)
+    before = len(snapshot(folder.root))
+    for kernel in kernels(20):
+        fetch(kernel, 13)
+    assert len(snapshot(folder.root)) == before + 20
 
 
 def test_a_strangers_entry_is_trusted_only_in_a_folder_that_not_everyone_can_write(folder, monkeypatch):
@@ -194,3 +181,60 @@ def test_the_key_follows_every_templates_text_and_not_its_place(tmp_path, monkey
         path.write_text(path.read_text() + "\n")
         digests.append(digest())
     assert len(set(digests)) == len(digests) > 10
+
+
+def test_a_forbidden_compile_touches_nothing_and_a_hit_does_not_ask(folder):
+    def forbid():
+        raise jitgemm.Error("forbidden")
+
+    for attempt in (lambda: fetch(KERNEL, 13, forbid), lambda: rebuild(KERNEL, forbid)):
+        with pytest.raises(jitgemm.Error, match="forbidden"):
+            attempt()
+    assert (find(KERNEL, 13), folder.root.exists()) == (None, False)
+    asked = []
+    compiled = fetch(KERNEL, 13, lambda: asked.append(folder.root.exists()))
+    assert asked == [False]
+    assert fetch(KERNEL, 13, forbid).entry.cubin == compiled.entry.cubin
+
+
+def test_finding_verifies_but_neither_counts_nor_marks_a_use(folder):
+    path = stored(folder)
+    os.utime(path, (1, 1))
+    before = jitgemm.stats()
+    assert find(KERNEL, 13).key == key.key_of(KERNEL)
+    assert path.stat().st_atime == 1
+    path.write_bytes(path.read_bytes()[:-1])
+    assert (find(KERNEL, 13), jitgemm.stats()) == (None, before)
+
+
+def test_the_counters_and_the_log_show_compiles_hits_and_repairs(folder, caplog):
+    caplog.set_level("DEBUG", "jitgemm")
+    before = jitgemm.stats()
+    stored(folder).write_bytes(b"")
+    stored(folder)
+    stored(folder)
+    grown = {name: value - vars(before)[name] for name, value in vars(jitgemm.stats()).items()}
+    assert [grown[name] for name in ("compiles", "disk_hits", "repairs", "lock_seconds")] == [2, 1, 1, 0]
+    assert min(grown["compile_seconds"], grown["read_seconds"]) > 0
+    said = [(record.levelname, record.message.split()[0]) for record in caplog.records]
+    assert said == [("INFO", "compiled"), ("WARNING", "ignoring"), ("INFO", "compiled"), ("DEBUG", "read")]
+
+
+def test_counting_from_many_threads_loses_nothing_and_keeps_nothing():
+    def count(_):
+        for _ in range(1000):
+            counters.add(disk_hits=1)
+
+    before, interval = jitgemm.stats().disk_hits, sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(count, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert jitgemm.stats().disk_hits == before + 4000
+    tracemalloc.start()
+    count(None)
+    kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, counters.__file__)])
+    tracemalloc.stop()
+    assert sum(trace.size for trace in kept.traces) < 4000

@@ -1,0 +1,1 @@
+"""A cache's contents in one file, to carry to another machine. docs/cache.md gives the format."""

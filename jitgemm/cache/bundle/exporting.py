@@ -1,0 +1,72 @@
+"""Writes a bundle."""
+
+import json
+import os
+import stat
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jitgemm.cache import files
+from jitgemm.cache.bundle import format
+from jitgemm.cache.entry import DamagedEntry
+from jitgemm.cache.folder import Folder
+from jitgemm.cache.sizes import format_size
+from jitgemm.spec.errors import ArgumentError, Error
+
+
+class Exported(NamedTuple):
+    counts: dict[str, int]  # by the label of each kind
+    size: int
+    skipped: list[str]  # each file that was left out, and why
+
+
+def export_bundle(roots: Sequence[Path], path: Path) -> Exported:
+    """Takes each file from the first of `roots` that has it whole. The same files always give the same bytes."""
+    target = Path(os.path.realpath(path))  # replacing a link would leave the file that it names stale
+    if not target.parent.is_dir():
+        raise ArgumentError(f"cannot write {path}: there is no folder {target.parent}")
+    if path.exists() and not path.is_file():
+        raise ArgumentError(f"{path} is not a regular file; name the bundle to write, such as kernels.zip")
+    folders = [Folder(root) for root in roots]
+    counts, size = {kind.label: 0 for kind in format.KINDS}, 0
+    skipped: list[str] = []
+    try:
+        with files.replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
+            _add(archive, format.HEADER_NAME, json.dumps({"version": format.VERSION}).encode())
+            for kind in format.KINDS:
+                for name, data in _whole_files(folders, kind, skipped):
+                    counts[kind.label] += 1
+                    size += len(data)
+                    if sum(counts.values()) > format.MAX_MEMBERS or size > format.MAX_BYTES:
+                        raise ArgumentError(
+                            f"a bundle holds at most {format.MAX_MEMBERS:,} files and {format_size(format.MAX_BYTES)}, "
+                            "and the cache has more; shrink it with `jitgemm cache prune --limit SIZE`"
+                        )
+                    _add(archive, name, data)
+    except OSError as error:
+        raise Error(f"cannot export to {path}: {error}") from error
+    return Exported(counts, target.stat().st_size, skipped)
+
+
+def _whole_files(folders: Sequence[Folder], kind: format.Kind, skipped: list[str]) -> Iterator[tuple[str, bytes]]:
+    for name in sorted({name for folder in folders for name in kind.names_in(folder)}):
+        for folder in folders:
+            try:
+                data = folder.read(name)
+                kind.verify(name, data)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (OSError, DamagedEntry) as error:
+                skipped.append(f"{folder.root / name}: {getattr(error, 'strerror', error)}")
+                continue
+            yield name, data
+            break
+
+
+def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
+    # A fixed date and mode, and no compression, whose output differs between builds of zlib.
+    member = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))
+    member.external_attr = (stat.S_IFREG | 0o644) << 16
+    archive.writestr(member, data)

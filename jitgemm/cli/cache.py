@@ -1,0 +1,167 @@
+"""List, verify, prune and clear the kernel cache, or carry it to another machine."""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from jitgemm.cache import layers, limit, pruning
+from jitgemm.cache.bundle.exporting import export_bundle
+from jitgemm.cache.bundle.importing import import_bundle
+from jitgemm.cache.folder import cache_root
+from jitgemm.cache.sizes import format_size
+from jitgemm.cache.survey import Surveyed, survey
+from jitgemm.cli import output
+from jitgemm.explaining.wording import counted
+from jitgemm.spec.errors import Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="action")
+
+    def add(name: str, action: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
+        command = actions.add_parser(name, help=text, description=text, allow_abbrev=False)
+        # With a default, this would undo a --json that came before the action.
+        command.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON instead of text"
+        )
+        command.set_defaults(action=action)
+        return command
+
+    add("ls", _ls, "List the entries of every layer.")
+    verify = add("verify", _verify, "Check the entries of every layer. Exits 1 if one cannot be used.")
+    verify.add_argument("--delete", action="store_true", help="delete damaged entries from the writable folder")
+    prune = add("prune", _prune, "Delete the least recently used entries beyond the limit, and stale drafts.")
+    prune.add_argument("--limit", metavar="SIZE", help=f"such as 500MB (default: {limit.VARIABLE})")
+    clear = add("clear", _clear, "Delete every entry of the writable folder, and stale drafts.")
+    for command in (prune, clear):
+        command.add_argument("--dry-run", action="store_true", help="report, and delete nothing")
+    for command in (
+        add("export", _export, "Write the entries of every layer to a bundle."),
+        add("import", _import, "Verify a bundle and add it to the writable folder."),
+    ):
+        command.add_argument("bundle", type=Path, metavar="FILE", help="a ZIP file, such as kernels.zip")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return int(arguments.action(arguments))
+
+
+def _ls(arguments: argparse.Namespace) -> int:
+    surveys = {root: list(survey(root)) for root in _roots()}
+    if arguments.json:
+        output.print_json([_facts(entry) for entries in surveys.values() for entry in entries])
+        return 0
+    for root, entries in surveys.items():
+        size = format_size(sum(entry.size for entry in entries))
+        print(f"{root}{' (read-only)' * (root != cache_root())}: {counted(len(entries), 'kernel')}, {size}")
+        if entries:
+            columns = ("Kernel", "N", "K", "Arch", "NVRTC", "Size", "Last used", "Key")
+            output.print_table(columns, sorted(map(_row, entries)), numeric=[1, 2, 5])
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    entries = [entry for root in _roots() for entry in survey(root)]
+    bad = [entry for entry in entries if entry.status != "ok"]
+    deleted = []
+    if arguments.delete and (root := cache_root()):
+        own = {file.name for file in pruning.own_files(root)[0]}
+        deleted = [entry for entry in bad if entry.status == "damaged" and entry.root == root and entry.name in own]
+        for entry in deleted:
+            pruning.remove(root, entry.name)
+    facts = {"kernels": len(entries), "ok": len(entries) - len(bad), "deleted": len(deleted)}
+    lines = [f"{entry.root / entry.name} is {entry.status}: {entry.reason}" for entry in bad]
+    lines.append(f"{counted(len(entries), 'kernel')}: {facts['ok']:,} ok, {len(bad):,} bad, {len(deleted):,} deleted")
+    _report(arguments, facts | {"bad": [_facts(entry) for entry in bad]}, "\n".join(lines))
+    return int(len(bad) > len(deleted))
+
+
+def _prune(arguments: argparse.Namespace) -> int:
+    most = limit.configured_limit() if arguments.limit is None else limit.parse_limit("--limit", arguments.limit)
+    return _report_pruned(arguments, pruning.prune(_writable_root(), most, dry_run=arguments.dry_run))
+
+
+def _clear(arguments: argparse.Namespace) -> int:
+    return _report_pruned(arguments, pruning.clear(_writable_root(), dry_run=arguments.dry_run))
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    counts, size, skipped = export_bundle(_roots(), arguments.bundle)
+    _complain(f"left out {reason}" for reason in skipped)
+    text = f"wrote {counted(counts['kernels'], 'kernel')} to {arguments.bundle} ({format_size(size)})"
+    _report(arguments, counts | {"bytes": size, "skipped": len(skipped)}, text)
+    return 0
+
+
+def _import(arguments: argparse.Namespace) -> int:
+    root = _writable_root()
+    counts, added, present = import_bundle(arguments.bundle, root)
+    text = (
+        f"{counted(counts['kernels'], 'kernel')} in {arguments.bundle}: {added:,} added to {root}, {present:,} present"
+    )
+    _report(arguments, counts | {"added": added, "present": present}, text)
+    return 0
+
+
+def _roots() -> list[Path]:
+    layers.warn_of_missing()
+    return layers.roots() or [_writable_root()]
+
+
+def _writable_root() -> Path:
+    root = cache_root()
+    if root is None:
+        raise Error("there is no home folder for the kernel cache; set JITGEMM_CACHE_DIR")
+    return root
+
+
+def _facts(entry: Surveyed) -> dict[str, Any]:
+    return {
+        "key": entry.key,
+        "nvrtc": entry.nvrtc,
+        "path": str(entry.root / entry.name),
+        "read_only": entry.root != cache_root(),
+        "bytes": entry.size,
+        "last_used": entry.last_used,
+        "status": entry.status,
+        "reason": entry.reason,
+        "about": entry.about,
+    }
+
+
+def _row(entry: Surveyed) -> tuple[str, ...]:
+    about = entry.about or {}
+    problem = about["problem"] if isinstance(about.get("problem"), dict) else {}
+    values = (about.get("name"), problem.get("n"), problem.get("k"), about.get("arch"))
+    # A header may come from anyone's bundle, so its control characters must not reach the terminal.
+    name, n, k, arch = (repr(value or "").strip("'") for value in values)
+    used = "" if entry.last_used is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+    return name or f"({entry.status})", n, k, arch, entry.nvrtc, format_size(entry.size), used, entry.key
+
+
+def _report_pruned(arguments: argparse.Namespace, pruned: pruning.Pruned) -> int:
+    _complain(pruned.failures)
+    freed, left = pruning.total_size(pruned.removed), pruning.total_size(pruned.kept)
+    facts = {"removed": len(pruned.removed), "removed_bytes": freed, "kept": len(pruned.kept), "kept_bytes": left}
+    text = (
+        f"{'would remove' if arguments.dry_run else 'removed'} {counted(len(pruned.removed), 'kernel')} "
+        f"({format_size(freed)}) and {counted(pruned.drafts, 'stale draft')} from {cache_root()}, "
+        f"leaving {counted(len(pruned.kept), 'kernel')} ({format_size(left)})"
+    )
+    _report(arguments, facts | {"drafts": pruned.drafts, "failed": len(pruned.failures)}, text)
+    return int(bool(pruned.failures))
+
+
+def _report(arguments: argparse.Namespace, facts: dict[str, Any], text: str) -> None:
+    if arguments.json:
+        output.print_json(facts)
+    else:
+        print(text)
+
+
+def _complain(reasons: Iterable[str]) -> None:
+    for reason in reasons:
+        print(f"jitgemm: {reason}", file=sys.stderr)

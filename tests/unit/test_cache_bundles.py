@@ -1,0 +1,215 @@
+"""`jitgemm cache export` and `import`."""
+
+import contextlib
+import errno
+import io
+import os
+import re
+import shutil
+import struct
+import tracemalloc
+import warnings
+import zipfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jitgemm
+from jitgemm.cache.bundle import format
+from jitgemm.cache.bundle.reading import Bundle
+from jitgemm.cache.fetch import fetch
+from jitgemm.cli import main
+from tests.unit.caches import KERNEL, cache_command, fill, old_entry, snapshot, stored
+from tests.unit.test_cache_commands import RELEASED
+from tests.unit.test_cache_faults import failing
+
+HEADER = (format.HEADER_NAME, b'{"version": 1}')
+GOOD = old_entry(100)
+NAME, DATA = old_entry(101)
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return tmp_path / "kernels.zip"
+
+
+def zipped(*members, compression=zipfile.ZIP_STORED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", compression) as archive, warnings.catch_warnings(action="ignore"):
+        for name, data in members:
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def claiming(data, *, packed=None, unpacked=None, flags=None):
+    """Rewrites what the index says of the last member."""
+    data, record = bytearray(data), data.rindex(b"PK\1\2")
+    for offset, layout, value in ((8, "<H", flags), (20, "<I", packed), (24, "<I", unpacked)):
+        if value is not None:
+            struct.pack_into(layout, data, record + offset, value)
+    return bytes(data)
+
+
+def test_a_bundle_carries_a_cache(folder, bundle, capsys):
+    content = stored(folder).read_bytes()
+    fill(folder, 2)
+    assert cache_command(capsys, "export", bundle) == {"kernels": 3, "bytes": bundle.stat().st_size, "skipped": 0}
+    shutil.rmtree(folder.root)
+    assert cache_command(capsys, "import", bundle) == {"kernels": 3, "added": 3, "present": 0}
+    assert (fetch(KERNEL, 13).compiled, stored(folder).read_bytes()) == (False, content)
+
+
+def test_a_bundle_of_version_1_opens_and_is_what_the_same_entries_export_to(folder, bundle, capsys):
+    assert cache_command(capsys, "import", RELEASED / "bundle-v1.zip")["added"] == 1
+    (name,) = folder.names()
+    assert (folder.root / name).read_bytes() == (RELEASED / "cache" / name).read_bytes()
+    cache_command(capsys, "export", bundle)
+    assert bundle.read_bytes() == (RELEASED / "bundle-v1.zip").read_bytes()
+
+
+def test_export_ignores_times_modes_and_the_order_of_files(folder, bundle, capsys, monkeypatch):
+    paths = fill(folder, 5)
+    cache_command(capsys, "export", bundle)
+    first, listdir = bundle.read_bytes(), os.listdir
+    paths[0].touch()
+    paths[1].chmod(0o600)
+    monkeypatch.setattr(os, "listdir", lambda path: listdir(path)[::-1])
+    cache_command(capsys, "export", bundle)
+    assert bundle.read_bytes() == first
+
+
+def test_export_leaves_out_damage_and_says_so(folder, bundle, capsys):
+    damaged, _ = fill(folder, 2)
+    damaged.write_bytes(b"")
+    assert main(["cache", "export", str(bundle)]) == 0
+    assert f"left out {damaged}: it is not a jitgemm entry" in capsys.readouterr().err
+    assert cache_command(capsys, "import", bundle)["kernels"] == 1
+
+
+@pytest.mark.parametrize("trouble", ["full disk", "too many"])
+def test_a_failed_export_leaves_the_old_bundle(folder, bundle, monkeypatch, trouble):
+    fill(folder, 3)
+    bundle.write_bytes(b"old")
+    if trouble == "full disk":
+        monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
+    else:
+        monkeypatch.setattr(format, "MAX_MEMBERS", 2)
+    assert main(["cache", "export", str(bundle)]) == (1 if trouble == "full disk" else 2)
+    assert (bundle.read_bytes(), sorted(os.listdir(bundle.parent))) == (b"old", ["cache", bundle.name])
+
+
+@pytest.mark.parametrize("action", ["export", "import"])
+@pytest.mark.parametrize("name", ["pipe", ".", "missing/kernels.zip"])
+def test_a_bundle_is_a_regular_file(folder, tmp_path, capsys, action, name):
+    os.mkfifo(tmp_path / "pipe")
+    assert main(["cache", action, str(tmp_path / name)]) == 2
+    assert str(tmp_path / name) in capsys.readouterr().err
+
+
+def test_import_keeps_whole_entries_and_replaces_damaged_ones(folder, bundle, capsys):
+    whole, damaged = fill(folder, 2)
+    cache_command(capsys, "export", bundle)
+    damaged.write_bytes(b"")
+    assert cache_command(capsys, "import", bundle) == {"kernels": 2, "added": 1, "present": 1}
+    assert (whole.stat().st_mtime, damaged.read_bytes()) == (1000, old_entry(1)[1])
+
+
+def test_a_bundle_that_was_unpacked_and_zipped_again_opens(folder, bundle, capsys):
+    folders = [("v1/", b""), ("v1/nvrtc-13.0/", b"")]
+    bundle.write_bytes(zipped(*folders, GOOD, HEADER, compression=zipfile.ZIP_DEFLATED))
+    assert cache_command(capsys, "import", bundle)["added"] == 1
+
+
+def test_import_makes_room_from_older_entries_and_refuses_what_cannot_fit(folder, bundle, capsys, monkeypatch):
+    old = fill(folder, 3)
+    bundle.write_bytes(zipped(HEADER, GOOD, (NAME, DATA)))
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "1999")
+    assert (main(["cache", "import", str(bundle)]), folder.paths()) == (2, old)
+    assert "raise JITGEMM_CACHE_LIMIT" in capsys.readouterr().err
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "2000")
+    cache_command(capsys, "import", bundle)
+    assert folder.names() == [GOOD[0], NAME]
+
+
+BAD_BUNDLES = {
+    "empty": (b"", "damaged or no bundle"),
+    "cut short": (zipped(HEADER, GOOD)[:-30], "damaged or no bundle"),
+    "another ZIP file": (zipped(GOOD), "has no jitgemm-bundle.json"),
+    "newer": (zipped((HEADER[0], b'{"version": 2}'), ("new kind", b"")), "its version is 2.*upgrade jitgemm"),
+    "no version": (zipped((HEADER[0], b"[1]"), GOOD), "no valid version"),
+    "deep header": (zipped((HEADER[0], b"[" * 60_000), GOOD), "damaged or no bundle"),
+    "long header": (zipped((HEADER[0], b" " * 70_000), GOOD), "the limit is 65,536"),
+    "upwards": (zipped(HEADER, GOOD, (f"../{NAME}", DATA)), "no part of a cache"),
+    "upwards within": (zipped(HEADER, GOOD, (NAME.replace("v1/", "v1/../../v1/"), DATA)), "no part of a cache"),
+    "absolute": (zipped(HEADER, GOOD, (f"/{NAME}", DATA)), "no part of a cache"),
+    "line end": (zipped(HEADER, GOOD, (f"{NAME}\n", DATA)), "no part of a cache"),
+    "twice": (zipped(HEADER, GOOD, GOOD), "twice"),
+    "flipped": (zipped(HEADER, GOOD, (NAME, DATA[:-1] + b"\1")), f"{NAME} is damaged .its checksum"),
+    "misnamed": (zipped(HEADER, GOOD, (NAME, GOOD[1])), "holds another kernel"),
+    "huge member": (claiming(zipped(HEADER, GOOD), unpacked=1 << 30), "the limit is 67,108,864"),
+    "bomb": (zipped(HEADER, (NAME, bytes(1 << 20)), compression=zipfile.ZIP_DEFLATED), "times its size"),
+    "overlap": (claiming(zipped(HEADER, GOOD), packed=1 << 30), "overlap"),
+    "bzip2": (zipped(HEADER, GOOD, compression=zipfile.ZIP_BZIP2), "neither stored nor deflated"),
+    "encrypted": (claiming(zipped(HEADER, GOOD), flags=1), "encrypted"),
+}
+
+
+@pytest.mark.parametrize(("data", "reason"), BAD_BUNDLES.values(), ids=BAD_BUNDLES)
+def test_a_bad_bundle_is_refused_and_changes_nothing(folder, bundle, tmp_path, capsys, data, reason):
+    fill(folder, 1)
+    bundle.write_bytes(data)
+    before = snapshot(tmp_path)
+    assert main(["cache", "import", str(bundle)]) == 2
+    assert re.search(f"cannot import {re.escape(str(bundle))}: .*{reason}", capsys.readouterr().err)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [("MAX_MEMBERS", 9, "holds 10 files"), ("MAX_BYTES", 9999, "unpacks to 10 KB"), ("MAX_INDEX_BYTES", 500, "index")],
+)
+def test_limits_are_checked_before_any_entry_is_read(folder, bundle, capsys, monkeypatch, name, value, reason):
+    bundle.write_bytes(zipped(HEADER, *map(old_entry, range(10))))
+    monkeypatch.setattr(format, name, value)
+    monkeypatch.setattr(Bundle, "read", None)
+    assert main(["cache", "import", str(bundle)]) == 2
+    assert reason in capsys.readouterr().err
+
+
+def test_a_bomb_that_understates_its_size_is_not_unpacked(folder, bundle):
+    bomb = zipped(HEADER, (NAME, bytes(32 << 20)), compression=zipfile.ZIP_DEFLATED)
+    bundle.write_bytes(claiming(bomb, unpacked=1000))
+    tracemalloc.start()
+    status = main(["cache", "import", str(bundle)])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (status, peak < 8 << 20) == (2, True)
+
+
+@pytest.mark.parametrize("link", ["v1", "v1/nvrtc-13.0", NAME])
+def test_import_does_not_write_through_a_link(folder, bundle, tmp_path, link):
+    outside = tmp_path / "outside"
+    outside.mkdir()
+    (folder.root / link).parent.mkdir(parents=True)
+    (folder.root / link).symlink_to(outside / "file" if link == NAME else outside)
+    bundle.write_bytes(zipped(HEADER, (NAME, DATA)))
+    assert (main(["cache", "import", str(bundle)]), os.listdir(outside)) == (int(link != NAME), [])
+
+
+def test_import_onto_a_full_disk_exits_1_and_leaves_no_draft(folder, bundle, capsys, monkeypatch):
+    bundle.write_bytes(zipped(HEADER, GOOD))
+    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
+    assert (main(["cache", "import", str(bundle)]), list(folder.root.rglob("*.tmp"))) == (1, [])
+    assert "No space left" in capsys.readouterr().err
+
+
+SMALL = zipped(HEADER, GOOD, compression=zipfile.ZIP_DEFLATED)
+
+
+@settings(max_examples=300)
+@given(changes=st.dictionaries(st.integers(0, len(SMALL) - 1), st.integers(0, 255), min_size=1, max_size=3))
+def test_a_changed_bundle_gives_the_right_entry_or_a_refusal(tmp_path, changes):
+    (tmp_path / "changed.zip").write_bytes(bytes(changes.get(offset, byte) for offset, byte in enumerate(SMALL)))
+    with contextlib.suppress(jitgemm.ArgumentError), contextlib.closing(Bundle(tmp_path / "changed.zip")) as opened:
+        assert [(member.name, opened.read(member)) for member in opened.members] == [GOOD]

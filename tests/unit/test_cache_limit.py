@@ -1,0 +1,112 @@
+"""The size limit, which publishing keeps."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import jitgemm
+from jitgemm.cache import limit, pruning
+from jitgemm.cache.fetch import fetch
+from jitgemm.cache.sizes import format_size
+from tests.unit.caches import KERNEL, OTHER, fill, kernels, stored
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    made, own_files = [], pruning.own_files
+    monkeypatch.setattr(pruning, "own_files", lambda root: made.append(root) or own_files(root))
+    return made
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.paths())
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        *((text, 2 * 10**9) for text in ("", " ", "2GB", "2G", " 2 gb\n", "2000MB", "2000000000")),
+        *(("1.5GiB", 3 << 29), ("512Mi", 1 << 29), ("4.35kB", 4350), ("7B", 7), ("1TB", 10**12)),
+        *((text, None) for text in ("0", "0GB", "none", "Off", "unlimited")),
+    ],
+)
+def test_limits_as_people_write_them(monkeypatch, text, size):
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", text)
+    assert limit.configured_limit() == size
+
+
+@pytest.mark.parametrize("text", ["plenty", "-1", "2 GBs", "1,5GB", "1.5", "GB", "nan", "1e9", "2iB", "9" * 5000])
+def test_what_is_no_size_is_refused(text):
+    with pytest.raises(jitgemm.ArgumentError, match="--limit must be a size such as 2GB"):
+        limit.parse_limit("--limit", text)
+
+
+def test_sizes_are_shown_briefly():
+    assert [*map(format_size, (0, 999, 21_320, 2 * 10**9))] == ["0 B", "999 B", "21.32 KB", "2 GB"]
+
+
+def test_a_bad_limit_costs_one_warning_and_no_entry(folder, monkeypatch, caplog):
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "1 kilobyte")
+    fill(folder, 3)
+    assert [fetch(kernel, 13).unsaved for kernel in (KERNEL, OTHER)] == [None, None]
+    assert (len(folder.paths()), len(caplog.records)) == (5, 1)
+    assert "nothing will be pruned" in caplog.text
+
+
+def test_the_least_recently_used_go_first(folder, monkeypatch, caplog):
+    first, second, third, fourth = kernels(4)
+    paths = [stored(folder, kernel) for kernel in (first, second, third)]
+    for age, path in enumerate(paths):
+        os.utime(path, (1000 + age, 1000))
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", str(size_of(folder) * 6 // 5))
+    fetch(first, 13)
+    paths.append(stored(folder, fourth))
+    assert [path.exists() for path in paths] == [True, False, True, True]
+    assert not caplog.records
+
+
+def test_a_full_cache_stays_within_its_limit_and_is_seldom_measured(folder, monkeypatch, scans, caplog):
+    most = 100 * stored(folder).stat().st_size
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", str(most))
+    for count, kernel in enumerate(kernels(200), 2):
+        assert stored(folder, kernel).exists()
+        assert min(count, 90) <= len(folder.names()) <= 100
+    assert len(scans) <= 12
+    assert [message.split(" to ")[0] for message in caplog.messages] == ["kernels in use were pruned"]
+
+
+def test_writers_share_one_allowance(folder, monkeypatch):
+    most = 20 * stored(folder).stat().st_size
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", str(most))
+    monkeypatch.setattr(limit, "_LOCK_TIMEOUT_SECONDS", 60)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda kernel: fetch(kernel, 13), kernels(64)))
+    assert 0 < size_of(folder) <= most
+
+
+def test_the_newest_entry_stays_however_small_the_limit(folder, monkeypatch):
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "1")
+    stored(folder)
+    assert [stored(folder, OTHER)] == folder.paths()
+
+
+def test_entries_that_were_copied_in_are_counted_within_a_day(folder, monkeypatch):
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "10kB")
+    stored(folder)
+    fill(folder, 20)
+    tomorrow = time.time() + 25 * 3600
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    stored(folder, OTHER)
+    assert size_of(folder) <= 10_000
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b"\xff", b'{"limit": 1}', b"[" * 100_000, None], ids=range(6))
+def test_an_allowance_that_cannot_be_read_is_measured_again(folder, scans, caplog, content):
+    stored(folder)
+    wrong_types = b'{"limit": 2000000000, "measured_at": "now", "bytes_left": null}'
+    (folder.root / pruning.ALLOWANCE_NAME).write_bytes(wrong_types if content is None else content)
+    for kernel in kernels(3):
+        fetch(kernel, 13)
+    assert (len(scans), caplog.text) == (2, "")
