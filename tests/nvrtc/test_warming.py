@@ -5,7 +5,7 @@ import shutil
 from jitgemm.cache import key
 from jitgemm.cli import main
 from jitgemm.compiler import render
-from tests.nvrtc.test_processes import result, start
+from tests.processes import result, start
 
 
 def test_a_cache_built_with_pip_packages_alone_is_whole_after_a_move(cache_dir, tmp_path):
