@@ -17,6 +17,7 @@ def load_all(requests: Iterable[Request], device: int, jobs: int | None) -> Iter
     """Yields "compiled" or "cached" for each kernel."""
     target, major = driver.device(device).target, driver.cuda_version()[0]
     needs = kernels_to_warm(requests, target)
+    misses.policy()  # a mistyped one should show at start-up
 
     def missed(*kernels: Kernel) -> None:
         commands = dict.fromkeys(covering_command(needs[kernel], target) for kernel in kernels)

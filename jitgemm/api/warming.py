@@ -53,7 +53,7 @@ def warm(
         dry_run: Only counts what is `cached` and `missing`.
         fields: Those of `Problem`, such as `dtype`. The other options are those of `gemm`.
     """
-    from jitgemm.warming.compiling import fetch_all, find_all
+    from jitgemm.warming.compiling import confirmed, fetch_all, find_all
     from jitgemm.warming.kernels import kernels_to_warm
 
     options = Options(
@@ -68,6 +68,7 @@ def warm(
         outcomes.append(outcome)
         if outcome.state == "compiled":
             _log.info("warming %d/%d", len(outcomes), len(kernels))
+    outcomes = confirmed(outcomes)
     for reason in dict.fromkeys(outcome.reason for outcome in outcomes if outcome.reason):
         _log.error("%s", reason)
     return report_of(outcome.state for outcome in outcomes)

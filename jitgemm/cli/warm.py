@@ -16,7 +16,7 @@ from jitgemm.inputs.command import flags_of
 from jitgemm.inputs.request import Request
 from jitgemm.kernels.family import Kernel
 from jitgemm.spec import checks
-from jitgemm.warming.compiling import Outcome, fetch_all, find_all
+from jitgemm.warming.compiling import Outcome, confirmed, fetch_all, find_all
 from jitgemm.warming.kernels import kernels_to_warm
 from jitgemm.warming.report import report_of
 
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _compile(needs: Mapping[Kernel, Request], jobs: int | None) -> list[Outcome]:
     try:
-        outcomes = list(output.with_progress(fetch_all(needs, jobs), len(needs), "warming"))
+        outcomes = confirmed(list(output.with_progress(fetch_all(needs, jobs), len(needs), "warming")))
     except KeyboardInterrupt:
         print("jitgemm: interrupted; what was compiled is kept, and the same command resumes", file=sys.stderr)
         raise

@@ -1,10 +1,11 @@
 """Gets many kernels into the disk cache at once."""
 
 import random
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple, TypeVar
 
+from jitgemm.cache import limit
 from jitgemm.cache.fetch import fetch, find
 from jitgemm.compiler import toolchain
 from jitgemm.kernels.family import Kernel
@@ -30,6 +31,17 @@ def find_all(kernels: Collection[Kernel]) -> Iterator[Outcome]:
     """Compiles and writes nothing."""
     major = toolchain.chosen_major()
     return (Outcome(kernel, "cached" if find(kernel, major) else "missing") for kernel in kernels)
+
+
+def confirmed(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Fails the kernels that later ones pushed out of the cache, so that success means that all are there."""
+    if not any(outcome.state == "compiled" for outcome in outcomes):
+        return list(outcomes)
+    major, reason = toolchain.chosen_major(), f"kernels were pruned as others were warmed; raise {limit.VARIABLE}"
+    return [
+        outcome if outcome.reason or find(outcome.kernel, major) else Outcome(outcome.kernel, "failed", reason)
+        for outcome in outcomes
+    ]
 
 
 def in_parallel(

@@ -9,6 +9,7 @@ import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cli import main
 from jitgemm.inputs.files import MAX_FILE_BYTES
+from jitgemm.inputs.manifest import shipped
 from jitgemm.inputs.request import FIELDS
 from jitgemm.inputs.shapes import EVERY_M
 from jitgemm.inputs.sources import requests_from
@@ -60,12 +61,21 @@ def test_files_as_people_save_them_read_as_clean_ones(tmp_path, name, saved):
     assert read(tmp_path / name, saved(CLEAN[name])) == read(tmp_path / name, CLEAN[name])
 
 
-def test_a_model_may_be_nested_a_folder_or_named_by_a_manifest(tmp_path, monkeypatch):
+def test_a_model_may_be_nested_a_folder_or_named_by_a_manifest(tmp_path):
     (tmp_path / "my model").mkdir()
     clean = read(tmp_path / "my model" / "config.json", json.dumps(LLAMA))
     assert read(tmp_path / "nested", json.dumps({"model_type": "llava", "text_config": LLAMA})) == clean
     assert read(tmp_path / "a.toml", '[[model]]\nconfig = "my model"') == clean
     assert requests_from(tmp_path / "my model", {}) == requests_from(LLAMA, {})
+
+
+def test_the_manuals_examples_are_valid(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "warming.md").read_text()
+    manifest, line = (manual.split(f"```{language}\n")[1].split("```")[0] for language in ("toml", "json"))
+    (tmp_path / "llama").mkdir()
+    (tmp_path / "llama" / "config.json").write_text(json.dumps(LLAMA))
+    assert (len(read(tmp_path / "a.toml", manifest)), len(read(tmp_path / "calls", line))) == (2 + 8 + 9, 1)
+    assert [name for name in shipped() if f"`{name}`" not in manual] == []
 
 
 def test_the_nearest_setting_wins(tmp_path):

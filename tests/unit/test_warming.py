@@ -132,6 +132,14 @@ def test_a_compile_that_runs_out_of_memory_fails_alone(fake_compiler, monkeypatc
     assert jitgemm.warm("allx512x512", target="h100").compiled == 1
 
 
+def test_a_warm_up_that_outgrows_the_cache_fails(no_gpu, cache_dir, monkeypatch, capsys):
+    monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "10kB")
+    report = jitgemm.warm("allx4096x4096", target="h100")
+    assert 0 < report.failed == report.kernels - len(entries(cache_dir))
+    assert main([*WARM, "--shape", "allx4096x4096"]) == 1
+    assert "others were warmed; raise JITGEMM_CACHE_LIMIT" in capsys.readouterr().err
+
+
 def test_compiles_run_side_by_side(fake_compiler, monkeypatch):
     together = threading.Barrier(2, timeout=30)
     monkeypatch.setattr(compiling, "fetch", lambda *given: (together.wait(), fetch.fetch(*given))[1])
