@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 from jitgemm.cache import misses
+from jitgemm.kernels.family import Kernel
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import driver, modules
 from jitgemm.spec.options import Options
@@ -20,12 +21,12 @@ def load_kernels(problem: Problem, options: Options, launches: Sequence[Launch],
         recorder_for(path).record(problem, options)
     misses.policy()  # a mistyped one should show now, not at the first miss
     for launch in launches:
-        modules.load(launch.kernel, device, functools.partial(_missed, problem, options, device))
+        modules.load(launch.kernel, device, functools.partial(_missed, launch.kernel, problem, options, device))
 
 
-def _missed(problem: Problem, options: Options, device: int) -> None:
+def _missed(kernel: Kernel, problem: Problem, options: Options, device: int) -> None:
     from jitgemm.inputs.request import request_for_call
     from jitgemm.warming.kernels import covering_command
 
     request = request_for_call(problem, options)
-    misses.missed(f"the kernel for {request.shape}", covering_command(request, driver.device(device).target))
+    misses.missed(f"the kernel for {request.shape}", covering_command(kernel, request, driver.device(device).target))

@@ -11,7 +11,8 @@ EVERY_M = range(1, MAX_EXTENT + 1)
 
 _NUMBER = r"\s*([0-9]{1,40})\s*"
 _TIMES = "[x\N{MULTIPLICATION SIGN}]"
-_SHAPE = rf"(?:\s*all\s*|{_NUMBER}(?:[-\N{{EN DASH}}]{_NUMBER})?){_TIMES}{_NUMBER}{_TIMES}{_NUMBER}"
+# A call with K = 0 still needs a kernel, for its epilogue. It is spelled out, since a 0 is most often a mistake.
+_SHAPE = rf"(?:\s*all\s*|{_NUMBER}(?:[-\N{{EN DASH}}]{_NUMBER})?){_TIMES}{_NUMBER}{_TIMES}(?:{_NUMBER}|\s*empty\s*)"
 
 
 class Shape(NamedTuple):
@@ -29,7 +30,7 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         ms = "all" if self.ms == EVERY_M else self.first_m if len(self.ms) == 1 else f"{self.first_m}-{self.last_m}"
-        return f"{ms}x{self.n}x{self.k}"
+        return f"{ms}x{self.n}x{self.k or 'empty'}"
 
 
 def is_shape(text: str) -> bool:
@@ -44,7 +45,7 @@ def parse_shape(text: Any, name: str = "--shape") -> Shape:
         )
     numbers = (match[1] or 1, match[2] or match[1] or MAX_EXTENT, match[3], match[4])
     first, last, n, k = (
-        checks.integer(f"{letter} in {name}", int(number), 1, MAX_EXTENT)
+        checks.integer(f"{letter} in {name}", int(number), 1, MAX_EXTENT) if number else 0
         for letter, number in zip("MMNK", numbers, strict=True)
     )
     if first > last:

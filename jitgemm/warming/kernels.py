@@ -33,13 +33,15 @@ def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel,
     return dict(found.values())
 
 
-def covering_command(request: Request, target: Target) -> str:
-    """The command that warms the request. Where it can, it takes in every M, since the next one would miss too."""
+def covering_command(kernel: Kernel, request: Request, target: Target) -> str:
+    """The command that warms a kernel of the request. Where it can, it takes in every M, since the next may miss."""
     if request.recording:
         return shlex.join(["jitgemm", "warm", "--target", str(target), "--manifest", str(request.recording.absolute())])
     problem, options = request.problem, replace(request.options, sm_count=None)
     ms = range(request.ms[0], request.ms[-1] + 1)
-    if "m" in options.dynamic and is_alike_at_every_m(problem):
+    if kernel.sizes.m is not None:
+        problem, ms = replace(problem, m=kernel.sizes.m), range(kernel.sizes.m, kernel.sizes.m + 1)
+    elif is_alike_at_every_m(problem):
         ms = EVERY_M
     return f"jitgemm warm --target {target} {flags_of(Request(problem, ms, options))}"
 

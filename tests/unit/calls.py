@@ -34,6 +34,8 @@ CALLS = {
     "column-major": _gemm(integers(256, 20).T, integers(256, 64), integers(64, 20).T),
     "offset": _gemm(integers(24, 264)[:, 1:257], integers(64, 256).T),
     "padded": _gemm(integers(24, 64)[:, :60], integers(64, 64)[:, :60].T),
+    "empty k": _gemm(integers(24, 8)[:, :0], integers(64, 8)[:, :0].T),
+    "empty dynamic k": _gemm(integers(8, 24).T[:, :0], integers(8, 72)[:0], dynamic="k"),
     "batched": _gemm(integers(3, 24, 64), integers(3, 64, 64)),
     "planned": _planned,
 }

@@ -51,6 +51,13 @@ def test_one_error_gives_the_commands_for_all_that_is_missing(gpu, tmp_path, cac
     assert jitgemm.preload(problems).compiled == 0
 
 
+def test_each_m_that_is_compiled_in_gets_a_command_of_its_own(gpu):
+    jitgemm.freeze()
+    with pytest.raises(jitgemm.MissError) as caught:
+        jitgemm.preload(PROBLEM, m=range(8, 1000, 500), dynamic="")
+    assert [shlex.split(command)[5] for command in caught.value.command.split(" && ")] == ["8x64x512", "508x64x512"]
+
+
 def test_warn_says_it_once_for_all(gpu, caplog):
     jitgemm.freeze("warn")
     assert jitgemm.preload(PROBLEM, m="all").compiled > len(caplog.records) == 1
