@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from jitgemm.cache import fetch
+from jitgemm.cache.folder import Folder
 from jitgemm.compiler import render
 from jitgemm.compiler.nvrtc import Compiled
 from jitgemm.compiler.ptxas_log import Report
@@ -26,11 +27,22 @@ def fake_compiler(cache_dir, monkeypatch):
 
 
 @pytest.fixture
+def folder(fake_compiler, cache_dir):
+    return Folder(cache_dir)
+
+
+@pytest.fixture
 def gpu(fake_compiler, monkeypatch):
     fake = FakeDriver()
     monkeypatch.setattr(driver, "bindings", lambda: fake)
     forget_driver()
     yield fake
+    forget_driver()
+
+
+@pytest.fixture
+def no_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "cuInit", lambda flags: (gpu.CUresult.CUDA_ERROR_NO_DEVICE,))
     forget_driver()
 
 
