@@ -89,16 +89,23 @@ def device_of(pointer: int) -> int | None:
 
 @contextlib.contextmanager
 def on_device(ordinal: int) -> Iterator[None]:
-    """Keeps the caller's context if it is on that device, and otherwise borrows the device's primary one."""
-    status, current = api().cuCtxGetDevice()
-    if not status and int(current) == ordinal:
-        yield
-        return
-    call("cuCtxPushCurrent", _primary_context(ordinal))
+    """Keeps the caller's context if it is on that device, and otherwise borrows the device's primary one.
+
+    Inside, the thread may allocate, free and wait while a graph is being captured. In the default mode the driver
+    would refuse, and spoil the capture, even one that another thread is making on another stream.
+    """
+    cuda = api()
+    status, current = cuda.cuCtxGetDevice()
+    borrows = status or int(current) != ordinal
+    if borrows:
+        call("cuCtxPushCurrent", _primary_context(ordinal))
+    mode = call("cuThreadExchangeStreamCaptureMode", cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
         yield
     finally:
-        call("cuCtxPopCurrent")
+        call("cuThreadExchangeStreamCaptureMode", mode)
+        if borrows:
+            call("cuCtxPopCurrent")
 
 
 @functools.cache

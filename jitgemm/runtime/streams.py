@@ -3,7 +3,7 @@
 from typing import Any
 
 from jitgemm.runtime import driver
-from jitgemm.spec.errors import ArgumentTypeError
+from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 # The default stream, which the driver also knows as 0. DLPack and the CUDA array interface allow only this name.
 LEGACY_STREAM = 1
@@ -30,6 +30,14 @@ def order(device: int, first: int, then: int) -> None:
     if (first or LEGACY_STREAM) == (then or LEGACY_STREAM):
         return
     with driver.on_device(device):
+        if _is_capturing(then) and not _is_capturing(first):
+            driver.call("cuStreamSynchronize", first)  # a graph cannot wait for work outside it
+            return
+        if (then or LEGACY_STREAM) == LEGACY_STREAM and _is_capturing(first):
+            raise ArgumentError(
+                "an operand is written by the graph that is being captured, which the default stream cannot join; "
+                "pass the capturing stream as stream="
+            )
         event = driver.call("cuEventCreate", driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
         try:
             driver.call("cuEventRecord", event, first)
@@ -40,4 +48,14 @@ def order(device: int, first: int, then: int) -> None:
 
 def synchronize(device: int, stream: int) -> None:
     with driver.on_device(device):
-        driver.call("cuStreamSynchronize", stream)
+        if not _is_capturing(stream):  # where nothing runs yet, and waiting would spoil the capture
+            driver.call("cuStreamSynchronize", stream)
+
+
+def is_capturing(device: int, stream: int) -> bool:
+    with driver.on_device(device):
+        return _is_capturing(stream)
+
+
+def _is_capturing(stream: int) -> bool:
+    return bool(int(driver.call("cuStreamIsCapturing", stream)))

@@ -33,6 +33,7 @@ class FakeDriver:
         self.launches, self.waits, self.synchronized = [], [], []
         self.version, self.capability, self.ctas_per_sm = 13000, (9, 0), 1
         self.launch_status = OK
+        self.capturing, self.spoilt_by = set(), []  # streams that capture in the global mode, and calls that broke that
         self._kernels, self._memory, self._events = [], {}, []
         self._thread = threading.local()
 
@@ -92,12 +93,29 @@ class FakeDriver:
     def cuCtxGetDevice(self):
         return (OK, real.CUdevice(self.contexts[-1])) if self.contexts else (NO_CONTEXT, None)
 
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        previous, self._thread.mode = self.capture_mode, mode
+        return OK, previous
+
+    def cuStreamIsCapturing(self, stream):
+        return OK, real.CUstreamCaptureStatus(int(stream in self.capturing))
+
+    @property
+    def capture_mode(self):
+        return getattr(self._thread, "mode", real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+
+    def _unsafe(self, name, always=False):
+        if always or (self.capturing and self.capture_mode != real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED):
+            self.spoilt_by.append(name)
+
     def cuMemAlloc(self, size):
+        self._unsafe("cuMemAlloc")
         memory = np.full(size, 0xFF, np.uint8)
         self._memory[memory.ctypes.data] = (memory, self.contexts[-1])
         return OK, real.CUdeviceptr(memory.ctypes.data)
 
     def cuMemFree(self, pointer):
+        self._unsafe("cuMemFree")
         self._memory.pop(pointer, None)
         return (OK,)
 
@@ -120,6 +138,7 @@ class FakeDriver:
         return INVALID, None
 
     def cuStreamSynchronize(self, stream):
+        self._unsafe("cuStreamSynchronize", always=stream in self.capturing)
         self.synchronized.append(stream)
         return (OK,)
 
@@ -131,6 +150,8 @@ class FakeDriver:
         return (OK,)
 
     def cuStreamWaitEvent(self, stream, event, flags):
+        if stream in self.capturing and event.stream not in self.capturing:
+            self.spoilt_by.append("cuStreamWaitEvent")
         self.waits.append((stream, event.stream))
         return (OK,)
 

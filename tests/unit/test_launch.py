@@ -81,6 +81,64 @@ def test_the_arrays_choose_the_device_and_the_callers_context_is_restored(gpu):
         assert (result.device, gpu.launches[-1].device, gpu.contexts) == (device, device, [0])
 
 
+def test_a_plan_serves_each_device_from_one_compile_with_a_workspace_on_that_device(gpu, monkeypatch):
+    plan = jitgemm.plan(jitgemm.Problem(4, 8, 512, "fp16", layout_b="row"), config=Config(kernel="mma", split_k=2))
+    allocated_on, allocate = [], gpu.cuMemAllocAsync
+    monkeypatch.setattr(gpu, "cuMemAllocAsync", lambda *x: allocated_on.append(gpu.contexts[-1]) or allocate(*x))
+    gpu.cuCtxPushCurrent(0)
+    compiles = jitgemm.stats().compiles
+    for seed, device in enumerate((1, 0, 1, 0)):
+        a, b, out = integers(4, 512, seed=seed), integers(512, 8, seed=seed), integers(4, 8)
+        arrays = [gpu.array(each, device) for each in (a, b, out)]
+        plan(*(arrays if seed < 2 else (each.pointer for each in arrays)))
+        assert_array_equal(out, product(a, b))
+    assert [launch.device for launch in gpu.launches] == [1, 1, 0, 0, 1, 1, 0, 0]
+    assert (allocated_on, gpu.contexts, jitgemm.stats().compiles - compiles) == ([1, 0, 1, 0], [0], 1)
+
+
+@pytest.mark.parametrize("stray", ["b", "c", "bias", "out"])
+def test_an_operand_on_another_device_is_refused(gpu, stray):
+    shapes = {"a": (8, 8), "b": (8, 8), "c": (8, 8), "bias": (8,), "out": (8, 8)}
+    with pytest.raises(jitgemm.ArgumentError, match=f"a is on GPU 0 but {stray} on GPU 1"):
+        jitgemm.gemm(**{name: gpu.array(integers(*shape), int(name == stray)) for name, shape in shapes.items()})
+    assert not gpu.launches
+
+
+def test_a_failure_on_another_device_restores_the_callers_context_and_capture_mode(gpu):
+    gpu.cuCtxPushCurrent(0)
+    gpu.launch_status, mode = INVALID, gpu.capture_mode
+    with pytest.raises(jitgemm.DriverError):
+        jitgemm.gemm(gpu.array(integers(4, 8), 1), gpu.array(integers(8, 8), 1))
+    assert (gpu.contexts, gpu.capture_mode) == ([0], mode)
+
+
+def test_calls_beside_a_capture_leave_it_whole(gpu):
+    gpu.capturing.add(5)
+    a, b = integers(4, 512), integers(512, 8)
+    assert_array_equal(jitgemm.gemm(a, b, config=Config(kernel="mma", split_k=2)), product(a, b))
+    assert gpu.spoilt_by == []
+
+
+def test_a_capture_waits_on_the_host_for_an_array_that_was_written_outside_it(gpu):
+    a, b, out = (gpu.array(integers(8, 8)) for _ in range(3))
+    jitgemm.gemm(a, b, out=out, stream=7)
+    gpu.capturing.add(5)
+    jitgemm.gemm(out, b, out=a, stream=5)
+    assert (gpu.synchronized, gpu.spoilt_by, gpu.launches[-1].stream) == ([7], [], 5)
+
+
+def test_what_cannot_be_captured_is_refused_before_it_spoils_the_capture(gpu):
+    a, b, out = (gpu.array(integers(8, 8)) for _ in range(3))
+    gpu.capturing.add(5)
+    for operands in ((a, b), (integers(8, 8), integers(8, 8))):
+        with pytest.raises(jitgemm.ArgumentError, match="pass GPU arrays and out="):
+            jitgemm.gemm(*operands, stream=5)
+    jitgemm.gemm(a, b, out=out, stream=5)
+    with pytest.raises(jitgemm.ArgumentError, match="pass the capturing stream"):
+        jitgemm.gemm(out, b, out=a)
+    assert (len(gpu.launches), gpu.spoilt_by, gpu.waits) == (1, [], [])
+
+
 def test_threads_without_a_context_do_not_mix_their_arguments(gpu):
     b = gpu.array(integers(8, 16))
     inputs = [integers(4, 8, seed=seed) for seed in range(400)]

@@ -44,6 +44,11 @@ class Library:
 
     def empty(self, packed: View, stream: int | None) -> tuple[Any, int]:
         """A new array for use on `stream`, or on the current one, and its address."""
+        if stream and streams.is_capturing(packed.device, stream):
+            raise ArgumentError(
+                "stream is capturing a graph, which could outlive a result that jitgemm allocates; pass GPU arrays "
+                "and out=, or use torch or CuPy arrays"
+            )
         array = allocate(packed.shape, packed.dtype, packed.device)
         return array, array.pointer
 
