@@ -1,0 +1,1 @@
+"""jitgemm inside other frameworks. Each module imports its framework, so `import jitgemm` imports none of them."""
