@@ -15,13 +15,13 @@ import torch.distributed as dist
 import jitgemm
 from jitgemm.integrations.torch import convert
 
-HIDDEN, INTERMEDIATE, MAX_TOKENS = 1024, 4096, 128
+HIDDEN, MAX_TOKENS = 512, 128
 
 
 @torch.no_grad()
 def start_and_serve():
     """The seconds until this rank was ready, and its largest error at any number of tokens."""
-    layers = (torch.nn.Linear(HIDDEN, INTERMEDIATE), torch.nn.GELU(), torch.nn.Linear(INTERMEDIATE, HIDDEN))
+    layers = (torch.nn.Linear(HIDDEN, HIDDEN), torch.nn.GELU(), torch.nn.Linear(HIDDEN, HIDDEN))
     model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
     x = torch.randn(MAX_TOKENS, HIDDEN, device="cuda", dtype=torch.bfloat16)
     expected = model(x)

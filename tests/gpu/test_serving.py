@@ -11,7 +11,7 @@ import jitgemm
 from jitgemm.runtime import driver
 from tests.gpu.exact import integers
 
-N, K = 64, 64
+N, K = 256, 256
 
 
 @pytest.mark.parametrize("sm_count", [None, 112, 129])
@@ -53,7 +53,7 @@ def growth_over_a_million_calls():
             result = jitgemm.linear(rows, weight)
     torch.cuda.synchronize()
     growth = resident_megabytes() - before
-    assert torch.equal(result, rows @ weight.T)
+    assert torch.equal(result, (rows.float() @ weight.float().T).bfloat16())
     return growth
 
 
