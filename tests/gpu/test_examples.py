@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.lengthy
+
 
 def run(*arguments):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

@@ -57,6 +57,7 @@ def growth_over_a_million_calls():
     return growth
 
 
+@pytest.mark.lengthy
 def test_a_million_warm_calls_grow_the_process_by_under_10_mb():
     # In a new process, whose heap has no room left over from other tests.
     code = f"from {__name__} import growth_over_a_million_calls as growth; print(growth())"

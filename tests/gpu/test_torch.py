@@ -42,6 +42,7 @@ def test_gradients_through_each_smooth_activation(torch, ours, activation):
     assert_near(*([y, *torch.autograd.grad(y.sum(), inputs)] for y in results))
 
 
+@pytest.mark.lengthy
 def test_one_inductor_graph_serves_every_m_forwards_and_backwards(torch, ours):
     def model(x, call):
         return call(call(x, up), down)

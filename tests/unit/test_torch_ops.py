@@ -148,12 +148,14 @@ def test_one_full_graph_serves_every_m_and_cap(launches, training):
     torch._dynamo.reset()
 
 
-def test_plain_inference_skips_the_dispatcher(launches):
+@pytest.mark.parametrize("training", [False, True])
+def test_plain_eager_calls_skip_the_dispatcher(launches, training):
     x, weight = leaves((3, 5), (4, 5))
-    for recording in (False, True):
-        with torch.set_grad_enabled(recording), torch.profiler.profile() as profile:
-            linear(x, weight)
-        assert ("jitgemm::linear" in {event.name for event in profile.events()}) == recording
+    for watched in (False, True):
+        mode = torch.device("cpu") if watched else contextlib.nullcontext()
+        with mode, torch.set_grad_enabled(training), torch.autograd.profiler.profile() as profile:
+            assert linear(x, weight).requires_grad == training
+        assert ("jitgemm::linear" in {event.name for event in profile.function_events}) == watched
 
 
 @pytest.mark.filterwarnings("ignore:.*(torch.jit|performance drop)")

@@ -1,22 +1,11 @@
-"""`linear` and `gemm`: through the dispatcher if anything in torch is watching, else straight to the launch."""
+"""`linear` and `gemm`, as torch's own functions behave."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from jitgemm.integrations.torch import gradients, ops
-from jitgemm.spec.errors import UnsupportedError
-
-gradients.register()
-
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_transforming = torch._C._are_functorch_transforms_active
-_tracing = torch._C._is_tracing
+from jitgemm.integrations.torch import gradients
 
 
 def linear(
@@ -36,8 +25,7 @@ def linear(
         original = weight
         x, weight, bias = _autocast(x, weight, bias)
         constant_b = constant_b and weight is original  # a cast is queued work that writes the weight
-    run = ops.run_linear if _unobserved(x, weight, bias) else ops.linear
-    return run(x, weight, bias, activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
+    return gradients.linear(x, weight, bias, activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
 
 
 def gemm(
@@ -60,8 +48,8 @@ def gemm(
         original = b
         a, b, bias, c = _autocast(a, b, bias, c)
         constant_b = constant_b and b is original
-    run = ops.run_gemm if _unobserved(a, b, bias, c) else ops.gemm
-    return run(a, b, bias, c, alpha, beta, activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
+    options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
+    return gradients.gemm(a, b, bias, c, alpha, beta, *options)
 
 
 def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -75,18 +63,3 @@ def _autocast(*tensors: Any) -> list[Any]:
         each if each is None or autocast_dtype(each.dtype) == each.dtype else each.to(autocast_dtype(each.dtype))
         for each in tensors
     ]
-
-
-def _unobserved(*tensors: Any) -> bool:
-    """Whether the dispatcher would do no more than call the implementation, at several times the launch's cost."""
-    if _is_compiling():
-        return False
-    if forward_ad._current_level >= 0:  # torch would drop the tangents without a word
-        raise UnsupportedError("jitgemm has no forward-mode derivative; use reverse mode, or torch's own layers")
-    if _dispatch_modes() or _function_modes() or _transforming() or _tracing():
-        return False
-    records = torch.is_grad_enabled()
-    for each in tensors:
-        if type(each) not in _PLAIN or (records and each is not None and each.requires_grad):
-            return False
-    return not tensors[0].is_meta

@@ -1,4 +1,4 @@
-"""The operators' backward passes. They are made of the operators, so they can be compiled and differentiated again."""
+"""The operators with their backward passes, which are made of the operators and so compile and differentiate too."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jitgemm.integrations.torch import ops
+from jitgemm.integrations.torch.routing import route
 
 # The gradient of a is M x K summed over N, and that of b is K x N summed over M: a dynamic M becomes a dynamic K.
 _FOR_A, _FOR_B, _TRANSPOSED = (str.maketrans("mnk", letters) for letters in ("mkn", "knm", "nmk"))
@@ -22,9 +23,13 @@ class _Options(NamedTuple):
     dynamic: str
 
 
-def register() -> None:
-    torch.library.register_autograd(ops.linear, _linear_backward, setup_context=_save_linear, lib=ops.library)
-    torch.library.register_autograd(ops.gemm, _gemm_backward, setup_context=_save_gemm, lib=ops.library)
+def linear(*inputs: Any) -> Tensor:
+    """Takes the operator's arguments, as `gemm` does."""
+    return route(inputs[:3], ops.linear, _recorded_linear, ops.run_linear)(*inputs)
+
+
+def gemm(*inputs: Any) -> Tensor:
+    return route(inputs[:4], ops.gemm, _recorded_gemm, ops.run_gemm)(*inputs)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -44,9 +49,7 @@ def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, *rest = ctx.saved_tensors
-    grad = _as_rows(
-        _through_activation(ctx, grad, rest, lambda bias, _, options: ops.linear(x, weight, bias, *options))
-    )
+    grad = _as_rows(_through_activation(ctx, grad, rest, lambda bias, _, options: linear(x, weight, bias, *options)))
     needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
     narrow = grad.to(x.dtype)
     return (
@@ -60,7 +63,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, *rest = ctx.saved_tensors
     grad = _through_activation(
-        ctx, grad, rest, lambda bias, c, options: ops.gemm(a, b, bias, c, ctx.alpha, ctx.beta, *options)
+        ctx, grad, rest, lambda bias, c, options: gemm(a, b, bias, c, ctx.alpha, ctx.beta, *options)
     )
     needs_a, needs_b, needs_bias, needs_c = ctx.needs_input_grad[:4]
     narrow = grad.to(a.dtype)
@@ -90,7 +93,7 @@ def _for_b(ctx: Any, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _product(ctx: Any, a: Tensor, b: Tensor, dynamic: str, batch_invariant: bool = False) -> Tensor:
     # The caller's constant_b was about the forward pass, so it is not passed on.
     options = _Options(None, None, ctx.options.sm_count, False, batch_invariant, dynamic)
-    return ops.gemm(a, b, None, None, ctx.alpha, 1.0, *options)
+    return gemm(a, b, None, None, ctx.alpha, 1.0, *options)
 
 
 def _through_activation(ctx: Any, grad: Tensor, saved: list[Any], forward: Callable[..., Tensor]) -> Tensor:
@@ -121,3 +124,20 @@ def _through_silu(grad: Tensor, before: Tensor) -> Tensor:
 
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _register(name: str, operator: Any, run: Any, save: Any, backward: Any) -> Any:
+    """Gives the operator its backward, and returns a call that records the same one without the dispatcher."""
+
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        save(ctx, inputs, output := run(*inputs))
+        return output
+
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=ops.library)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    return function.apply
+
+
+_recorded_linear = _register("JitgemmLinear", ops.linear, ops.run_linear, _save_linear, _linear_backward)
+_recorded_gemm = _register("JitgemmGemm", ops.gemm, ops.run_gemm, _save_gemm, _gemm_backward)
