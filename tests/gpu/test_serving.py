@@ -14,8 +14,9 @@ from tests.gpu.exact import integers
 N, K = 256, 256
 
 
+@pytest.mark.parametrize("step", [43, pytest.param(1, marks=pytest.mark.lengthy)])
 @pytest.mark.parametrize("sm_count", [None, 112, 129])
-def test_a_cache_warmed_with_no_gpu_serves_every_m(torch, cache_dir, monkeypatch, sm_count):
+def test_a_cache_warmed_with_no_gpu_serves_every_m(torch, cache_dir, monkeypatch, sm_count, step):
     target = str(driver.device(0).target)
     code = f"import jitgemm; jitgemm.warm(jitgemm.Problem(1, {N}, {K}), m='all', target={target!r})"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
@@ -25,7 +26,7 @@ def test_a_cache_warmed_with_no_gpu_serves_every_m(torch, cache_dir, monkeypatch
     expected = (x.float() @ weight.float().T).bfloat16()
     # The rows slide, so that what an earlier call left in the result's memory is wrong.
     wrong = torch.zeros((), dtype=torch.bool, device="cuda")
-    for m in (*range(1, 16385), len(x)):
+    for m in (*range(1, 16385, step), len(x)):
         rows = slice(len(x) - m, None)
         wrong |= (jitgemm.linear(x[rows], weight, sm_count=sm_count) != expected[rows]).any()
     assert not wrong
