@@ -15,8 +15,8 @@ def _private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, and the user's settings out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        for name in ("JITGEMM_PDL", "JITGEMM_ON_MISS", "JITGEMM_RECORD"):
-            patch.delenv(name, raising=False)
+        for name in ("PDL", "CACHE_LIMIT", "READ_ONLY_CACHES", "ON_MISS", "RECORD"):
+            patch.delenv(f"JITGEMM_{name}", raising=False)
         yield
 
 

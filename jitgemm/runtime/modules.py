@@ -98,7 +98,7 @@ def _load_cubin(kernel: Kernel, fetched: Fetched, before_compile: Callable[[], N
                     f"{error}. NVRTC {fetched.entry.nvrtc} is too new for this driver; install jitgemm's [cu12] extra"
                 ) from None
             raise
-        counters.repairs.append(fetched.entry.key)
+        counters.add(repairs=1)
         _log.warning("the driver refused the cached %s (%s), so it must be compiled again", kernel.name, error)
     return _library_from(rebuild(kernel, before_compile).entry.cubin, kernel.name)
 
