@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from jitgemm.integrations.torch import gemm, linear  # noqa: E402
+from jitgemm.integrations.torch import Linear, gemm, linear  # noqa: E402
 
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 
@@ -203,6 +203,14 @@ def test_autocast_casts_and_withdraws_the_promise_about_a_weight_that_it_copies(
     assert [each.constant_b for each in launches[:2]] == [False, True]
     result.sum().backward()
     assert (result.dtype, weight.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_a_layer_compiles_whole_under_autocast(launches):
+    layer, x = Linear(8, 4, constant_b=True), torch.randn(3, 8)
+    with gpu_autocast(torch.bfloat16), torch.no_grad():
+        assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+    assert [(each.operands[1].dtype, each.constant_b) for each in launches] == [(torch.bfloat16, False)] * 2
+    torch._dynamo.reset()
 
 
 def test_fp32_follows_torchs_tf32_switch(launches):

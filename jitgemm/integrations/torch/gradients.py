@@ -41,10 +41,12 @@ def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = _Options(*options)
     ctx.c_shape = None if c is None else c.shape
     # The rest is saved only if it will be read, so that the caller may otherwise change it in place.
-    activation = ctx.options.activation
-    ctx.save_for_backward(
-        a, b, *((None, None, output) if activation == "relu" else (bias, c, None)) if activation else ()
-    )
+    if ctx.options.activation is None:
+        ctx.save_for_backward(a, b)
+    elif ctx.options.activation == "relu":
+        ctx.save_for_backward(a, b, output)
+    else:
+        ctx.save_for_backward(a, b, bias, c)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -101,11 +103,10 @@ def _through_activation(ctx: Any, grad: Tensor, saved: list[Any], forward: Calla
     activation = ctx.options.activation
     if activation is None:
         return grad.contiguous()
-    bias, c, output = saved
     if activation == "relu":
-        return torch.ops.aten.threshold_backward(grad, output, 0).contiguous()
+        return torch.ops.aten.threshold_backward(grad, saved[0], 0).contiguous()
     # The fused kernel never stored that input.
-    before = forward(bias, c, ctx.options._replace(activation=None, constant_b=False))
+    before = forward(*saved, ctx.options._replace(activation=None, constant_b=False))
     if activation == "silu":
         return _through_silu(grad, before).contiguous()
     if activation == "swiglu":
