@@ -35,7 +35,7 @@ class Races:
         self.best = np.array([min(time for _, time in line["configs"]) for line in self.lines])
 
     def predict(self, coefficients: cost.Coefficients) -> Any:
-        return cost.microseconds(self.features, self.workloads, TARGET.sm_count, coefficients)
+        return cost.microseconds(self.features, self.workloads, TARGET.sm_count, coefficients, in_service=False)
 
     def regrets(self, coefficients: cost.Coefficients) -> Any:
         """For each shape, the measured time of the model's favourite over the best measured."""
@@ -45,16 +45,23 @@ class Races:
 
 
 def fit(races: Races) -> cost.Coefficients:
-    # Only the order within a race matters, and mostly among its leaders. The clock also drifts between races.
-    weights = (races.best[races.race] / races.times) ** 4 + 0.1
-    start = np.log(cost.FITTED)
+    # Only the order within a race matters, and mostly among its leaders: both the real ones, and those that the model
+    # takes for leaders. The clock also drifts between races.
+    start = logs = np.log(cost.FITTED)
+    weights = np.zeros_like(races.times)
 
     def residuals(logs: Any) -> Any:
         errors = np.log(races.predict(cost.Coefficients(*np.exp(logs))) / races.times)
         offsets = np.bincount(races.race, errors * weights) / np.bincount(races.race, weights)
-        return np.concatenate([(errors - 0.8 * offsets[races.race]) * weights, 0.01 * (logs - start)])
+        return np.concatenate([(errors - 0.9 * offsets[races.race]) * weights, 0.005 * (logs - start)])
 
-    return cost.Coefficients(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.02, max_nfev=60).x))
+    for _ in range(3):
+        predicted = races.predict(cost.Coefficients(*np.exp(logs)))
+        favourites = np.array([predicted[races.race == race].min() for race in range(len(races.best))])
+        closeness = (races.best[races.race] / races.times) ** 16 + (favourites[races.race] / predicted) ** 32
+        weights[:] = closeness / 2 + 0.04
+        logs = least_squares(residuals, logs, loss="soft_l1", f_scale=0.02, max_nfev=12).x
+    return cost.Coefficients(*np.exp(logs))
 
 
 def main() -> None:

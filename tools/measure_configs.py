@@ -55,7 +55,9 @@ def contenders(workload: Workload, count: int) -> list[Config]:
     ranked = times.argsort().tolist()
     doubted = [index for index in ranked[count // 2 : 3 * count] if times[index] < 1.7 * times.min()]
     unsplit = [index for index in ranked if MENU.config(index).split_k == 1][: count // 8]
-    chosen = ranked[: count // 2] + unsplit + random.Random(sum(workload)).sample(doubted, min(len(doubted), count // 2))
+    chosen = (
+        ranked[: count // 2] + unsplit + random.Random(sum(workload)).sample(doubted, min(len(doubted), count // 2))
+    )
     return [MENU.config(index) for index in dict.fromkeys(chosen)]
 
 

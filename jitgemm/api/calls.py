@@ -1,12 +1,13 @@
 """`gemm` and `linear`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitgemm.api.layouts import ScatteredRows, problem_of
-from jitgemm.api.prepared import ONE, Prepared, Remembered
-from jitgemm.api.shapes import Views, product_of
-from jitgemm.api.shortcut import memorise, recognise
+from jitgemm.api.prepared import NO_EXTRAS, ONE, Prepared, Remembered
+from jitgemm.api.shapes import EXTRAS, Views, product_of
+from jitgemm.api.shortcut import shortcut_for
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver, modules
 from jitgemm.runtime.arrays import LIBRARIES, library_of
@@ -18,8 +19,8 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentTypeError
 from jitgemm.spec.options import Options
 
-GEMM_NAMES = ("a", "b", "out", "c", "bias")
-LINEAR_NAMES = ("x", "weight", "out", "c", "bias")
+GEMM_NAMES = ("a", "b", "out", *EXTRAS)
+LINEAR_NAMES = ("x", "weight", "out", *EXTRAS)
 
 
 class Settings(NamedTuple):
@@ -48,6 +49,8 @@ class Settings(NamedTuple):
             dynamic=self.dynamic,
         )
 
+
+NO_SIGNATURES: tuple[Any, ...] = (None,) * len(EXTRAS)
 
 prepared_calls = Remembered()
 
@@ -91,7 +94,7 @@ def gemm(
         dynamic: The dimensions that stay arguments of the kernel. The others are compiled in.
     """
     settings = (False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
-    return execute(a, b, out, c, bias, alpha, beta, stream, settings)
+    return execute(a, b, out, None if c is None and bias is None else (c, bias), alpha, beta, stream, settings)
 
 
 def linear(
@@ -115,64 +118,90 @@ def linear(
 ) -> Any:
     """Returns `x @ weight.T + bias` for `x` of [..., K] and `weight` of [N, K]. The options are those of `gemm`."""
     settings = (True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
-    return execute(x, weight, out, c, bias, alpha, beta, stream, settings)
+    return execute(x, weight, out, None if c is None and bias is None else (c, bias), alpha, beta, stream, settings)
 
 
 def execute(
-    a: Any, b: Any, out: Any, c: Any, bias: Any, alpha: Any, beta: Any, stream: Any, settings: tuple[Any, ...]
+    a: Any,
+    b: Any,
+    out: Any,
+    extras: Sequence[Any] | None,
+    alpha: Any,
+    beta: Any,
+    stream: Any,
+    settings: tuple[Any, ...],
 ) -> Any:
+    """`extras` is None if they all are."""
     library = LIBRARIES.get(type(a)) or library_of(a)
     if stream is not None:
         stream = stream_handle(stream)
-    if library.on_host:
-        from jitgemm.api.numpy_calls import execute_on_copies
-
-        return execute_on_copies(a, b, out, c, bias, alpha, beta, stream, Settings(*settings))
-
     if settings[3] is not None and type(settings[3]) is not int:  # a tensor, say, whose value can change
         settings = Settings(*settings)._replace(sm_count=checks.integer("sm_count", settings[3], 1))
 
-    found = recognise(prepared_calls, settings, a, b, out, c, bias) if library.has_guards else None
-    if found is None:
+    guess = None
+    if library.has_guards:
         try:
-            found = _look_up(library, a, b, out, c, bias, stream, settings)
-        except ScatteredRows:
-            # The library's copy would not keep to a cap on SMs.
-            packed = library.packed_copy(a, stream) if settings[3] is None else None
-            if packed is None or packed is a:
-                raise
-            return execute(packed, b, out, c, bias, alpha, beta, stream, settings)
-    prepared, a_address, b_address, out_address, c_address, bias_address = found
+            guess = (a.numel(), b.numel(), out is None, extras and tuple([x is None for x in extras]), settings)
+            repeat = prepared_calls.recent[guess]
+        except (KeyError, TypeError, AttributeError):
+            pass
+        else:
+            if (result := repeat(a, b, out, extras, alpha, beta, stream)) is not None:
+                return result
+    elif library.on_host:
+        from jitgemm.api.numpy_calls import execute_on_copies
 
-    if out is not None:
-        used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
-        library.wrote(out, used)
-        return out
-    out, out_address = library.empty(prepared.out, stream)
-    used = prepared.run(library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream)
-    return library.deliver(out, used)
+        return execute_on_copies(a, b, out, extras, alpha, beta, stream, Settings(*settings))
+
+    try:
+        prepared, a_address, b_address, out_address, addresses = _look_up(library, a, b, out, extras, stream, settings)
+    except ScatteredRows:
+        # The library's copy would not keep to a cap on SMs.
+        packed = library.packed_copy(a, stream) if settings[3] is None else None
+        if packed is None or packed is a:
+            raise
+        return execute(packed, b, out, extras, alpha, beta, stream, settings)
+
+    result = out
+    if out is None:
+        result, out_address = library.empty(prepared.out, stream)
+    used = prepared.run(library, a_address, b_address, out_address, addresses, alpha, beta, stream)
+    if guess:
+        prepared_calls.keep(guess, shortcut_for(prepared, library, a, b, out, extras))
+    if out is None:
+        return library.deliver(result, used)
+    library.wrote(out, used)
+    return out
 
 
 def _look_up(
-    library: Library, a: Any, b: Any, out: Any, c: Any, bias: Any, stream: int | None, settings: tuple[Any, ...]
-) -> tuple[Prepared, int, int, int, int, int]:
+    library: Library,
+    a: Any,
+    b: Any,
+    out: Any,
+    extras: Sequence[Any] | None,
+    stream: int | None,
+    settings: tuple[Any, ...],
+) -> tuple[Prepared, int, int, int, Sequence[int]]:
     describe = library.describe
     a_address, a_signature = describe(a, "x" if settings[0] else "a", stream)
     b_address, b_signature = describe(b, "weight" if settings[0] else "b", stream)
     out_address, out_signature = (0, None) if out is None else describe(out, "out", stream)
-    c_address, c_signature = (0, None) if c is None else describe(c, "c", stream)
-    bias_address, bias_signature = (0, None) if bias is None else describe(bias, "bias", stream)
+    addresses, signatures = NO_EXTRAS, NO_SIGNATURES
+    if extras:
+        described = (
+            (0, None) if x is None else describe(x, name, stream) for x, name in zip(extras, EXTRAS, strict=True)
+        )
+        addresses, signatures = zip(*described, strict=True)
 
-    key = (a_signature, b_signature, out_signature, c_signature, bias_signature, settings)
+    key = (a_signature, b_signature, out_signature, *signatures, settings)
     try:
         prepared = prepared_calls.recent[key]
     except (KeyError, TypeError):
         prepared = None
     if prepared is None:
-        prepared = prepared_calls.recall(key, functools.partial(_prepare, key[:5], Settings(*settings)))
-    if library.has_guards:
-        memorise(prepared_calls, settings, library, prepared, a, b, out, c, bias)
-    return prepared, a_address, b_address, out_address, c_address, bias_address
+        prepared = prepared_calls.recall(key, functools.partial(_prepare, key[:-1], Settings(*settings)))
+    return prepared, a_address, b_address, out_address, addresses
 
 
 def forget() -> None:

@@ -1,11 +1,12 @@
 """Calls on NumPy arrays, which run on copies."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgemm.api import overlap
-from jitgemm.api.calls import Settings, execute, views_of
+from jitgemm.api.calls import NO_SIGNATURES, Settings, execute, views_of
 from jitgemm.api.prepared import check_out_is_separate, scalar
 from jitgemm.api.shapes import product_of
 from jitgemm.runtime import driver
@@ -18,10 +19,17 @@ from jitgemm.spec.problem import ACTIVATIONS
 
 
 def execute_on_copies(
-    a: Any, b: Any, out: Any, c: Any, bias: Any, alpha: Any, beta: Any, stream: int | None, settings: Settings
+    a: Any,
+    b: Any,
+    out: Any,
+    extras: Sequence[Any] | None,
+    alpha: Any,
+    beta: Any,
+    stream: int | None,
+    settings: Settings,
 ) -> Any:
     # Mistakes are reported before anything is copied, and on machines with no GPU too.
-    arrays = (a, b, out, c, bias)
+    arrays = (a, b, out, *(extras or NO_SIGNATURES))
     signatures = tuple(_signature(name, array) for name, array in zip(settings.names, arrays, strict=True))
     product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear, settings.activation)
     settings.options()
@@ -37,8 +45,10 @@ def execute_on_copies(
         return np.empty(product.out.shape, result_dtype) if out is None else out
 
     device = driver.current_device()
-    a, b, c, bias = (None if array is None else upload(array, device) for array in (a, b, c, bias))
-    result = download(execute(a, b, None, c, bias, alpha, beta, stream, settings._replace(out_dtype=product.out.dtype)))
+    a, b, *copies = (None if array is None else upload(array, device) for array in (a, b, *(extras or ())))
+    result = download(
+        execute(a, b, None, copies or None, alpha, beta, stream, settings._replace(out_dtype=product.out.dtype))
+    )
     if out is None:
         return result
     out[...] = result

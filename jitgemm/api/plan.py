@@ -1,13 +1,14 @@
 """`plan`: settle a problem's kernel once, then launch it with the least work per call."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from jitgemm.api.calls import GEMM_NAMES, views_of
 from jitgemm.api.layouts import alignment_as
 from jitgemm.api.prepared import ONE, Prepared, Remembered
-from jitgemm.api.shapes import Product, product_of, readings
-from jitgemm.api.shortcut import memorise, recognise
+from jitgemm.api.shapes import EXTRAS, Product, product_of, readings
+from jitgemm.api.shortcut import Shortcut, never, shortcut_for
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import LIBRARIES, library_of
@@ -59,6 +60,7 @@ class Plan:
         self._problem, self._target, self._options = problem, target, options
         self._launches = resolve(problem, target, options)
         self._prepared = Remembered()
+        self._repeat: Shortcut = never
 
     @property
     def problem(self) -> Problem:
@@ -96,40 +98,37 @@ class Plan:
         `out`). `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
         together must not share. Without one, the call allocates its own.
         """
-        library = LIBRARIES.get(type(a)) or library_of(a)
+        extras = None if c is None and bias is None else (c, bias)
         if stream is not None:
             stream = stream_handle(stream)
-        found = recognise(self._prepared, None, a, b, out, c, bias) if library.has_guards else None
-        prepared, a_address, b_address, out_address, c_address, bias_address = found or self._look_up(
-            library, a, b, out, c, bias, stream
-        )
+        if workspace is None and self._repeat(a, b, out, extras, alpha, beta, stream) is not None:
+            return out
+
+        library = LIBRARIES.get(type(a)) or library_of(a)
+        prepared, addresses = self._look_up(library, (a, b, out, c, bias), stream)
         scratch = 0 if workspace is None else self._workspace_address(library, workspace, prepared.out.device, stream)
         if scratch:
-            prepared.check_workspace(scratch, (a_address, b_address, out_address, c_address, bias_address))
-        used = prepared.run(
-            library, a_address, b_address, out_address, c_address, bias_address, alpha, beta, stream, scratch
+            prepared.check_workspace(scratch, addresses)
+        a_address, b_address, out_address, *others = addresses
+        library.wrote(
+            out, prepared.run(library, a_address, b_address, out_address, others, alpha, beta, stream, scratch)
         )
-        library.wrote(out, used)
+        if library.has_guards and workspace is None:
+            self._repeat = shortcut_for(prepared, library, a, b, out, extras)
         return out
 
-    def _look_up(
-        self, library: Library, a: Any, b: Any, out: Any, c: Any, bias: Any, stream: int | None
-    ) -> tuple[Prepared, int, int, int, int, int]:
-        describe = library.describe
-        a_address, a_signature = (_raw if type(a).__name__ in _POINTERS else describe)(a, "a", stream)
-        b_address, b_signature = (_raw if type(b).__name__ in _POINTERS else describe)(b, "b", stream)
-        out_address, out_signature = (_raw if type(out).__name__ in _POINTERS else describe)(out, "out", stream)
-        c_address, c_signature = (0, None) if c is None else _describe(library, c, "c", stream)
-        bias_address, bias_signature = (0, None) if bias is None else _describe(library, bias, "bias", stream)
-        device = self._device_of(out_address) if isinstance(out_signature, int) else out_signature[3]
+    def _look_up(self, library: Library, arrays: Sequence[Any], stream: int | None) -> tuple[Prepared, list[int]]:
+        addresses, signatures = [], []
+        for name, array in zip(GEMM_NAMES, arrays, strict=True):
+            absent = array is None and name in EXTRAS
+            address, signature = (0, None) if absent else _describe(library, array, name, stream)
+            addresses.append(address)
+            signatures.append(signature)
+        device = signatures[2][3] if isinstance(signatures[2], tuple) else self._device_of(addresses[2])
 
-        key = (a_signature, b_signature, out_signature, c_signature, bias_signature, device)
+        key = (*signatures, device)
         prepared = self._prepared.recent.get(key)
-        if prepared is None:
-            prepared = self._prepared.recall(key, functools.partial(self._prepare, key[:5], device))
-        if library.has_guards:
-            memorise(self._prepared, None, library, prepared, a, b, out, c, bias)
-        return prepared, a_address, b_address, out_address, c_address, bias_address
+        return prepared or self._prepared.recall(key, functools.partial(self._prepare, signatures, device)), addresses
 
     def _workspace_address(self, library: Library, workspace: Any, device: int, stream: int | None) -> int:
         needed = self.workspace_bytes
@@ -149,7 +148,7 @@ class Plan:
             raise ArgumentError(f"out, at {out:#x}, is not GPU memory")
         return device
 
-    def _prepare(self, signatures: tuple[Signature | int | None, ...], device: int) -> Prepared:
+    def _prepare(self, signatures: Sequence[Signature | int | None], device: int) -> Prepared:
         found = driver.device(device)
         if found.target != self._target:
             raise ArgumentError(

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitgemm.api import first_use, overlap
-from jitgemm.api.shapes import Product
+from jitgemm.api.shapes import EXTRAS, Product
+from jitgemm.kernels.arguments import TERMS
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import streams
 from jitgemm.runtime.arrays.library import Library
@@ -20,7 +21,7 @@ from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 
 # Bounds memory however many shapes pass through. A call that has fallen out is planned again, but never recompiled.
-GENERATION = 1024
+GENERATION = 768
 
 # The default alpha and beta, recognised by identity so that the usual call checks neither.
 ONE = 1.0
@@ -28,27 +29,30 @@ ONE = 1.0
 _LARGEST = {"fp32": 3.4028234663852886e38, "fp64": math.inf, "int32": 2**31 - 1}
 
 
-class Prepared:
-    guard: Callable[..., bool]  # set for the calls that api.shortcut keeps
+NO_EXTRAS = (0,) * len(EXTRAS)
+PLAIN_TERMS = TERMS.pack(0, ONE, ONE, *NO_EXTRAS)
 
+
+class Prepared:
     def __init__(
         self, product: Product, operands: Operands, problem: Problem, options: Options, launches: Sequence[Launch]
     ) -> None:
-        a, b, out, c, bias, _ = product
+        a, b, out, *extras = product.views
+        assert out
         overlap.check_distinct_elements(out)
         self.out, self._device = out, a.device
         self._product, self._operands, self._launches = product, operands, launches
         self._problem, self._options = problem, options
-        self._launchers: list[Launcher] | None = None
-        self._workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
+        self.launchers: list[Launcher] | None = None
+        self.workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
         self._arithmetic = epilogue_dtype(out.dtype)
         views = [view for view in product.views if view]
         self.is_aligned = not any(view.address_offset for view in views)
-        self._tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
+        self.tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
         self._foreign = bool((a.flags | out.flags) & FOREIGN)
-        self._zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
-        self._c_zone, self._bias_zone = (view and overlap.danger_zone(out, view) for view in (c, bias))
-        self._c_may_be_out = bool(c and overlap.same_elements(c, out))
+        self.zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
+        self._extra_zones = [(index, *overlap.danger_zone(out, view)) for index, view in enumerate(extras) if view]
+        self._c_may_be_out = bool(product.c and overlap.same_elements(product.c, out))
 
     def run(
         self,
@@ -56,8 +60,7 @@ class Prepared:
         a: int,
         b: int,
         out: int,
-        c: int,
-        bias: int,
+        extras: Sequence[int],
         alpha: Any,
         beta: Any,
         stream: int | None,
@@ -68,34 +71,33 @@ class Prepared:
             alpha = scalar("alpha", alpha, self._arithmetic)
         if beta is not ONE:
             beta = scalar("beta", beta, self._arithmetic)
-        if self._tracked and library.records_gradients():
+        if self.tracked and library.records_gradients():
             raise ArgumentError(
-                f"{self._tracked} requires grad, and autograd cannot see this call; use jitgemm.integrations.torch, "
+                f"{self.tracked} requires grad, and autograd cannot see this call; use jitgemm.integrations.torch, "
                 "which has a backward pass, or call under torch.no_grad() or torch.inference_mode(), or detach it"
             )
-        a_low, a_high, b_low, b_high = self._zones
-        c_zone, bias_zone = self._c_zone, self._bias_zone
-        if (
-            not (a and b and out)
-            or a_low < out - a < a_high
-            or b_low < out - b < b_high
-            or (c_zone and (not c or (c_zone[0] < out - c < c_zone[1] and not (c == out and self._c_may_be_out))))
-            or (bias_zone and (not bias or bias_zone[0] < out - bias < bias_zone[1]))
-        ):
-            self._check_addresses(a, b, out, c, bias)
+        a_low, a_high, b_low, b_high = self.zones
+        if not (a and b and out) or a_low < out - a < a_high or b_low < out - b < b_high:
+            self._check_addresses(a, b, out, extras)
+        for index, low, high in self._extra_zones:
+            address = extras[index]
+            if not address or (
+                low < out - address < high and not (address == out and index == 0 and self._c_may_be_out)
+            ):
+                self._check_addresses(a, b, out, extras)
 
-        launchers = self._launchers
+        launchers = self.launchers
         if launchers is None:  # only now, so that a call that is refused costs no compile
             first_use.load_kernels(self._problem, self._options, self._launches, self._device)
-            launchers = self._launchers = [Launcher(each, self._operands, self._device) for each in self._launches]
+            launchers = self.launchers = [Launcher(each, self._operands, self._device) for each in self._launches]
         handle = library.current_stream(self._device) if stream is None else stream
-        if self._workspace_bytes and not workspace:
-            with library.scratch(self._workspace_bytes, self._device, stream) as workspace:
+        if self.workspace_bytes and not workspace:
+            with library.scratch(self.workspace_bytes, self._device, stream) as workspace:
                 for launcher in launchers:
-                    launcher.launch(a, b, out, c, bias, workspace, alpha, beta, handle)
+                    launcher.launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), handle)
         else:
             for launcher in launchers:
-                launcher.launch(a, b, out, c, bias, workspace, alpha, beta, handle)
+                launcher.launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), handle)
         if not launchers:
             return None
         if self._foreign and stream is None:
@@ -104,26 +106,28 @@ class Prepared:
             return None
         return handle
 
-    def check_workspace(self, workspace: int, addresses: tuple[int, ...]) -> None:
-        scratch = View("workspace", (self._workspace_bytes,), (1,), "int8")
+    def check_workspace(self, workspace: int, addresses: Sequence[int]) -> None:
+        scratch = View("workspace", (self.workspace_bytes,), (1,), "int8")
         for view, address in zip(self._product.views, addresses, strict=True):
             low, high = overlap.danger_zone(scratch, view) if view else (0, 0)
             if view and low < workspace - address < high:
                 overlap.check_disjoint(scratch, workspace, view, address)
 
-    def _check_addresses(self, a: int, b: int, out: int, c: int, bias: int) -> None:
+    def _check_addresses(self, a: int, b: int, out: int, extras: Sequence[int]) -> None:
         if not self._launches:
             return
-        for view, address in zip(self._product.views, (a, b, out, c, bias), strict=True):
+        for view, address in zip(self._product.views, (a, b, out, *extras), strict=True):
             if view and not address and 0 not in view.shape:
                 raise ArgumentError(f"{view.name} has a null address; pass an array that has memory of its own")
-        check_out_is_separate(self._product, a, b, out, c, bias)
+        check_out_is_separate(self._product, a, b, out, *extras)
 
 
-def check_out_is_separate(product: Product, a: int, b: int, out: int, c: int, bias: int) -> None:
-    in_place = product.c and c == out and overlap.same_elements(product.c, product.out)
-    for view, address in ((product.a, a), (product.b, b), (None if in_place else product.c, c), (product.bias, bias)):
-        if view:
+def check_out_is_separate(product: Product, *addresses: int) -> None:
+    """`addresses` are those of the product's views."""
+    out = addresses[2]
+    for view, address in zip(product.views, addresses, strict=True):
+        in_place = view and view is product.c and address == out and overlap.same_elements(view, product.out)
+        if view and view is not product.out and not in_place:
             overlap.check_disjoint(product.out, out, view, address)
 
 
@@ -144,11 +148,11 @@ def scalar(name: str, value: Any, arithmetic: str) -> float:
 
 
 class Remembered:
-    """The prepared calls in recent use. Two generations stand in for an LRU, whose bookkeeping would slow each hit."""
+    """Recent prepared calls and shortcuts. Two generations stand in for an LRU, which would slow each hit."""
 
     def __init__(self) -> None:
-        self.recent: dict[Any, Prepared] = {}
-        self._older: dict[Any, Prepared] = {}
+        self.recent: dict[Any, Any] = {}
+        self._older: dict[Any, Any] = {}
 
     def __len__(self) -> int:
         return len(self.recent) + len(self._older)
@@ -156,16 +160,17 @@ class Remembered:
     def recall(self, key: Any, prepare: Callable[[], Prepared]) -> Prepared:
         """For a key that is not in `recent`."""
         try:
-            prepared = self._older.pop(key, None)
+            prepared: Prepared | None = self._older.pop(key, None)
         except TypeError:  # an unhashable setting, which preparing will name
             prepared = None
-        return self.keep(key, prepared or prepare())
+        prepared = prepared or prepare()
+        self.keep(key, prepared)
+        return prepared
 
-    def keep(self, key: Any, prepared: Prepared) -> Prepared:
+    def keep(self, key: Any, value: Any) -> None:
         if len(self.recent) >= GENERATION:
             self._older, self.recent = self.recent, {}
-        self.recent[key] = prepared
-        return prepared
+        self.recent[key] = value
 
     def clear(self) -> None:
         self.recent, self._older = {}, {}

@@ -11,6 +11,9 @@ from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Matrix, Operands
 from jitgemm.spec.problem import is_gated
 
+# The operands that a call may lack, in the order in which they travel.
+EXTRAS = ("c", "bias")
+
 
 class Views(NamedTuple):
     a: View

@@ -1,8 +1,9 @@
 """Race cuBLAS on the shapes of real models. Needs a GPU and torch."""
 
 import argparse
-import statistics
+import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jitgemm
@@ -11,9 +12,10 @@ from jitgemm.inputs.shapes import parse_shape
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.spec import checks
-from jitgemm.spec.config import chosen_fields
 from jitgemm.spec.dtypes import RESULT_DTYPES
 from jitgemm.spec.options import Options
+from jitgemm.spec.target import Target
+from jitgemm.tuning import report
 from jitgemm.tuning.suites import DEFAULT_SUITES, Case, suites
 from jitgemm.warming.compiling import fetch_all
 
@@ -28,43 +30,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tf32", action="store_true", help="with --dtype fp32, let both sides round inputs to tf32")
     parser.add_argument("--constant-b", action="store_true", help="promise that the weights are constant")
+    parser.add_argument("--batch-invariant", action="store_true", help="and race jitgemm's default as well")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them, as .svg, .png or .pdf; needs matplotlib")
+    parser.add_argument("--load", type=Path, metavar="FILE", help="show results that were saved, and race nothing")
     parser.add_argument("--rounds", type=int, default=25, help="turns for each contender (default: 25)")
     parsing.add_config_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # A mistake in these should not cost a finished run.
+    draw = arguments.plot and _painter(arguments.plot)
+    for path in filter(None, (arguments.save, arguments.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise jitgemm.ArgumentError(f"{path} cannot be written: name a file in a folder that exists")
+
+    results = report.load(arguments.load) if arguments.load else _race(arguments)
+    if arguments.json:
+        output.print_json(results)
+    else:
+        print(f"{results['gpu']}. Speed-up is the peer's time over jitgemm's.\n")
+        _print_tables(results["shapes"], results["suites"])
+    if arguments.save:
+        arguments.save.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    if draw:
+        draw(results, arguments.plot)
+    return 0
+
+
+def _painter(path: Path) -> Any:
+    checks.choice("--plot's suffix", path.suffix.lower(), (".svg", ".png", ".pdf"))
+    try:
+        from jitgemm.tuning.plot import draw
+    except ImportError as error:
+        raise jitgemm.Error(f"--plot needs matplotlib; install jitgemm's [plot] extra ({error})") from error
+    return draw
+
+
+def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     rounds = checks.integer("--rounds", arguments.rounds, 1, 10_000)
     problems = {case: _problem(case, arguments) for case in _cases(arguments)}
-    options = {case: _options(case, arguments) for case in problems}
     device = driver.device(0)
+    options = {case: _options(case, arguments, device.target) for case in problems}
     kernels = {case: resolve(problem, device.target, options[case])[0].kernel for case, problem in problems.items()}
+    defaults = [resolve(problems[c], device.target, replace(options[c], batch_invariant=False)) for c in problems]
     try:
         from jitgemm.tuning.bench import against_cublas
     except ImportError as error:
         raise jitgemm.Error(f"bench reaches cuBLAS through torch; install a CUDA build of it ({error})") from error
 
-    distinct = list(dict.fromkeys(kernels.values()))
+    distinct = list(dict.fromkeys([*kernels.values(), *(launches[0].kernel for launches in defaults)]))
     list(output.with_progress(fetch_all(distinct), len(distinct), "compiling"))
-    results = []
+    shapes = []
     for case in output.with_progress(problems, len(problems), "racing"):
         problem, config = problems[case], kernels[case].config
-        ours, cublas = against_cublas(problem, options[case], rounds)
         settled = case._replace(dtype=problem.dtype, tf32=problem.traits.tf32, kernel=config.kernel)
-        megaflops = 2 * case.m * case.n * case.k / 1e6
-        rates = {"jitgemm_tflops": megaflops / ours, "cublas_tflops": megaflops / cublas}
-        times = {"jitgemm_us": ours, "cublas_us": cublas, "speedup": cublas / ours}
-        results.append(settled._asdict() | times | rates | {"config": chosen_fields(config)})
-    summaries = {
-        suite: _summary([r for r in results if r["suite"] == suite])
-        for suite in dict.fromkeys(c.suite for c in problems)
-    }
-
-    if arguments.json:
-        output.print_json({"gpu": device.name, "dtype": arguments.dtype, "shapes": results, "suites": summaries})
-    else:
-        print(f"{device.name}. Speed-up is cuBLAS's time over jitgemm's.\n")
-        _print_tables(results, summaries)
-    return 0
+        shapes.append(report.row(settled, config, *against_cublas(problem, options[case], rounds, case.held_sms)))
+    asked = {name: getattr(arguments, name) for name in ("dtype", "constant_b", "batch_invariant")}
+    return {"gpu": device.name, **asked, "shapes": shapes, "suites": report.summaries(shapes)}
 
 
 def _cases(arguments: argparse.Namespace) -> list[Case]:
@@ -80,20 +103,20 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 
 def _problem(case: Case, arguments: argparse.Namespace) -> jitgemm.Problem:
     dtype, tf32 = (case.dtype, case.tf32) if case.dtype else (arguments.dtype, arguments.tf32)
-    problem = jitgemm.Problem(case.m, case.n, case.k, dtype, tf32=tf32)
+    problem = jitgemm.Problem(case.m, case.n, case.k, dtype, tf32=tf32, activation=case.activation)
     if tf32 and problem.dtype != "fp32":
         raise jitgemm.ArgumentError(f"--tf32 rounds fp32 inputs, and these are {problem.dtype}; add --dtype fp32")
     return problem
 
 
-def _options(case: Case, arguments: argparse.Namespace) -> Options:
+def _options(case: Case, arguments: argparse.Namespace, target: Target) -> Options:
     config = parsing.config_from(arguments)
-    return Options(config=replace(config, kernel=config.kernel or case.kernel), constant_b=arguments.constant_b)
-
-
-def _summary(results: list[dict[str, Any]]) -> dict[str, float]:
-    speedups = [result["speedup"] for result in results]
-    return {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups), "best": max(speedups)}
+    return Options(
+        config=replace(config, kernel=config.kernel or case.kernel),
+        sm_count=target.sm_count - case.held_sms,
+        constant_b=arguments.constant_b,
+        batch_invariant=arguments.batch_invariant,
+    )
 
 
 def _print_tables(results: list[dict[str, Any]], summaries: dict[str, dict[str, float]]) -> None:
@@ -115,4 +138,5 @@ def _print_tables(results: list[dict[str, Any]], summaries: dict[str, dict[str, 
     output.print_table(("Suite", "Layer", "Dtype", *figures, "Config"), rows, range(3, 3 + len(figures)))
     print()
     totals = [(suite, *(f"{value:.3f}" for value in summary.values())) for suite, summary in summaries.items()]
-    output.print_table(("Suite", "Geometric mean", "Worst", "Best"), totals, (1, 2, 3))
+    headings = ("Suite", "Geometric mean", "Worst", "Best", "Time over the default's")[: len(totals[0])]
+    output.print_table(headings, totals, range(1, len(headings)))

@@ -62,5 +62,7 @@ def _least_bytes(problem: Problem) -> int:
         return DTYPES[dtype].bytes if dtype else 0
 
     m, n, k, traits = problem.m, problem.n, problem.k, problem.traits
-    each = (m + n) * k * size(traits.dtype) + m * (problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype))
+    each = (m + n) * k * size(traits.dtype) + m * (
+        problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype)
+    )
     return problem.batch * each + n * size(traits.bias_dtype)

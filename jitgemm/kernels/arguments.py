@@ -16,16 +16,14 @@ class Field(NamedTuple):
     meaning: str = ""
 
 
-# These change from call to call, so they come first and are rewritten alone.
-_PER_CALL = (
-    Field("const void*", "a"),
-    Field("const void*", "b"),
-    Field("void*", "out"),
-    Field("const void*", "c"),
-    Field("const void*", "bias"),
+# These change from call to call, so they come first and are rewritten alone. Most calls change only the first three.
+_MATRICES = (Field("const void*", "a"), Field("const void*", "b"), Field("void*", "out"))
+_TERMS = (
     Field("void*", "workspace"),
     Field("double", "alpha"),
     Field("double", "beta"),
+    Field("const void*", "c"),
+    Field("const void*", "bias"),
 )
 _PER_SHAPE = (
     Field("i64", "a_stride_m", "strides count elements"),
@@ -67,8 +65,8 @@ def _struct(fields: tuple[Field, ...]) -> struct.Struct:
     return struct.Struct("".join("Q" if "*" in field.type else _CODES[field.type] for field in fields) + "0q")
 
 
-FIELDS = _PER_CALL + _PER_SHAPE
-PER_CALL = _struct(_PER_CALL)
+FIELDS = _MATRICES + _TERMS + _PER_SHAPE
+TERMS, TERMS_OFFSET = _struct(_TERMS), _struct(_MATRICES).size
 ARGUMENTS = _struct(FIELDS)
 
 

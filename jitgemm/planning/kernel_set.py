@@ -19,15 +19,22 @@ MAX_KERNELS = 32
 
 # Regret is counted in whole parts of this, so that every machine adds it up alike and chooses the same set.
 _UNIT = 4096
-_WORST_REGRET = 64 * _UNIT
+_WORST_LOSS = 8
+
+# One large loss is worse than several small ones, which are within the cost model's error.
+_STEEPNESS = 20
 
 # Another kernel is worth its compile if it takes this much off the probes' regret in all.
-_LEAST_GAIN = _UNIT * 3 // 100
+_LEAST_GAIN = _UNIT * 15 // 100
 
-# Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 7% apart.
+# Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 3% apart.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
-_RAGGED_SIZES = (*(275 * 107**step // 100**step for step in range(37)), 5000, 6500, 11000, 16384, 65536)
-_COARSE_SIZES = (8, 32, 64, 128, 256, 512, 1024, 4096)
+_RAGGED_SIZES = (*(265 * 103**step // 100**step for step in range(84)), 5000, 6500, 11000, 16384, 65536)
+_DECODE_SIZES = (1, 16, 32, 64, 128, 256)
+_COARSE_SIZES = (16, 64, 128, 256, 512, 1024, 2048, 4096)
+
+# What servers leave to a GEMM beside a communication kernel, out of 132 SMs.
+_SERVER_CAPS = (100, 112, 120, 129)
 
 
 class KernelSet:
@@ -89,7 +96,12 @@ def _probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
     return [
         *at((512,), 1, fewest_sms),
         *at(_ROUND_SIZES + _RAGGED_SIZES, 1, sm_count),
-        *at(_COARSE_SIZES, 1, sm_count * 85 // 100),  # beside a communication kernel
+        *(probe._replace(constant_b=True) for probe in at(_DECODE_SIZES, 1, sm_count)),
+        *(
+            probe
+            for turn, cap in enumerate(_SERVER_CAPS)
+            for probe in at(_COARSE_SIZES + _RAGGED_SIZES[4 * turn : 72 : 16], 1, sm_count * cap // 132)
+        ),
         *at((16, 512), 1, sm_count // 4),
         *at((16, 512), 32, sm_count),
     ]
@@ -100,12 +112,13 @@ def _choose(times: Floats) -> list[int]:
     import numpy as np
 
     times = times[:, np.isfinite(times).any(axis=0)]
-    regret = np.minimum((times / times.min(axis=0) - 1) * _UNIT, _WORST_REGRET).astype(np.int32)
+    lost = np.minimum(times / times.min(axis=0) - 1, _WORST_LOSS)
+    regret = (lost * (1 + _STEEPNESS * lost) * _UNIT).astype(np.int32)
 
     # The first pick serves the probe with the fewest SMs, so that no cap is left without a kernel.
     chosen = [int(regret[:, 0].argmin())]
     left = regret[chosen[0]]
-    contenders = np.flatnonzero(regret.min(axis=1) < _UNIT // 8)
+    contenders = np.flatnonzero(lost.min(axis=1) < 0.06)
     by_probe = regret[contenders].T.copy()  # NumPy adds rows far faster than it sums along one
     total = int(left.sum())
     while len(chosen) < MAX_KERNELS:

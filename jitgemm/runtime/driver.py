@@ -1,8 +1,9 @@
 """The driver API, loaded on first use, and the devices and contexts behind it."""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jitgemm.spec.errors import DriverError
@@ -51,6 +52,18 @@ def call(function: str, *arguments: Any) -> Any:
 def failure(function: str, status: Any) -> DriverError:
     _, meaning = api().cuGetErrorString(status)
     return DriverError(f"{function} failed with {status.name}: {(meaning or b'').decode()}")
+
+
+def bound_launch(config: Any, function: Any, parameters: int) -> Callable[[], int]:
+    """cuLaunchKernelEx with these arguments, which the caller keeps alive. The bindings would add a tenth."""
+    addresses = (config.getPtr(), int(function), parameters, 0)
+    return functools.partial(_launch_entry(api()), *map(ctypes.c_void_p, addresses))
+
+
+@functools.cache
+def _launch_entry(cuda: Any) -> Any:
+    legacy_streams = cuda.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, legacy_streams)))
 
 
 @functools.cache

@@ -47,3 +47,17 @@ def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes | None:
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which means zeros
     )
     return ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
+
+
+def starts_with_its_address(encoded: bytes, address: int) -> bool:
+    """Whether moving the map is a store to its first word, which is far cheaper than asking the driver to.
+
+    The format is not documented, so the driver is asked once for each map, and the two results are compared.
+    """
+    elsewhere = address ^ 0x7F_FFFF_FFF0
+    memory = ctypes.create_string_buffer(2 * MAP_BYTES)
+    start = ctypes.addressof(memory) + -ctypes.addressof(memory) % MAP_BYTES
+    ctypes.memmove(start, encoded, MAP_BYTES)
+    (status,) = driver.api().cuTensorMapReplaceAddress(driver.api().CUtensorMap(_ptr=start), elsewhere)
+    moved = ctypes.string_at(start, MAP_BYTES)
+    return not status and (encoded, moved) == tuple(x.to_bytes(8, "little") + encoded[8:] for x in (address, elsewhere))

@@ -62,7 +62,7 @@ def _race(problem: jitgemm.Problem, options: Options, rounds: int, held_sms: int
     torch.cuda.synchronize()  # constant_b promises that the weights are written
 
     def ours(options: Options) -> timing.Contender:
-        settings = vars(options) | {"out": out, "tf32": traits.tf32, "activation": traits.activation}
+        settings: dict[str, Any] = vars(options) | {"out": out, "tf32": traits.tf32, "activation": traits.activation}
         return lambda weight: jitgemm.linear(x, weight, **settings)
 
     contenders = {"jitgemm": ours(options)}

@@ -62,7 +62,9 @@ def check(
     a, _ = embedded(integers(batch, m, k, dtype=dtype), layouts[0], in_pad)
     b, _ = embedded(integers(batch, k, n, dtype=dtype), layouts[1], in_pad)
     gated = options.get("activation") == "swiglu"
-    unwritten = torch.full((batch, m, n // (1 + gated)), poison(dtype_of(out_dtype)), device="cuda", dtype=dtype_of(out_dtype))
+    unwritten = torch.full(
+        (batch, m, n // (1 + gated)), poison(dtype_of(out_dtype)), device="cuda", dtype=dtype_of(out_dtype)
+    )
     out, buffer = embedded(unwritten, layouts[2], out_pad, SENTINEL, out_shift)
 
     expected = options.get("alpha", 1) * (a.double() @ b.double())

@@ -7,6 +7,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
+from jitgemm.api.prepared import PLAIN_TERMS
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.launcher import Launcher
@@ -32,7 +33,7 @@ def sms_used(torch, sm_count, config):
         Matrix("bf16", 1, M, K, 0, K, 1), Matrix("bf16", 1, K, N, 0, 1, K), Matrix("fp32", 1, M, N, 0, N, 1), None, None
     )
     launcher = Launcher(launch._replace(kernel=traced(launch.kernel)), operands, 0, sm_trace=trace.data_ptr())
-    launcher.launch(a.data_ptr(), weight.data_ptr(), out.data_ptr(), 0, 0, 0, 1.0, 0.0, 0)
+    launcher.launch(a.data_ptr(), weight.data_ptr(), out.data_ptr(), PLAIN_TERMS, 0)
     assert torch.equal(out, a.float() @ weight.float().T)
     return trace[trace >= 0].tolist()
 

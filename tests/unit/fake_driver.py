@@ -8,7 +8,9 @@ import ctypes
 import json
 import struct
 import threading
+import traceback
 import types
+import weakref
 
 import numpy as np
 from cuda.bindings import driver as real
@@ -28,6 +30,10 @@ MAP = struct.Struct("6Q")  # address, three extents, two strides
 RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 
 
+class LaunchConfig(real.CUlaunchConfig):
+    """One that can be referred to weakly."""
+
+
 class FakeDriver:
     def __init__(self):
         self.launches, self.waits, self.synchronized = [], [], []
@@ -36,6 +42,8 @@ class FakeDriver:
         self.capturing, self.spoilt_by = set(), []  # streams that capture in the global mode, and calls that broke that
         self._kernels, self._memory, self._events = [], {}, []
         self._thread = threading.local()
+        self._configs = weakref.WeakValueDictionary()
+        self._launch_entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(self._launch_by_address)
 
     def __getattr__(self, name):
         if name.startswith("cu") and not name.endswith("_t"):
@@ -196,6 +204,22 @@ class FakeDriver:
             return (INVALID,)
         ctypes.c_uint64.from_address(tensor_map.getPtr()).value = address
         return (OK,)
+
+    def CUlaunchConfig(self):
+        config = LaunchConfig()
+        self._configs[config.getPtr()] = config
+        return config
+
+    def cuGetProcAddress(self, name, version, flags):
+        assert name == b"cuLaunchKernelEx"
+        return OK, ctypes.cast(self._launch_entry, ctypes.c_void_p).value, None
+
+    def _launch_by_address(self, config, *rest):
+        try:
+            return int(self.cuLaunchKernelEx(self._configs[config], *rest)[0])
+        except Exception:  # ctypes would swallow it
+            traceback.print_exc()
+            return int(real.CUresult.CUDA_ERROR_LAUNCH_FAILED)
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         kernel, attributes = self._kernels[int(function) - 1], launch_attributes(config)

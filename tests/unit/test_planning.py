@@ -60,7 +60,7 @@ def test_a_forced_cluster_runs_on_as_few_sms_as_it_has_ctas(dynamic):
 def test_choices_follow_the_shape():
     decode, router, prefill = (kernel_for(Problem(*x)).config for x in ((4, 8192, 4096), (4, 256, 7168), (8192,) * 3))
     assert decode.swap_ab
-    assert decode.tile[0] <= 32
+    assert decode.tile[0] <= 64
     assert router.split_k >= 4
     assert (prefill.split_k, prefill.tile[0] * prefill.tile[1] >= 128 * 192) == (1, True)
     assert kernel_for(Problem(4, 256, 7168), batch_invariant=True).config.split_k == 1

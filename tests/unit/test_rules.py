@@ -25,6 +25,7 @@ BROKEN = {
     "mn-major-panels": (Config(tile=(64, 96, 64), swap_ab=False), "its N is 96"),
     "cluster-size": (Config(cluster=(2, 2), split_k=3), "2x2x3 is 12"),
     "multicast-slices": (Config(tile=(200, 128, 64), cluster=(1, 2)), "200 lines of a / 2 is 100"),
+    "gate-runs": (Config(tile=(64, 24, 64), swap_ab=False), "they are 24 and 24"),
     "stages": (Config(stages=1), "there are 1"),
     "shared-memory": (Config(tile=(128, 256, 64), stages=5), r"5 x 49,152 \+ 16,384 \+ 0 \+ 96 is 262,240"),
     "registers": (Config(tile=(256, 256, 64), warp_tile=(128, 256, 64), stages=2), r"256 \+ 40 exceeds the 232"),
@@ -35,7 +36,8 @@ BROKEN = {
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_each_rule_refuses_by_name_with_its_arithmetic(rule):
     config, arithmetic = BROKEN[rule.name]
-    problem = Problem(512, 512, 512, layout_b="row" if rule.name == "mn-major-panels" else "col")
+    traits = {"mn-major-panels": {"layout_b": "row"}, "gate-runs": {"activation": "swiglu"}}.get(rule.name, {})
+    problem = Problem(512, 512, 512, **traits)
     with pytest.raises(jitgemm.ConfigError, match=f"{rule.name}: .*{arithmetic}") as caught:
         jitgemm.plan(problem, target="h100", config=replace(config, kernel="wgmma"))
     assert caught.value.rules == (rule.name,)

@@ -47,7 +47,8 @@ class Portable:
     def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
         layout = Layout(self.name, traits, target, config)
         tile_m, tile_n, tile_k = layout.tile
-        name = f"jitgemm_{self.name}_{traits.dtype}_{times(layout.tile)}_warp{times(layout.warp_tile)}_stages{layout.stages}"
+        shapes = f"{times(layout.tile)}_warp{times(layout.warp_tile)}"
+        name = f"jitgemm_{self.name}_{traits.dtype}_{shapes}_stages{layout.stages}"
         # Small tiles are the ones cut into many pieces, and need every thread that they can get.
         sum_vector = min(4, layout.out_vector) if tile_m * tile_n > 64 * 64 else layout.sums_per_result
         sum_blocks = ceil_div(tile_m * tile_n, _SUM_THREADS * sum_vector)

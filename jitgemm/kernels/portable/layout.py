@@ -76,7 +76,9 @@ class Layout:
     def config(self) -> Config:
         return replace(self.wanted, kernel=self.family, stages=self.stages)
 
-    def _operand(self, k_major: bool, extent: int, alignment: int, offset: int, lanes: int, gated: bool = False) -> OperandTile:
+    def _operand(
+        self, k_major: bool, extent: int, alignment: int, offset: int, lanes: int, gated: bool = False
+    ) -> OperandTile:
         lines, length = (extent, self.tile[2]) if k_major else (self.tile[2], extent)
         panel_bytes = gcd(length * self.size, 128)
         # A warp reads eight lines 16 bytes wide, or four lines 32 bytes wide, or a single line.

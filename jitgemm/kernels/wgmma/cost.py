@@ -20,36 +20,57 @@ _RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 _H100_SMS = 132
 
 
-# Sustained work runs at the power limit, where every byte moved slows the clock. Contenders that take short turns
-# share one clock, so a fit cannot see this; it is set to break ties.
-_POWER_PER_FETCHED_MB = 0.008
+# Sustained work runs at the power limit, where every byte fetched slows the clock. Contenders that take short turns
+# share one clock, so a fit cannot see this. It is set so that multicast gains 1% on a 128 x 256 tile.
+_POWER_PER_FETCHED_MB = 0.4
+
+# A race on an idle GPU cannot see this either. It is a share of the whole time.
+_LATE_CLUSTER = 0.5
 
 
 class Coefficients(NamedTuple):
     """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
 
-    launch: float = 1.46
-    first_stage_mb: float = 14.3
-    doubled_up: float = 0.384  # when some SMs get two CTAs, and the next kernel's settle unevenly
-    stage: float = 0.0622  # its barriers
-    tensor_mflop: float = 0.145  # one SM's tensor cores
-    arriving_mb: float = 4.15  # one SM's port from the L2
-    arriving_unshared_mb: float = 8.31  # extra, for lines that another cluster is also fetching from DRAM
-    neighbour: float = 0.254  # ratio: the risk of sharing an SM while others stand idle
-    latency_mb: float = 21.2  # of a load, spread over the stages in flight
-    latency_multicast: float = 0.243
-    latency_dram: float = 0.88
-    power_mflop: float = 0.00104  # the whole chip's
-    dram_mb: float = 0.318
-    dram_shallow_mb: float = 0.0122  # extra, for stages that read only 128 bytes of each row
-    dram_uneven_mb: float = 0.0279  # extra, when some SMs share their pair's bandwidth and others do not
-    dram_doubled_up_mb: float = 0.0208
-    unshared_mb: float = 0.0769
-    unshared_alone: float = 0.21  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
-    store_chunk: float = 0.0782
-    store_box: float = 0.0168
-    store_mb: float = 19.5
-    push_mb: float = 21.5  # split-K sums, through one SM's port
+    launch: float = 1.63
+    launch_alone: float = 0.58  # extra, under a cap, where launches do not overlap
+    launch_cluster: float = 0.172  # extra for clusters, under a cap
+    launch_multicast: float = 0.021  # the cluster meets before its first load
+    launch_crowded: float = 0.146  # when the previous kernel's CTAs must leave first
+    first_stage_mb: float = 4.8
+    empty_rows: float = 0.343  # when M leaves wgmma's 64 rows part empty
+    doubled_up: float = 0.232  # when some SMs get two CTAs, and the next kernel's settle unevenly
+    stage: float = 0.0602  # its barriers
+    tensor_mflop: float = 0.152  # one SM's tensor cores
+    tensor_narrow_mflop: float = 0.533  # extra, over wgmma's columns: its rows are read again by every instruction
+    arriving_mb: float = 4.75  # one SM's port from the L2
+    arriving_unshared_mb: float = 6.13  # extra, for lines that another cluster is also fetching from DRAM
+    zero_filled_mb: float = 28.1  # what TMA makes up beyond the end of K
+    neighbour: float = 0.306  # ratio: the risk of sharing an SM while others stand idle
+    latency_mb: float = 5.98  # of a load, spread over the stages in flight
+    latency_multicast: float = 0.768
+    latency_dram: float = 0.72
+    power_mflop: float = 0.000888  # the whole chip's
+    dram_mb: float = 0.311
+    dram_shallow_mb: float = 0.00176  # extra, for stages that read only 128 bytes of each row
+    dram_uneven_mb: float = 0.00784  # extra, when some SMs share their pair's bandwidth and others do not
+    dram_doubled_up_mb: float = 0.0447
+    dram_in_step_mb: float = 0.0125  # extra, when all CTAs read at one offset in K, which can favour some channels
+    dram_idle_sms_mb: float = 0.0162
+    unshared_mb: float = 0.0975
+    unshared_alone: float = 0.283  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
+    store_chunk: float = 0.0914
+    store_box: float = 0.00921
+    store_mb: float = 17.0
+    held_saving: float = 0.447  # ratio: what holding a chunk saves of the time to store it
+    between_tiles: float = 0.156  # ratio: how much of the time between tiles the loads do not hide
+    push: float = 0.29  # split-K's exchange
+    push_mb: float = 36.2  # its sums, through one SM's port
+    # With constant weights, one kernel's loads run on into the next one's.
+    early_launch: float = 1.41
+    early_chip: float = 0.918  # ratio
+    early_finish: float = 0.968  # ratio
+    early_one_wave: float = 0.575  # all its CTAs end at once, and leave the DRAM idle
+    early_idle_mb: float = 95.5  # a part-empty last wave starts the next kernel unevenly
 
 
 FITTED = Coefficients()
@@ -67,17 +88,21 @@ class Features(NamedTuple):
     ctas_per_sm: Any
     multicast: Any
     stages: Any
+    swap_ab: Any
+    wgmma_columns: Any
     in_bytes: Any
     out_bytes: Any
     # For one stage of one CTA.
     mflop: Any
     tensor_mflop: Any  # a narrow wgmma takes as long as a wider one
     stage_mb: Any
+    stage_a_mb: Any
     fetched_a_mb: Any
     fetched_b_mb: Any
     # For one tile of one CTA.
     stored_mb: Any
     chunks: Any
+    held_chunks: Any
     store_boxes: Any
     pushed_mb: Any
 
@@ -98,15 +123,19 @@ class Features(NamedTuple):
             ctas_per_sm=layout.ctas_per_sm,
             multicast=layout.multicast,
             stages=layout.stages,
+            swap_ab=layout.swap_ab,
+            wgmma_columns=layout.columns,
             in_bytes=layout.size,
             out_bytes=out_bytes,
             mflop=mflop,
             tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),
             stage_mb=1e-6 * layout.stage_bytes,
+            stage_a_mb=1e-6 * a.end,
             fetched_a_mb=1e-6 * LINE_BYTES * a.panels * a.slice_lines,
             fetched_b_mb=1e-6 * LINE_BYTES * b.panels * b.slice_lines,
             stored_mb=1e-6 * own_bytes,
             chunks=staging.chunks,
+            held_chunks=layout.held_chunks,
             store_boxes=own_bytes / (staging.box_lines * staging.line_bytes),
             pushed_mb=1e-6 * (layout.split_k - 1) * layout.inbox_slot_bytes,
         )
@@ -124,21 +153,33 @@ def _eighth_root(total: Any) -> Any:
     return np.sqrt(np.sqrt(np.sqrt(total)))
 
 
-def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED) -> Any:
-    """`f` holds columns of features and `w` is a `Workload` of rows, or any arrays that broadcast."""
+def _soft_maximum(first: Any, second: Any) -> Any:
+    larger = np.maximum(first, second)  # whose own eighth power could overflow
+    return larger * _eighth_root(1 + _eighth_power(np.minimum(first, second) / np.maximum(larger, 1e-9)))
+
+
+def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, in_service: bool = True) -> Any:
+    """`f` holds columns of features and `w` is a `Workload` of rows, or any arrays that broadcast.
+
+    Without `in_service`, this leaves out what a race cannot see.
+    """
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
     tiles = rows * columns * w.batch
-    steps = np.ceil(np.ceil(w.k / f.tile_k) / f.split_k)
+    whole_steps = np.ceil(w.k / f.tile_k)
+    steps = np.ceil(whole_steps / f.split_k)
+    capped = np.minimum(sm_count - w.sms, 1)
     allowed = np.floor(w.sms / f.cluster_size)
-    slots = np.where(w.sms < sm_count, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
+    slots = np.where(capped, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
     slots = np.maximum(slots, 1)
     full_waves = np.ceil(tiles / slots) - 1
-    clusters = np.minimum(tiles, slots)
+    clusters, last_clusters = np.minimum(tiles, slots), np.maximum(tiles - full_waves * slots, 1)
     doubled_up = np.minimum(np.ceil(clusters / f.resident_clusters) - 1, 1)
     ctas, sm_pairs = clusters * f.cluster_size, sm_count / 2
     uneven = np.ceil(ctas / sm_pairs) * sm_pairs / np.maximum(ctas, sm_pairs) - 1
+    empty_rows = 1 - w.m / (rows * f.span_m)
 
-    # Bytes for one stage of one CTA: its share of what leaves DRAM, and what it fetches of that along with others.
+    # Bytes for one stage of one CTA: what arrives, its share of what leaves DRAM, and what it fetches with others.
+    stage_mb = f.stage_mb - f.stage_a_mb * empty_rows
     dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (w.m + w.n)) + f.out_bytes * (w.m * w.n))
     dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
     share_of_a = w.m / (w.m + w.n)
@@ -146,24 +187,45 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED) -
     unshared_mb = f.fetched_a_mb * share_of_a * (1 - 1 / columns) + unshared_b_mb * (1 - share_of_a) * (1 - 1 / rows)
 
     # What that stage costs its SM, its CTA, and the whole chip.
-    arriving = c.stage + c.arriving_mb * f.stage_mb + c.arriving_unshared_mb * unshared_mb
-    on_sm = _eighth_power(c.tensor_mflop * f.tensor_mflop) + _eighth_power(arriving)
-    latency = (c.latency_mb * f.stage_mb + c.latency_multicast * f.multicast) / (f.stages - 1)
-    on_cta = _eighth_power(latency + c.latency_dram / (f.stage_mb * (f.stages - 1)) * dram_mb)
-    power = c.power_mflop * f.mflop + _POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
-    per_dram_mb = c.dram_mb + c.dram_shallow_mb * 128 / (f.tile_k * f.in_bytes) + c.dram_uneven_mb * uneven
-    dram = (per_dram_mb + c.dram_doubled_up_mb * doubled_up * uneven) * dram_mb + c.unshared_mb * unshared_mb
-    on_chip = _eighth_power(power * f.cluster_size) + _eighth_power(dram * f.cluster_size)
+    tensor = c.tensor_mflop * f.tensor_mflop + c.tensor_narrow_mflop * f.mflop / f.wgmma_columns
+    tensor = tensor + in_service * _POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
+    arriving = c.stage + c.arriving_mb * stage_mb + c.arriving_unshared_mb * unshared_mb
+    on_sm = _eighth_power(tensor) + _eighth_power(arriving)
+    latency = c.latency_mb * stage_mb + c.latency_multicast * f.multicast + c.latency_dram / f.stage_mb * dram_mb
+    on_cta = _eighth_power(latency / (f.stages - 1))
+    per_dram_mb = c.dram_mb + c.dram_shallow_mb * 128 / (f.tile_k * f.in_bytes) + c.dram_in_step_mb / f.split_k
+    per_dram_mb = per_dram_mb + (c.dram_uneven_mb + c.dram_doubled_up_mb * doubled_up) * uneven
+    per_dram_mb += c.dram_idle_sms_mb * (1 - ctas / (sm_count * f.ctas_per_sm))
+    dram = per_dram_mb * dram_mb + c.unshared_mb * unshared_mb
+    on_chip = steps * f.cluster_size * _soft_maximum(c.power_mflop * f.mflop, dram)
 
-    finish = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb + c.push_mb * f.pushed_mb
+    # What a tile costs beyond its stages.
+    store = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb
+    push = c.push * np.minimum(f.split_k - 1, 1) + c.push_mb * f.pushed_mb
+    finish = store + push + c.zero_filled_mb * stage_mb * (whole_steps - w.k / f.tile_k)
+    between = finish - c.held_saving * store * f.held_chunks / f.chunks
 
-    def wave(clusters: Any) -> Any:
+    def own_time(clusters: Any) -> Any:
         load = clusters / f.resident_clusters
         per_sm = np.ceil(load)
         per_sm += c.neighbour * (f.ctas_per_sm - per_sm) * load
-        return steps * _eighth_root(on_sm * _eighth_power(per_sm) + on_cta + on_chip * _eighth_power(clusters))
+        return steps * _eighth_root(on_sm * _eighth_power(per_sm) + on_cta)
 
-    start = c.launch + c.first_stage_mb * f.stage_mb + finish
-    time = start + c.doubled_up * doubled_up
-    time = time + full_waves * (wave(slots) + finish) + wave(np.maximum(tiles - full_waves * slots, 1))
+    full_wave, last_wave = own_time(slots) + between, own_time(last_clusters)
+    start = c.launch + c.launch_multicast * f.multicast + c.first_stage_mb * stage_mb + c.doubled_up * doubled_up
+    start += capped * (c.launch_alone + c.launch_cluster * np.minimum(f.cluster_size - 1, 1))
+    start += (1 - capped) * c.launch_crowded * (2 - f.ctas_per_sm) * (ctas > sm_pairs)
+    time = start + full_waves * (_soft_maximum(full_wave, on_chip * slots) + c.between_tiles * between)
+    time += _soft_maximum(last_wave, on_chip * last_clusters) + finish
+
+    if np.any(w.constant_b):
+        early = _soft_maximum(c.early_launch + full_waves * full_wave + last_wave, c.early_chip * on_chip * tiles)
+        idle_mb = (1 - last_clusters / slots) * (f.stage_mb - f.stage_a_mb) * 128 / (f.tile_k * f.in_bytes)
+        early += np.where(full_waves > 0, c.early_idle_mb * idle_mb, c.early_one_wave)
+        time = np.where(w.constant_b, early + c.early_finish * finish, time)
+    time += c.empty_rows * empty_rows * (1 - f.swap_ab)
+
+    # The kernel that a cap makes room for breaks up the GPCs further. A cluster that then finds no place runs late.
+    placed = f.resident_clusters - np.ceil((sm_count - w.sms) / f.cluster_size)
+    time *= 1 + in_service * _LATE_CLUSTER * capped * (clusters > placed)
     return np.where(allowed < 1, np.float32(np.inf), time)

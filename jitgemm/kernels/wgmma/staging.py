@@ -20,7 +20,7 @@ _HOLDING_REGISTERS = 12
 
 
 class Staging(NamedTuple):
-    """One warpgroup's output buffers. A chunk is 64 of wgmma's rows by `sum_columns`, and gating halves one of those."""
+    """One warpgroup's output buffers. A chunk is 64 of wgmma's rows by `sum_columns`, and gating halves one."""
 
     transposed: bool  # whether the output's lines run along wgmma's rows
     chunks: int

@@ -39,6 +39,9 @@ class Library:
         """A quick test of whether other arrays have these ones' signatures, addresses apart."""
         return None
 
+    def changed(self, arrays: tuple[Any, ...]) -> None:
+        """`wrote`, for arrays that a guard has passed."""
+
     def current_stream(self, device: int) -> int:
         return 0
 

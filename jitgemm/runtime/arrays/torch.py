@@ -25,6 +25,7 @@ def _private(path: str) -> Any:
 _raw_stream = _private("_cuda_getCurrentRawStream")
 _current_device = _private("_cuda_getDevice") or torch.cuda.current_device
 _empty_on_current_device = _private("_dynamo.guards._empty_strided_cuda")
+_increment_versions = _private("_increment_version")
 _TensorGuards = _private("_dynamo.guards.TensorGuards")
 
 
@@ -34,6 +35,9 @@ class Torch(PooledLibrary):
         self.has_guards = _TensorGuards is not None
         if _raw_stream:
             setattr(self, "current_stream", _raw_stream)  # noqa: B010
+        with contextlib.suppress(TypeError):  # an older one takes a single tensor
+            _increment_versions(())
+            setattr(self, "changed", _increment_versions)  # noqa: B010
 
     def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
         if not isinstance(array, _Tensor):
@@ -57,6 +61,10 @@ class Torch(PooledLibrary):
         except (TypeError, RuntimeError):  # a torch in which it takes other arguments
             self.has_guards = False
             return None
+
+    def changed(self, arrays: tuple[Any, ...]) -> None:
+        for array in arrays:
+            _increment_version(array)
 
     def current_stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
