@@ -94,7 +94,9 @@ def gemm(
         dynamic: The dimensions that stay arguments of the kernel. The others are compiled in.
     """
     settings = (False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
-    return execute(a, b, out, None if c is None and bias is None else (c, bias), alpha, beta, stream, settings)
+    return execute(
+        a, b, out, None if c is None and bias is None else (c, bias, None, None, None), alpha, beta, stream, settings
+    )
 
 
 def linear(
@@ -118,7 +120,16 @@ def linear(
 ) -> Any:
     """Returns `x @ weight.T + bias` for `x` of [..., K] and `weight` of [N, K]. The options are those of `gemm`."""
     settings = (True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
-    return execute(x, weight, out, None if c is None and bias is None else (c, bias), alpha, beta, stream, settings)
+    return execute(
+        x,
+        weight,
+        out,
+        None if c is None and bias is None else (c, bias, None, None, None),
+        alpha,
+        beta,
+        stream,
+        settings,
+    )
 
 
 def execute(

@@ -27,7 +27,7 @@ def problem_of(product: Product, activation: str | None, tf32: bool) -> tuple[Pr
         key=lambda o: (_layout(o.a, product.a, "row")[1], _layout(o.out, product.out, "row", is_output=True)[1]),
     )
 
-    a, b, out, c, bias = operands
+    a, b, out, c, bias, *_ = operands
     layout_a, align_a = _layout(a, product.a, "row")
     layout_b, align_b = _layout(b, product.b, "col")
     layout_out, align_out = _layout(out, product.out, "row", is_output=True)

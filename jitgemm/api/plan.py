@@ -98,14 +98,14 @@ class Plan:
         `out`). `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
         together must not share. Without one, the call allocates its own.
         """
-        extras = None if c is None and bias is None else (c, bias)
+        extras = None if c is None and bias is None else (c, bias, None, None, None)
         if stream is not None:
             stream = stream_handle(stream)
         if workspace is None and self._repeat(a, b, out, extras, alpha, beta, stream) is not None:
             return out
 
         library = LIBRARIES.get(type(a)) or library_of(a)
-        prepared, addresses = self._look_up(library, (a, b, out, c, bias), stream)
+        prepared, addresses = self._look_up(library, (a, b, out, c, bias, None, None, None), stream)
         scratch = 0 if workspace is None else self._workspace_address(library, workspace, prepared.out.device, stream)
         if scratch:
             prepared.check_workspace(scratch, addresses)
@@ -180,7 +180,7 @@ class Plan:
 
     def _check_fits(self, product: Product, operands: Operands) -> None:
         problem, traits = self._problem, self._problem.traits
-        a, b, out, c, bias = operands
+        a, b, out, c, bias, *_ = operands
         planned, given = (problem.batch, problem.m, problem.n, problem.k), (out.batch, out.rows, b.columns, a.columns)
         if given != planned:
             raise ArgumentError(f"this plan is for (batch, M, N, K) = {planned}, but the arrays make {given}")

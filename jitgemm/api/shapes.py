@@ -12,7 +12,7 @@ from jitgemm.spec.matrix import Matrix, Operands
 from jitgemm.spec.problem import is_gated
 
 # The operands that a call may lack, in the order in which they travel.
-EXTRAS = ("c", "bias")
+EXTRAS = ("c", "bias", "scale_a", "scale_b", "groups")
 
 
 class Views(NamedTuple):
@@ -21,6 +21,9 @@ class Views(NamedTuple):
     out: View | None
     c: View | None
     bias: View | None
+    scale_a: View | None = None
+    scale_b: View | None = None
+    groups: View | None = None
 
 
 class Product(NamedTuple):
@@ -39,7 +42,7 @@ class Product(NamedTuple):
 
 
 def product_of(views: Views, out_dtype: Any, linear: bool, activation: str | None) -> Product:
-    a, b, out, c, bias = views
+    a, b, out, c, bias, *_ = views
     shape = sums = _linear_shape(a, b) if linear else _gemm_shape(a, b)
     if is_gated(activation):
         if sums[-1] % 2:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jitgemm.kernels.family import Sizes
 from jitgemm.spec.dtypes import epilogue_dtype, sum_dtype
 from jitgemm.spec.matrix import Operands
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.problem import SCALE_BLOCK, Traits
 
 
 class Field(NamedTuple):
@@ -24,6 +24,9 @@ _TERMS = (
     Field("double", "beta"),
     Field("const void*", "c"),
     Field("const void*", "bias"),
+    Field("const float*", "scale_a"),
+    Field("const float*", "scale_b"),
+    Field("const int*", "groups"),
 )
 _PER_SHAPE = (
     Field("i64", "a_stride_m", "strides count elements"),
@@ -39,6 +42,14 @@ _PER_SHAPE = (
     Field("i64", "c_stride_n"),
     Field("i64", "c_stride_batch"),
     Field("i64", "bias_stride"),
+    Field("i64", "bias_stride_batch"),
+    Field("i64", "scale_a_stride_m"),
+    Field("i64", "scale_a_stride_k"),
+    Field("i64", "scale_a_stride_batch"),
+    Field("i64", "scale_b_stride_k"),
+    Field("i64", "scale_b_stride_n"),
+    Field("i64", "scale_b_stride_batch"),
+    Field("i64", "groups_stride"),
     Field("u32*", "sm_trace", "debug builds record each CTA's SM here"),
     Field("int", "dynamic_m"),
     Field("int", "dynamic_n"),
@@ -52,6 +63,8 @@ _PER_SHAPE = (
     Field("Divisor", "band_tiles"),
     Field("Divisor", "band_rows"),
     Field("Divisor", "last_band_rows"),
+    Field("u32", "group_count"),
+    Field("Divisor", "group_alignment"),
     Field("bool", "a_read_once"),
     Field("bool", "b_read_once"),
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
@@ -81,6 +94,11 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "bias_dtype": traits.bias_dtype,
         "activation": "silu" if traits.gated else traits.activation,
         "gated": traits.gated,
+        "scaling": traits.scaling,
+        "scale_block": SCALE_BLOCK,
+        "promotes": traits.promotes,
+        "grouping": traits.grouping,
+        "ragged": traits.ragged,
         "sizes": sizes._asdict(),
         "arguments": FIELDS,
         "arguments_bytes": ARGUMENTS.size,
@@ -89,7 +107,7 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
 
 
 def operand_fields(operands: Operands) -> dict[str, int]:
-    a, b, out, c, bias = operands
+    a, b, out, c, bias, scale_a, scale_b, groups = operands
     return {
         "a_stride_m": a.row_stride,
         "a_stride_k": a.column_stride,
@@ -104,6 +122,15 @@ def operand_fields(operands: Operands) -> dict[str, int]:
         "c_stride_n": c.column_stride if c else 0,
         "c_stride_batch": c.batch_stride if c else 0,
         "bias_stride": bias.column_stride if bias else 0,
+        "bias_stride_batch": bias.batch_stride if bias else 0,
+        "scale_a_stride_m": scale_a.row_stride if scale_a else 0,
+        "scale_a_stride_k": scale_a.column_stride if scale_a else 0,
+        "scale_a_stride_batch": scale_a.batch_stride if scale_a else 0,
+        "scale_b_stride_k": scale_b.row_stride if scale_b else 0,
+        "scale_b_stride_n": scale_b.column_stride if scale_b else 0,
+        "scale_b_stride_batch": scale_b.batch_stride if scale_b else 0,
+        "groups_stride": groups.stride if groups else 0,
+        "group_alignment": groups.alignment if groups else 1,
         "dynamic_m": out.rows,
         "dynamic_n": b.columns,
         "dynamic_k": a.columns,
@@ -111,10 +138,10 @@ def operand_fields(operands: Operands) -> dict[str, int]:
 
 
 def pack_arguments(fields: Mapping[str, int]) -> bytes:
-    """The whole struct. Fields that are not given are zero."""
+    """The whole struct. Fields that are not given are zero, or divide by one."""
     values: list[int] = []
     for field in FIELDS:
-        values += divisor(fields[field.name]) if field.type == "Divisor" else (fields.get(field.name, 0),)
+        values += divisor(fields.get(field.name, 1)) if field.type == "Divisor" else (fields.get(field.name, 0),)
     return ARGUMENTS.pack(*values)
 
 

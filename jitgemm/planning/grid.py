@@ -4,6 +4,7 @@ from math import isqrt
 from typing import NamedTuple
 
 from jitgemm.kernels.family import LEAST_STREAMED_STEPS, ceil_div
+from jitgemm.spec.problem import LEAST_INDEXED_BLOCK, Problem
 
 # Cluster tiles are counted in 31 bits on the GPU.
 MAX_TILES = 2**31 - 1
@@ -16,7 +17,7 @@ def clusters_to_launch(tiles: int, resident_clusters: int, cluster_size: int, sm
 
 
 class Schedule(NamedTuple):
-    """The list of cluster tiles that templates/common/scheduler.cuh walks."""
+    """The list of cluster tiles that templates/common/scheduler.cuh.j2 walks."""
 
     batch: int
     rows: int
@@ -24,15 +25,17 @@ class Schedule(NamedTuple):
     band_rows: int
     shared_tiles: int = 0  # the last of them, whose steps of K are laid end to end and cut into `parts`
     parts: int = 0
+    most_tiles: int = 0  # where the GPU says how many there are; `rows` is then only what a group is expected to have
 
     @property
     def tiles(self) -> int:
-        return self.batch * self.rows * self.columns
+        return self.most_tiles or self.batch * self.rows * self.columns
 
     def fields(self) -> dict[str, int]:
         last_band = (self.rows - 1) // self.band_rows
         return {
             "tiles": self.tiles,
+            "group_count": self.batch,
             "whole_tiles": self.tiles - self.shared_tiles,
             "parts": self.parts,
             "last_column": self.columns - 1,
@@ -50,9 +53,28 @@ def schedule(
     """Bands as tall as makes a wave of `clusters` tiles square, since a square reads the fewest bytes."""
     tile_m, tile_n = cluster_tile
     rows, columns = ceil_div(m, tile_m), ceil_div(n, tile_n)
-    square = max(1, isqrt(clusters * tile_n // tile_m))
+    square = _square_rows(cluster_tile, clusters)
     bands = max(1, (rows + square // 2) // square)
     return Schedule(batch, rows, columns, min(rows, swizzle) if swizzle else ceil_div(rows, bands))
+
+
+def ragged(
+    expected: Schedule, problem: Problem, cluster_tile: tuple[int, int], clusters: int, swizzle: int | None = None
+) -> Schedule:
+    """For groups whose sizes only the GPU knows. Bands leave room for one that is larger than expected."""
+    tile_m, groups = cluster_tile[0], problem.batch
+    if problem.grouping == "counts":
+        rows = groups * ceil_div(problem.m, tile_m)
+    else:  # each group may end in a part-empty tile, and under "indices" each block of rows may be a group
+        ends = groups if problem.grouping == "offsets" else ceil_div(problem.m, LEAST_INDEXED_BLOCK)
+        rows = min(problem.m, problem.m // tile_m + ends)
+    one_band = expected.band_rows == expected.rows
+    band_rows = swizzle or (2 * _square_rows(cluster_tile, clusters) if one_band else expected.band_rows)
+    return expected._replace(batch=groups, band_rows=band_rows, most_tiles=rows * expected.columns)
+
+
+def _square_rows(cluster_tile: tuple[int, int], clusters: int) -> int:
+    return max(1, isqrt(clusters * cluster_tile[1] // cluster_tile[0]))
 
 
 def split_evenly(whole: Schedule, steps: int, split_k: int) -> Schedule:

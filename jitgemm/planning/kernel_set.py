@@ -43,7 +43,8 @@ class KernelSet:
     def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
         self._build = functools.partial(_kernel, family, traits, sizes, target)
         menu = menu_of(family, traits, target, wanted)
-        self._members = menu.subset(_choose(menu.microseconds(_probes(sizes, menu.smallest_cluster, target.sm_count))))
+        probes = (_grouped_probes if traits.grouping else _probes)(sizes, menu.smallest_cluster, target.sm_count)
+        self._members = menu.subset(_choose(menu.microseconds(probes)))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -105,6 +106,15 @@ def _probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
         *at((16, 512), 1, sm_count // 4),
         *at((16, 512), 32, sm_count),
     ]
+
+
+def _grouped_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
+    """Many groups blur the waves of tiles, so fewer sizes tell the configs apart."""
+    ms = _ROUND_SIZES if sizes.m is None else (sizes.m,)
+    ks = (sizes.k or 4096,) if sizes.m is None else (128, 1024, 8192)
+    settings = ((4, sm_count), (32, sm_count), (8, max(1, sm_count * _SERVER_CAPS[1] // 132)))
+    shapes = [(m, sizes.n or 4096, k) for m in ms for k in ks]
+    return [Workload(*shapes[0], 1, fewest_sms), *(Workload(*shape, *each) for shape in shapes for each in settings)]
 
 
 def _choose(times: Floats) -> list[int]:

@@ -55,7 +55,9 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     kernel = kernels_for(problem, target, options).best(workload)
     clusters = workload.sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
     swizzle = (options.config or _NO_WISHES).swizzle
-    schedule = grid.schedule(problem.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
+    schedule = grid.schedule(workload.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
+    if kernel.traits.ragged:
+        schedule = grid.ragged(schedule, problem, kernel.cluster_tile, clusters, swizzle)
     if kernel.summing and kernel.config.tile:
         steps = ceil_div(problem.k, kernel.config.tile[2])
         if kernel.config.stream_k:
@@ -63,7 +65,7 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
         else:
             schedule = grid.split_evenly(schedule, steps, kernel.config.split_k or 1)
 
-    first = Launch(kernel, schedule, sm_cap, options.constant_b)
+    first = Launch(kernel, schedule, sm_cap, options.constant_b and not problem.grouping)
     launches = (first, first._replace(kernel=kernel.summing)) if kernel.summing and schedule.parts else (first,)
     if (units := max(launch.units for launch in launches)) > grid.MAX_TILES:
         raise UnsupportedError(
@@ -82,8 +84,18 @@ def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet
 
 def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
     sms = min(options.sm_count or target.sm_count, target.sm_count)
-    # Under a cap, launches do not overlap, and there is no early start to read weights in.
-    return Workload(problem.m, problem.n, problem.k, problem.batch, sms, options.constant_b and sms == target.sm_count)
+    m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
+    if problem.grouping == "k":
+        k = ceil_div(k, max(1, batch))
+    elif problem.grouping:  # a typical group, and how many may have rows
+        shared = problem.grouping != "counts"
+        typical = ceil_div(m, max(1, batch)) if shared else m
+        m, batch = (
+            min(m, max(1, typical if options.expected_m is None else options.expected_m)),
+            min(batch, m if shared else batch),
+        )
+    # Weights are read early only by launches that overlap, which none does under a cap, and that know which to read.
+    return Workload(m, n, k, batch, sms, options.constant_b and sms == target.sm_count and not problem.grouping)
 
 
 def traits_of(problem: Problem, options: Options) -> Traits:

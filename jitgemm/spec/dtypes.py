@@ -16,7 +16,7 @@ class DType(NamedTuple):
 
     @property
     def typestr(self) -> str:
-        """As the array interfaces spell it. They have no bf16, which comes out as fp16."""
+        """As the array interfaces spell it. They have no bf16, which comes out as fp16, and no FP8."""
         return f"{'<' if self.bytes > 1 else '|'}{'i' if self.is_integer else 'f'}{self.bytes}"
 
 
@@ -27,6 +27,8 @@ DTYPES = {
         DType("fp16", 2, "float16"),
         DType("fp32", 4, "float32"),
         DType("fp64", 8, "float64"),
+        DType("e4m3", 1, "float8_e4m3fn"),
+        DType("e5m2", 1, "float8_e5m2"),
         DType("int8", 1, "int8"),
         DType("int32", 4, "int32"),
     )
@@ -36,6 +38,7 @@ _SPELLINGS = {"half": "fp16", "f16": "fp16", "f32": "fp32", "f64": "fp64", "doub
     spelling: dtype.name for dtype in DTYPES.values() for spelling in (dtype.name, dtype.long_name)
 }
 
+FP8 = ("e4m3", "e5m2")
 _UP_TO_FP32 = ("bf16", "fp16", "fp32")
 
 # For each dtype of a and b, those that the result may have. The first is the default.
@@ -45,6 +48,8 @@ RESULT_DTYPES = {
     "fp32": ("fp32", "bf16", "fp16"),
     "fp64": ("fp64",),
     "int8": ("int32", *_UP_TO_FP32),
+    "e4m3": _UP_TO_FP32,
+    "e5m2": _UP_TO_FP32,
 }
 
 # For each dtype that an epilogue computes in, those that c and the bias may have.

@@ -34,9 +34,23 @@ class Matrix(NamedTuple):
         return gcd(FULL_ALIGNMENT, address, self.lines(layout)[2] * size, self.batch_stride * size)
 
 
+class Groups(NamedTuple):
+    """The int32 vector that describes a grouped GEMM's groups."""
+
+    stride: int
+    # With "offsets", a group begins where the last ended, rounded up to this. With "indices", the rows come in blocks of
+    # this many, and the vector's entry for a block's first row names its group.
+    alignment: int = 1
+
+
 class Operands(NamedTuple):
+    """With groups, an operand that they all share or cut up has a batch stride of 0."""
+
     a: Matrix
     b: Matrix
     out: Matrix
     c: Matrix | None
-    bias: Matrix | None
+    bias: Matrix | None  # one row
+    scale_a: Matrix | None = None  # along (M, blocks of K)
+    scale_b: Matrix | None = None  # along (blocks of K, N or its blocks)
+    groups: Groups | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.problem import MAX_EXTENT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +15,7 @@ class Options:
     constant_b: bool = False
     batch_invariant: bool = False
     dynamic: str = "m"
+    expected_m: int | None = None  # rows in a typical group; it only guides the planner
 
     def __post_init__(self) -> None:
         if self.sm_count is not None:
@@ -21,6 +23,8 @@ class Options:
                 object.__setattr__(self, "sm_count", checks.integer("sm_count", self.sm_count, 1))
             except ArgumentError as error:
                 raise ArgumentError(f"{error}; leave it out to use every SM") from None
+        if self.expected_m is not None:
+            object.__setattr__(self, "expected_m", checks.integer("expected_m", self.expected_m, 0, MAX_EXTENT))
         if self.config is not None and not isinstance(self.config, Config):
             raise ArgumentTypeError(f"config must be a jitgemm.Config, not {self.config!r}")
         for name in ("constant_b", "batch_invariant"):

@@ -5,11 +5,20 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from jitgemm.spec import checks
-from jitgemm.spec.dtypes import DTYPES, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype
+from jitgemm.spec.dtypes import DTYPES, FP8, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 LAYOUTS = ("row", "col")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu")
+
+SCALINGS = ("tensor", "row", "block")
+GROUPINGS = ("offsets", "counts", "indices", "k")
+
+# Under "indices", rows come in blocks of at least this many.
+LEAST_INDEXED_BLOCK = 8
+
+# A block scale covers this much of K, and of b's N. FP8 sums are promoted to fp32 at the same interval.
+SCALE_BLOCK = 128
 
 # Gated kernels like to take the gate and up halves of b in turns of this many columns.
 GATE_RUN = 8
@@ -36,12 +45,26 @@ class Traits(NamedTuple):
     bias_dtype: str | None
     activation: str | None
     tf32: bool
+    b_dtype: str
+    scaling: str | None
+    promotes: bool  # whether FP8 products are moved into fp32 sums as they go
+    grouping: str | None
     whole_gate_runs: bool = False  # whether b is gated, and each half is a multiple of GATE_RUN columns
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
 
     @property
     def gated(self) -> bool:
         return is_gated(self.activation)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the GPU says how many rows each group has."""
+        return self.grouping in ("offsets", "counts", "indices")
+
+    @property
+    def stacked(self) -> bool:
+        """Whether the groups' rows lie in one matrix, so that a tile may begin at any row."""
+        return self.grouping in ("offsets", "indices")
 
 
 def is_gated(activation: Any) -> bool:
@@ -59,6 +82,10 @@ class Problem:
     more aligned than a packed one, since its lines must also end on that boundary.
 
     With `activation="swiglu"`, `n` counts the columns of `b`, gate and up together, and `out` has half as many.
+
+    `b_dtype` is for FP8 operands of two kinds. `scaling` is as for `gemm`. `fast_accumulation` leaves FP8 sums in the
+    tensor cores' own precision, and means nothing for others. With a `grouping`, `batch` counts the groups: under
+    "offsets" and "indices" they share the `m` rows, under "counts" each has room for `m`, and under "k" they share `k`.
     """
 
     m: int
@@ -78,6 +105,10 @@ class Problem:
     align_a: int | None = None
     align_b: int | None = None
     align_out: int | None = None
+    b_dtype: str | None = None
+    scaling: str | None = None
+    fast_accumulation: bool = False
+    grouping: str | None = None
 
     def __post_init__(self) -> None:
         def settle(name: str, value: Any) -> None:
@@ -86,13 +117,14 @@ class Problem:
         for name in ("m", "n", "k", "batch"):
             settle(name, checks.integer(name, getattr(self, name), 0, MAX_EXTENT))
         settle("dtype", dtype_name("dtype", self.dtype))
-        for name in ("out_dtype", "c_dtype", "bias_dtype"):
+        for name in ("b_dtype", "out_dtype", "c_dtype", "bias_dtype"):
             if getattr(self, name) is not None:
                 settle(name, dtype_name(name, getattr(self, name)))
         for name in ("layout_a", "layout_b", "layout_out"):
             checks.choice(name, getattr(self, name), LAYOUTS)
-        if self.activation is not None:
-            checks.choice("activation", self.activation, ACTIVATIONS)
+        for name, allowed in (("activation", ACTIVATIONS), ("scaling", SCALINGS), ("grouping", GROUPINGS)):
+            if getattr(self, name) is not None:
+                checks.choice(name, getattr(self, name), allowed)
         if is_gated(self.activation) and self.n % 2:
             raise ArgumentError(f"swiglu needs an even N, the gate's columns and then as many more, not {self.n}")
         for name in ("align_a", "align_b", "align_out"):
@@ -100,7 +132,14 @@ class Problem:
                 settle(name, alignment := checks.integer(name, getattr(self, name), 1))
                 if FULL_ALIGNMENT % alignment:
                     raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {alignment}")
-        settle("tf32", checks.flag("tf32", self.tf32))
+        for name in ("tf32", "fast_accumulation"):
+            settle(name, checks.flag(name, getattr(self, name)))
+        if self.b_dtype == self.dtype:
+            settle("b_dtype", None)
+        if self.b_dtype and not (self.dtype in FP8 and self.b_dtype in FP8):
+            raise ArgumentTypeError(
+                f"a is {self.dtype} but b is {self.b_dtype}; only the two kinds of FP8 can be mixed"
+            )
         self._check_epilogue(epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
 
     def _check_epilogue(self, arithmetic: str) -> None:
@@ -112,6 +151,14 @@ class Problem:
                 )
         if arithmetic == "int32" and self.activation not in (None, "relu"):
             raise ArgumentError(f"an int32 result cannot hold {self.activation}; ask for a floating-point out_dtype")
+        if self.scaling and arithmetic != "fp32":
+            raise ArgumentError(
+                f"scales are fp32, and cannot go into an {arithmetic} result; ask for another out_dtype"
+            )
+        if self.scaling == "block" and self.dtype not in FP8:
+            raise ArgumentError(f"block scales are for e4m3 and e5m2, not {self.dtype}; use scaling 'tensor' or 'row'")
+        if self.scaling == "block" and self.fast_accumulation:
+            raise ArgumentError("block scales are applied as sums are promoted, which fast_accumulation skips; drop it")
 
     @property
     def is_empty(self) -> bool:
@@ -125,7 +172,7 @@ class Problem:
     def traits(self) -> Traits:
         out_dtype = result_dtype(self.dtype, self.out_dtype)
         packed_out = self._packed_alignment(self.m, self.out_columns, self.layout_out, out_dtype)
-        return Traits(
+        traits = Traits(
             self.dtype,
             out_dtype,
             self.layout_a,
@@ -138,8 +185,18 @@ class Problem:
             self.bias_dtype,
             self.activation,
             self.tf32 and self.dtype == "fp32",
+            self.b_dtype or self.dtype,
+            self.scaling,
+            self.dtype in FP8 and not self.fast_accumulation,
+            self.grouping,
             is_gated(self.activation) and self.out_columns % GATE_RUN == 0,
         )
+        # A group's first row is only as aligned as one element, in lines that run along M.
+        if traits.stacked and self.layout_a == "col":
+            traits = traits._replace(align_a=DTYPES[self.dtype].bytes)
+        if traits.ragged and self.layout_out == "col":
+            traits = traits._replace(align_out=DTYPES[out_dtype].bytes)
+        return traits
 
     def _packed_alignment(self, rows: int, columns: int, layout: str, dtype: str) -> int:
         lines, line_length = (rows, columns) if layout == "row" else (columns, rows)

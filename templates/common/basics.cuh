@@ -9,6 +9,8 @@ using i64 = long long;
 
 struct bf16 { u16 bits; };
 struct fp16 { u16 bits; };
+struct e4m3 { unsigned char bits; };
+struct e5m2 { unsigned char bits; };
 using fp32 = float;
 using fp64 = double;
 using int8 = signed char;

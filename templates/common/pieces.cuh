@@ -28,7 +28,9 @@ struct Pieces {
   DEVICE bool take(Turn& turn, u32 ctas) const {
     if (turn.next_unit >= arguments.whole_tiles + arguments.parts) return false;
     if (!SHARES_K || turn.next_unit < arguments.whole_tiles) {
-      turn = {turn.next_unit + ctas, false, tile(turn.next_unit), Turn::NO_SLOT};
+      const Scheduler scheduler(arguments, {}, turn.next_unit, 0);
+      if (scheduler.done()) return false;  // groups may have fewer tiles than the host allowed for
+      turn = {turn.next_unit + ctas, false, scheduler.work(), Turn::NO_SLOT};
       return true;
     }
     const u32 part = turn.next_unit - arguments.whole_tiles;

@@ -19,7 +19,7 @@ from tests.unit.fake_driver import RESIDENT_CLUSTERS
 HARNESS = """
 {% include "common/arguments.cuh.j2" %}
 {% include "wgmma/constants.cuh.j2" %}
-{% include "common/scheduler.cuh" %}
+{% include "common/scheduler.cuh.j2" %}
 extern "C" int walk(const char* packed, const Seat* seats, int clusters, int* row) {
   Arguments arguments;
   std::memcpy(&arguments, packed, sizeof arguments);

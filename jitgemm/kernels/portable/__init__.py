@@ -15,6 +15,7 @@ from jitgemm.kernels.portable import instructions, rules
 from jitgemm.kernels.portable.candidates import layouts
 from jitgemm.kernels.portable.layout import Layout
 from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
@@ -34,8 +35,10 @@ class Portable:
             return "the mma kernels multiply fp32 only with tf32=True"
         if self.name == "mma" and not instructions.available(traits.dtype, target):
             return f"{target.arch} has no mma.sync for {traits.dtype}"
-        if self.name == "simt" and traits.dtype == "int8":
-            return "the simt kernels multiply floating-point types, not int8"
+        if self.name == "simt" and DTYPES[traits.dtype].bytes == 1:
+            return f"the simt kernels multiply 16-bit and wider floating-point types, not {traits.dtype}"
+        if traits.scaling == "block":
+            return "only the wgmma kernels apply block scales"
         return None
 
     def menu(self, traits: Traits, target: Target, wanted: Config) -> Menu:
@@ -57,7 +60,7 @@ class Portable:
             "family": self.name,
             "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
             "asynchronous": layout.asynchronous,
-            "whole_steps": sizes.k is not None and sizes.k % tile_k == 0,
+            "whole_steps": sizes.k is not None and sizes.k % tile_k == 0 and traits.grouping != "k",
             "gate_run": 1,
             "tma_store": False,
             "sum_threads": _SUM_THREADS,
@@ -66,7 +69,7 @@ class Portable:
         }
         constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
         if layout.instruction:
-            constants |= instructions.constants(traits.dtype, layout.instruction)
+            constants |= instructions.constants(traits.dtype, traits.b_dtype, layout.instruction)
         kernel = Kernel(
             name=name,
             arch=target.arch,

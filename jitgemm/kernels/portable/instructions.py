@@ -13,6 +13,8 @@ _SHAPES: dict[str, dict[Triple, int]] = {
     "bf16": {(16, 8, 16): 80, (16, 8, 8): 80},
     "fp32": {(16, 8, 8): 80, (16, 8, 4): 80},
     "int8": {(16, 8, 32): 80, (16, 8, 16): 80, (8, 8, 16): 75},
+    "e4m3": {(16, 8, 32): 89},
+    "e5m2": {(16, 8, 32): 89},
     "fp64": {(16, 8, 4): 90, (16, 8, 8): 90, (16, 8, 16): 90, (8, 8, 4): 80},
 }
 _PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32", "int8": "s8", "fp64": "f64"}
@@ -33,7 +35,7 @@ def substep_k(dtype: str, instruction: Triple) -> int:
     return instruction[2] if dtype == "fp64" else 2 * unit_k(dtype)
 
 
-def constants(dtype: str, instruction: Triple) -> dict[str, Any]:
+def constants(dtype: str, b_dtype: str, instruction: Triple) -> dict[str, Any]:
     m, n, k = instruction
     units, halves, spanned = substep_k(dtype, instruction) // unit_k(dtype), m // 8, k // unit_k(dtype)
     steps = []
@@ -45,11 +47,12 @@ def constants(dtype: str, instruction: Triple) -> dict[str, Any]:
             numbers = iter(range(len(d + a + b)))
             lists = ["{" + ", ".join(f"%{next(numbers)}" for _ in registers) + "}" for registers in (d, a, b)]
             steps.append({"d": d, "a": a, "b": b, "operands": ", ".join([*lists, lists[0]])})
-    element, (total, sum_constraint) = _PTX_TYPES[dtype], _SUM_TYPES[sum_dtype(dtype)]
+    elements = ".".join(_PTX_TYPES.get(name, name) for name in (dtype, b_dtype))
+    total, sum_constraint = _SUM_TYPES[sum_dtype(dtype)]
     return {
         "units": units,
         "instructions": steps,
-        "mnemonic": f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{total}.{element}.{element}.{total}",
+        "mnemonic": f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{total}.{elements}.{total}",
         "constraint": "d" if dtype == "fp64" else "r",
         "sum_constraint": sum_constraint,
     }

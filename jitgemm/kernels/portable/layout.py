@@ -87,7 +87,9 @@ class Layout:
         else:
             unit = 32 if self.size == 8 or (self.size == 4 and not k_major) else 16
         # The halves of a gated b alternate column by column, and each thread must keep to one of them.
-        vector = 1 if gated and not k_major else max(1, alignment // self.size)
+        # A group's range of K may begin at any element.
+        by_element = self.traits.grouping == "k" if k_major else gated
+        vector = 1 if by_element else max(1, alignment // self.size)
         vectors = ceil_div(length, vector)
         threads_along = gcd(vectors, 16 if gated and k_major else 32)
         copies = ceil_div(lines, self.threads // threads_along) * vectors // threads_along
@@ -107,6 +109,7 @@ class Layout:
         gathered = sum(not operand.k_major for operand in (self.a, self.b)) * (self.family == "mma")
         gathering = gathered * {1: 32, 2: 0, 4: 16, 8: 32}[self.size]
         self.registers_needed = self.accumulators + fragments + _BOOKKEEPING_REGISTERS + 24 * narrow + gathering
+        self.registers_needed += 24 * self.traits.promotes
         self.register_limit = register_limit(self.warps)
         self.reads_ahead = self.family == "mma" and self.registers_needed + fragments <= self.register_limit
         self._registers_wanted = self.registers_needed + fragments * self.reads_ahead

@@ -100,6 +100,12 @@ def _one_way_to_share_k(layout: Layout) -> str | None:
     return f"split_k is {split_k} with stream_k on" if layout.wanted.stream_k and split_k > 1 else None
 
 
+@_rules.add("no-sharing-if-grouped", "A grouped GEMM uses neither `split_k` nor `stream_k`")
+def _no_sharing_if_grouped(layout: Layout) -> str | None:
+    config = layout.wanted
+    return f"they are {config.split_k} and {config.stream_k}" if layout.traits.grouping and layout.shares_k else None
+
+
 @_rules.add("no-slices-if-invariant", "With `batch_invariant=True`, the warp tile has the tile's K")
 def _no_slices_if_invariant(layout: Layout) -> str | None:
     return f"it makes {layout.slices} slices" if layout.traits.batch_invariant and layout.slices > 1 else None

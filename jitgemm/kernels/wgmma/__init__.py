@@ -19,6 +19,8 @@ _PTX_TYPES = {
     "fp16": "k16.f32.f16.f16",
     "fp32": "k8.f32.tf32.tf32",
     "int8": "k32.s32.s8.s8",
+    "e4m3": "k32.f32.{rows}.{columns}",
+    "e5m2": "k32.f32.{rows}.{columns}",
 }
 
 
@@ -26,7 +28,9 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if target.arch != "sm_90a":
         return f"the wgmma kernels need a Hopper GPU (sm_90a), not {target.arch}"
     if traits.dtype not in _PTX_TYPES or (traits.dtype == "fp32" and not traits.tf32):
-        return f"the wgmma kernels multiply bf16, fp16, int8, and fp32 with tf32=True, but not plain {traits.dtype}"
+        return (
+            f"the wgmma kernels multiply bf16, fp16, FP8, int8, and fp32 with tf32=True, but not plain {traits.dtype}"
+        )
     if DTYPES[traits.dtype].bytes != 2 and (traits.layout_a, traits.layout_b) != ("row", "col"):
         return f"wgmma reads {traits.dtype} only along K, so it needs a row-major a and a column-major b"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
@@ -56,18 +60,20 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     tile_m, tile_n, tile_k = layout.tile
     along_m, along_n = layout.cluster
     tma_store = traits.align_out == FULL_ALIGNMENT
+    row_dtype, column_dtype = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
     name = (
         f"jitgemm_wgmma_{traits.dtype}_{tile_m}x{tile_n}x{tile_k}"
         f"_cluster{along_m}x{along_n}x{layout.split_k}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
     )
     constants = problem_constants(traits, sizes) | {
         "name": name,
-        "ptx_types": _PTX_TYPES[traits.dtype],
+        "ptx_types": _PTX_TYPES[traits.dtype].format(rows=row_dtype, columns=column_dtype),
         "sum_kind": "r" if traits.dtype == "int8" else "f",
         "tma_store": tma_store,
         "gate_run": GATE_RUN,
         "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
         "staging": layout.staging._asdict(),
+        "promotion": layout.promotion._asdict(),
         "offsets": layout.offsets._asdict(),
         "registers": layout.register_split and layout.register_split._asdict(),
         "roles": [role._asdict() for role in cluster.roles(along_m, along_n, layout.split_k)],

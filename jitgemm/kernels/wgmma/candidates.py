@@ -29,7 +29,7 @@ def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int) ->
     return Shape((groups * rows, columns, depth), (rows, columns, depth), False)
 
 
-def _menu_shapes(size: int) -> Iterator[Shape]:
+def _menu_shapes(size: int, promotes: bool) -> Iterator[Shape]:
     # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8. Depths are bf16's.
     for groups, blocks, depth, tile_ms in (
         (1, 1, 128, (8, 16, 24, 32, 48, 64)),  # such small stages are deeper, to spread the cost of their barriers
@@ -45,11 +45,13 @@ def _menu_shapes(size: int) -> Iterator[Shape]:
         (1, 1, 64, (48, 96, 128)),
         (2, 1, 64, (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
         (2, 2, 64, (144, 160)),
+        # Promotion takes a second set of accumulators, which leaves these as the largest.
+        *(((2, 2, 64, (96, 112, 128)), (3, 1, 64, (96, 112, 128)), (1, 1, 128, (48, 64))) if promotes else ()),
     ):
         yield from (_shape(groups, blocks, tile_n, False, depth * 2 // size) for tile_n in tile_ns)
 
 
-def _shapes(size: int, wanted: Config) -> Iterator[Shape]:
+def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
     swaps = (False, True) if wanted.swap_ab is None else (wanted.swap_ab,)
     if wanted.tile:
         m, n, k = wanted.tile
@@ -64,7 +66,9 @@ def _shapes(size: int, wanted: Config) -> Iterator[Shape]:
         for swap_ab, count in product(swaps, (1, 2, 3)):
             yield Shape((m, count * n, k) if swap_ab else (count * m, n, k), wanted.warp_tile, swap_ab)
     else:
-        yield from (shape for shape in _menu_shapes(size) if shape.swap_ab in swaps)
+        yield from (
+            shape for shape in _menu_shapes(DTYPES[traits.dtype].bytes, traits.promotes) if shape.swap_ab in swaps
+        )
 
 
 def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:
@@ -81,7 +85,7 @@ def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]
 
 
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
-    for tile, warp_tile, swap_ab in _shapes(DTYPES[traits.dtype].bytes, wanted):
+    for tile, warp_tile, swap_ab in _shapes(traits, wanted):
         for cluster, split_k in _clusters(tile, wanted):
             yield Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages)
             # With half the shared memory, the next kernel's CTA can wait on the same SM.

@@ -27,6 +27,9 @@ _POWER_PER_FETCHED_MB = 0.4
 # A race on an idle GPU cannot see this either. It is a share of the whole time.
 _LATE_CLUSTER = 0.5
 
+# Groups are taken to differ from the expected size by up to this share, and by the luck of routing.
+_GROUP_SPREAD = 0.25
+
 
 class Coefficients(NamedTuple):
     """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
@@ -45,6 +48,8 @@ class Coefficients(NamedTuple):
     arriving_mb: float = 4.75  # one SM's port from the L2
     arriving_unshared_mb: float = 6.13  # extra, for lines that another cluster is also fetching from DRAM
     zero_filled_mb: float = 28.1  # what TMA makes up beyond the end of K
+    drain: float = 0.08
+    promotion_instruction: float = 0.0012
     neighbour: float = 0.306  # ratio: the risk of sharing an SM while others stand idle
     latency_mb: float = 5.98  # of a load, spread over the stages in flight
     latency_multicast: float = 0.768
@@ -89,12 +94,16 @@ class Features(NamedTuple):
     multicast: Any
     stages: Any
     swap_ab: Any
+    ragged: Any
+    warpgroups: Any
     wgmma_columns: Any
     in_bytes: Any
     out_bytes: Any
     # For one stage of one CTA.
     mflop: Any
     tensor_mflop: Any  # a narrow wgmma takes as long as a wider one
+    drains: Any  # waits for the tensor cores, in order to promote
+    promotion_instructions: Any
     stage_mb: Any
     stage_a_mb: Any
     fetched_a_mb: Any
@@ -113,6 +122,7 @@ class Features(NamedTuple):
         out_bytes = DTYPES[layout.traits.out_dtype].bytes
         own_bytes = layout.inbox_slot_bytes // 4 * out_bytes
         mflop = 1e-6 * tile_m * tile_n * tile_k * layout.size  # as 16-bit work: the rate is the same in bytes
+        promotion, products = layout.promotion, layout.promotion.spans * layout.blocks
         return cls(
             span_m=tile_m * layout.cluster[0],
             span_n=tile_n * layout.cluster[1],
@@ -124,11 +134,15 @@ class Features(NamedTuple):
             multicast=layout.multicast,
             stages=layout.stages,
             swap_ab=layout.swap_ab,
+            ragged=layout.traits.ragged,
+            warpgroups=layout.groups,
             wgmma_columns=layout.columns,
             in_bytes=layout.size,
             out_bytes=out_bytes,
             mflop=mflop,
             tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),
+            drains=products and products / promotion.products_at_once,
+            promotion_instructions=products and products * promotion.registers / promotion.products_at_once,
             stage_mb=1e-6 * layout.stage_bytes,
             stage_a_mb=1e-6 * a.end,
             fetched_a_mb=1e-6 * LINE_BYTES * a.panels * a.slice_lines,
@@ -164,6 +178,9 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     Without `in_service`, this leaves out what a race cannot see.
     """
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
+    if np.any(f.ragged):
+        spread = np.minimum(_GROUP_SPREAD * w.m + np.sqrt(w.m), w.m - 0.5)
+        rows = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1, -0.6, -0.2, 0.2, 0.6, 1)) / 6
     tiles = rows * columns * w.batch
     whole_steps = np.ceil(w.k / f.tile_k)
     steps = np.ceil(whole_steps / f.split_k)
@@ -176,7 +193,7 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     doubled_up = np.minimum(np.ceil(clusters / f.resident_clusters) - 1, 1)
     ctas, sm_pairs = clusters * f.cluster_size, sm_count / 2
     uneven = np.ceil(ctas / sm_pairs) * sm_pairs / np.maximum(ctas, sm_pairs) - 1
-    empty_rows = 1 - w.m / (rows * f.span_m)
+    empty_rows = np.maximum(1 - w.m / (rows * f.span_m), 0)
 
     # Bytes for one stage of one CTA: what arrives, its share of what leaves DRAM, and what it fetches with others.
     stage_mb = f.stage_mb - f.stage_a_mb * empty_rows
@@ -193,6 +210,9 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     on_sm = _eighth_power(tensor) + _eighth_power(arriving)
     latency = c.latency_mb * stage_mb + c.latency_multicast * f.multicast + c.latency_dram / f.stage_mb * dram_mb
     on_cta = _eighth_power(latency / (f.stages - 1))
+    if np.any(f.drains):  # a warpgroup multiplies, waits and promotes in turn; only the others can fill the gap
+        promoting = c.drain * f.drains + c.promotion_instruction * f.promotion_instructions
+        on_cta = on_cta + _eighth_power(tensor / f.warpgroups + promoting)
     per_dram_mb = c.dram_mb + c.dram_shallow_mb * 128 / (f.tile_k * f.in_bytes) + c.dram_in_step_mb / f.split_k
     per_dram_mb = per_dram_mb + (c.dram_uneven_mb + c.dram_doubled_up_mb * doubled_up) * uneven
     per_dram_mb += c.dram_idle_sms_mb * (1 - ctas / (sm_count * f.ctas_per_sm))

@@ -8,7 +8,14 @@ from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
 from jitgemm.kernels.family import ceil_div, register_limit
-from jitgemm.kernels.wgmma.staging import Staging, held_chunks, registers_holding, staging_options
+from jitgemm.kernels.wgmma.promotion import Promotion
+from jitgemm.kernels.wgmma.staging import (
+    BOOKKEEPING_REGISTERS,
+    Staging,
+    held_chunks,
+    registers_holding,
+    staging_options,
+)
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import GATE_RUN, Traits
@@ -20,6 +27,7 @@ PRODUCER_WARPS = 2  # one for each operand
 LINE_BYTES = 128  # the widest swizzle
 MAX_BOX_LINES = 256
 _LEAST_TO_HOLD = 96
+_RAGGED_REGISTERS = 6  # a lane's share of the groups
 
 
 def smem_limit(ctas_per_sm: int) -> int:
@@ -60,6 +68,7 @@ class Offsets(NamedTuple):
 
     staging: int
     inbox: int
+    scales: int
     full: int
     empty: int
     inbox_full: int
@@ -104,15 +113,24 @@ class Layout:
 
         # A CTA that expects no bytes from a neighbour could run a lap ahead of it. In a single row or column of CTAs
         # the empty barriers hold everyone together, but in a grid they do not.
+        # And an edge map holds only the last box of a grid that starts at row 0.
         may_trim = 1 in cluster
         self.a = OperandTile.of(
-            traits.layout_a == "row", may_trim, tile[0], tile[2], self.size, sharers=cluster[1], offset=0
+            traits.layout_a == "row",
+            may_trim and not traits.stacked,
+            tile[0],
+            tile[2],
+            self.size,
+            sharers=cluster[1],
+            offset=0,
         )
         self.b = OperandTile.of(
             traits.layout_b == "col", may_trim, tile[1], tile[2], self.size, sharers=cluster[0], offset=self.a.end
         )._replace(gated=traits.gated)
         self.stage_bytes = self.b.end
-        self.full_arrivals = PRODUCER_WARPS
+        self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab)
+        self.loads_scales = traits.scaling == "block"
+        self.full_arrivals = PRODUCER_WARPS + 32 * self.loads_scales
         self.empty_arrivals = 4 * self.groups * receivers_per_cta(*cluster)
 
         # Owners take equal shares of the columns, in wgmma's units of 8. Both factors of a gated result stay together.
@@ -147,13 +165,21 @@ class Layout:
 
     def _holds_results(self) -> bool:
         """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""
+        if self.traits.grouping == "k":  # the next tile may have too few steps to send them in
+            return False
         return self.split_k == 1 and self.ctas_per_sm == 1 and self.groups * self.accumulators >= _LEAST_TO_HOLD
 
     def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
         """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
         options = staging_options(self.traits, self.swap_ab, self.blocks, self.own_columns)
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
-        per_stage, warps = self.stage_bytes + 16, 4 * self.groups + PRODUCER_WARPS
+        per_stage, warps = (
+            self.stage_bytes + self.promotion.stage_bytes + 16,
+            4 * self.groups + PRODUCER_WARPS + self.loads_scales,
+        )
+        # A thread keeps these throughout. Beside them, the main loop and the epilogue take turns.
+        kept = self.accumulators + _RAGGED_REGISTERS * self.traits.ragged
+        looping = BOOKKEEPING_REGISTERS + self.promotion.registers
 
         def smem(staging: Staging, stages: int) -> int:
             return stages * per_stage + self.groups * staging.buffers * staging.chunk_bytes + inbox_bytes + 16
@@ -161,10 +187,10 @@ class Layout:
         least = options[-1]
         self.stages = stages or max(2, min(MAX_STAGES, (smem_limit(ctas_per_sm) - smem(least, 0)) // per_stage))
         two_fit = smem(least, self.stages) <= smem_limit(2)
-        self.ctas_per_sm = 2 if two_fit and self.accumulators + least.registers <= register_limit(2 * warps) else 1
+        self.ctas_per_sm = 2 if two_fit and kept + max(least.registers, looping) <= register_limit(2 * warps) else 1
         self.launch_registers = register_limit(self.ctas_per_sm * warps)
         split = REGISTER_SPLITS.get(self.groups) if self.ctas_per_sm == 1 else None
-        spare_registers = (split.consumer if split else self.launch_registers) - self.accumulators
+        spare_registers = (split.consumer if split else self.launch_registers) - kept
         room = smem_limit(self.ctas_per_sm)
 
         staging = next((o for o in options if o.registers <= spare_registers and smem(o, self.stages) <= room), least)
@@ -173,14 +199,17 @@ class Layout:
 
         end = smem(self.staging, self.stages)
         full = end - 16 * self.stages - 16
+        scales = full - self.stages * self.promotion.stage_bytes
         ring_bytes = self.stages * self.stage_bytes
-        self.offsets = Offsets(ring_bytes, full - inbox_bytes, full, full + 8 * self.stages, end - 16, end - 8, end)
+        self.offsets = Offsets(
+            ring_bytes, scales - inbox_bytes, scales, full, full + 8 * self.stages, end - 16, end - 8, end
+        )
 
-        self.registers_needed = self.accumulators + staging.registers
-        self.held_chunks = held_chunks(self.traits, staging, spare_registers) if self._holds_results() else 0
-        wanted = max(self.registers_needed, self.accumulators + registers_holding(staging, self.held_chunks))
+        self.registers_needed = kept + max(staging.registers, looping)
+        self.held_chunks = held_chunks(self.traits, staging, spare_registers - looping) if self._holds_results() else 0
+        wanted = max(self.registers_needed, kept + looping + registers_holding(staging, self.held_chunks))
 
-        # The producers need two warps, but only a whole warpgroup can hand its registers to the consumers.
+        # The producers need a few warps, but only a whole warpgroup can hand its registers to the consumers.
         self.register_split = split if wanted > self.launch_registers else None
         self.threads = 128 * (self.groups + 1) if self.register_split else 32 * warps
         self.consumer_registers = self.register_split.consumer if self.register_split else self.launch_registers

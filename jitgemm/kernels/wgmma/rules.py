@@ -39,7 +39,7 @@ def _instruction_rows(layout: Layout) -> str | None:
     "The warp tile's N (its M with `swap_ab`) is a multiple of 8 up to 256, and for int8 of 16 above 32",
 )
 def _instruction_columns(layout: Layout) -> str | None:
-    unit = 16 if layout.size == 1 and layout.columns > 32 else 8
+    unit = 16 if layout.traits.dtype == "int8" and layout.columns > 32 else 8
     return f"it is {layout.columns}" if layout.columns % unit or layout.columns > 256 else None
 
 
@@ -89,8 +89,8 @@ def _shared_memory(layout: Layout) -> str | None:
     if offsets.end <= smem_limit(1):
         return None
     return (
-        f"{layout.stages} x {layout.stage_bytes:,} + {offsets.inbox - offsets.staging:,} + "
-        f"{offsets.full - offsets.inbox:,} + {offsets.end - offsets.full} is {offsets.end:,}"
+        f"{layout.stages} x {layout.stage_bytes + layout.promotion.stage_bytes:,} + {offsets.inbox - offsets.staging:,} + "
+        f"{offsets.scales - offsets.inbox:,} + {offsets.end - offsets.full} is {offsets.end:,}"
     )
 
 

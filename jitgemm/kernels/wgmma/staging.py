@@ -12,7 +12,7 @@ from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 _BOXES_PER_CHUNK = 5
 
 # A consumer's addresses, ring and scheduler, as ptxas allots them.
-_BOOKKEEPING_REGISTERS = 24
+BOOKKEEPING_REGISTERS = 24
 
 
 # Where the held chunks belong, and the addresses that sending one needs.
@@ -52,8 +52,9 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
         values = width * sums_per_column // 2
         # Each element of c needs an address as well as a place. A bias repeats, but for one row in two or one column.
         loaded = 2 * values * bool(traits.c_dtype) + (4 if swap_ab else values // 2) * bool(traits.bias_dtype)
+        loaded += (values // 2 + 2) * (traits.scaling == "row")
         line_bytes, box_lines = (min(128, rows * size), gcd(width, columns)) if transposed else (width * size, rows)
-        chunks, registers = blocks * ceil_div(columns, width), _BOOKKEEPING_REGISTERS + values + loaded
+        chunks, registers = blocks * ceil_div(columns, width), BOOKKEEPING_REGISTERS + values + loaded
         return Staging(
             transposed, chunks, 2 * values, rows, width, rows * width * size, line_bytes, box_lines, registers
         )
@@ -75,9 +76,9 @@ def held_chunks(traits: Traits, staging: Staging, spare_registers: int) -> int:
     # Their epilogue is unrolled, which c and erf would make slow to compile. Without TMA, storing takes the threads.
     if traits.c_dtype or traits.activation == "gelu" or traits.align_out < FULL_ALIGNMENT:
         return 0
-    room = spare_registers - _BOOKKEEPING_REGISTERS - _HOLDING_REGISTERS - 8 * bool(traits.bias_dtype)
+    room = spare_registers - _HOLDING_REGISTERS - 8 * (bool(traits.bias_dtype) + (traits.scaling == "row"))
     return max(0, min(staging.chunks, room // staging.words))
 
 
 def registers_holding(staging: Staging, chunks: int) -> int:
-    return _BOOKKEEPING_REGISTERS + _HOLDING_REGISTERS + chunks * staging.words if chunks else 0
+    return _HOLDING_REGISTERS + chunks * staging.words if chunks else 0

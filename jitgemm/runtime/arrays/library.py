@@ -8,10 +8,10 @@ from jitgemm.runtime import driver, streams
 from jitgemm.runtime.arrays import dlpack
 from jitgemm.runtime.arrays.array import Array, allocate
 from jitgemm.runtime.arrays.view import BYTE_STRIDES, FOREIGN, READ_ONLY, Signature, View
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.dtypes import DTYPES, FP8
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
-_TYPESTRS = {dtype.typestr: name for name, dtype in DTYPES.items() if name != "bf16"}
+_TYPESTRS = {dtype.typestr: name for name, dtype in DTYPES.items() if name not in ("bf16", *FP8)}
 
 
 class Library:

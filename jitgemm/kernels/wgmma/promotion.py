@@ -1,0 +1,39 @@
+"""How FP8 products are moved from the tensor cores' short sums into fp32 ones, and scaled on the way."""
+
+from math import gcd
+from typing import NamedTuple, Self
+
+from jitgemm.kernels.family import ceil_div
+from jitgemm.spec.problem import GATE_RUN, SCALE_BLOCK, Traits
+
+# A stage whose products all fit in this many registers waits for the tensor cores once, not once for each.
+_MOST_AT_ONCE = 64
+
+
+class Promotion(NamedTuple):
+    """A product is one of a warpgroup's blocks over one span of `SCALE_BLOCK` of K. All is 0 without promotion."""
+
+    spans: int = 0  # in a stage
+    products_at_once: int = 0
+    registers: int = 0  # for those products and their factors
+    segment: int = 0  # columns of b that are sure to share a block scale
+    span_scales: int = 0  # the floats staged for a span: one for each row of a, then for each segment of b
+
+    @classmethod
+    def of(
+        cls, traits: Traits, tile: tuple[int, int, int], warp_n: int, blocks: int, columns: int, swap_ab: bool
+    ) -> Self:
+        if not traits.promotes:
+            return cls()
+        spans = ceil_div(tile[2], SCALE_BLOCK)
+        at_once = spans * blocks if spans * blocks * columns // 2 <= _MOST_AT_ONCE else 1
+        if traits.scaling != "block":
+            return cls(spans, at_once, at_once * columns // 2)
+        segment = GATE_RUN if traits.gated else gcd(SCALE_BLOCK, warp_n)
+        factors = columns // 4 * (1 + traits.gated) if swap_ab else 2 * ceil_div(columns, segment)
+        span_scales = ceil_div(tile[0] + ceil_div(tile[1], segment), 4) * 4
+        return cls(spans, at_once, at_once * (columns // 2 + factors), segment, span_scales)
+
+    @property
+    def stage_bytes(self) -> int:
+        return 4 * self.spans * self.span_scales
