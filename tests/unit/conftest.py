@@ -12,6 +12,7 @@ from jitgemm.compiler import render
 from jitgemm.compiler.nvrtc import Compiled
 from jitgemm.compiler.ptxas_log import Report
 from jitgemm.runtime import driver
+from jitgemm.runtime.arrays import array
 from tests.unit.fake_driver import FakeDriver
 
 
@@ -34,7 +35,10 @@ def folder(fake_compiler, cache_dir):
 @pytest.fixture
 def gpu(fake_compiler, monkeypatch):
     fake = FakeDriver()
-    monkeypatch.setattr(driver, "bindings", lambda: fake)
+    monkeypatch.setattr(driver, "bindings", bindings := lambda: fake)
+    # A traceback can keep an array until a later test, whose driver never allocated it.
+    free = array._free
+    monkeypatch.setattr(array, "_free", lambda *memory: driver.bindings is bindings and free(*memory))
     forget_driver()
     yield fake
     forget_driver()
