@@ -1,5 +1,6 @@
 """Manifests: lists of problems and models in TOML. docs/warming.md gives the format."""
 
+import os
 import tomllib
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -58,7 +59,7 @@ def _model(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Itera
     if isinstance(config, dict):
         yield from models.requests_for(config, name, scope)
     elif isinstance(config, str):
-        file = models.config_file(path.parent / config)
+        file = models.config_file(path.parent / os.path.expanduser(config))
         with within(file):
             yield from models.requests_for(parsed(read_text(file)), name, scope)
     else:

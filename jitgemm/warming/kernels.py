@@ -10,8 +10,7 @@ from jitgemm.inputs.files import within
 from jitgemm.inputs.request import Request, is_alike_at_every_m
 from jitgemm.inputs.shapes import EVERY_M
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.ranking import workload_of
-from jitgemm.planning.resolve import kernels_for, resolve
+from jitgemm.planning.resolve import kernels_for, resolve, workload_of
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.problem import FULL_ALIGNMENT
 from jitgemm.spec.target import Target

@@ -61,11 +61,13 @@ def test_files_as_people_save_them_read_as_clean_ones(tmp_path, name, saved):
     assert read(tmp_path / name, saved(CLEAN[name])) == read(tmp_path / name, CLEAN[name])
 
 
-def test_a_model_may_be_nested_a_folder_or_named_by_a_manifest(tmp_path):
+def test_a_model_may_be_nested_a_folder_or_named_by_a_manifest(tmp_path, monkeypatch):
     (tmp_path / "my model").mkdir()
     clean = read(tmp_path / "my model" / "config.json", json.dumps(LLAMA))
     assert read(tmp_path / "nested", json.dumps({"model_type": "llava", "text_config": LLAMA})) == clean
     assert read(tmp_path / "a.toml", '[[model]]\nconfig = "my model"') == clean
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert read(tmp_path / "a.toml", '[[model]]\nconfig = "~/my model"') == clean
     assert requests_from(tmp_path / "my model", {}) == requests_from(LLAMA, {})
 
 

@@ -100,6 +100,28 @@ def test_deepseeks_router_and_per_head_products_come_in_each_form():
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "activation", "gates"),
+    [
+        ("llama-3-8b", "swiglu", [(28672, 4096)]),
+        ("llama-3-8b", "silu", [(14336, 4096)]),
+        ("deepseek-v3", "swiglu", [(36864, 7168), (4096, 7168)]),
+    ],
+)
+def test_an_activation_adds_the_gates_and_changes_no_other_layer(name, activation, gates):
+    plain, asked = (
+        [request.problem for request in requests_from(MODELS[name]["config"], fields)]
+        for fields in ({}, {"activation": activation})
+    )
+    assert [problem for problem in asked if problem.activation is None] == plain
+    assert [(problem.n, problem.k) for problem in asked if problem.activation == activation] == gates
+
+
+def test_a_models_activation_is_checked():
+    with pytest.raises(jitgemm.ArgumentError, match=r"activation must be.*swiglu"):
+        requests_from(LLAMA, {"activation": "geglu"})
+
+
 def test_a_warmed_model_serves_interleaved_heads_frozen(gpu):
     small = {"hidden_size": 64, "num_attention_heads": 2, "kv_lora_rank": 64, "qk_nope_head_dim": 32}
     jitgemm.warm(MODELS["deepseek-v3"]["config"] | small, dtype="fp16", max_tokens=5, sm_count=132)

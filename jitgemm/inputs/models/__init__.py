@@ -12,6 +12,7 @@ from jitgemm.inputs.models.layers import Layer
 from jitgemm.inputs.request import Request
 from jitgemm.inputs.scope import Scope
 from jitgemm.inputs.shapes import EVERY_M, Shape
+from jitgemm.spec.problem import is_gated
 
 _log = logging.getLogger("jitgemm")
 
@@ -36,17 +37,19 @@ def requests_for(config: Mapping[str, Any], name: str, scope: Scope) -> Iterator
         for layer in model.layers(tp):
             label = " ".join(filter(None, (name, layer.name, f"(tp {tp})" * (tp > 1))))
             with within(layer.name):
-                for fields in _variants(layer, dtype):
+                for fields in _variants(layer, dtype, scope.fields.get("activation")):
                     yield scope.request(Shape(EVERY_M, layer.n, layer.k), fields, label)._replace(layer=layer)
 
 
-def _variants(layer: Layer, dtype: str) -> Iterator[dict[str, Any]]:
-    """The fields of each way in which servers call the layer."""
-    fields = {"dtype": dtype} | ({"bias_dtype": dtype} if layer.bias else {})
+def _variants(layer: Layer, dtype: str, activation: Any) -> Iterator[dict[str, Any]]:
+    """The fields of each way in which servers call the layer. Only an MLP's gate has an activation to fuse."""
+    fields = {"dtype": dtype, "activation": None} | ({"bias_dtype": dtype} if layer.bias else {})
     if layer.kind == "per_head":
         # The weight is a view of kv_b_proj's, or a transposed copy of one.
         yield from ({**fields, "batch": layer.groups, "layout_b": layout} for layout in ("col", "row"))
         return
     yield fields
+    if activation is not None and layer.gate == ("fused" if is_gated(activation) else "apart"):
+        yield fields | {"activation": activation}
     if layer.kind in ("router", "head") and dtype != "fp64":
         yield fields | {"out_dtype": "fp32"}

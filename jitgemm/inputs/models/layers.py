@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     k: int
     kind: Kind = "dense"
     bias: bool = False
-    gated: bool = False  # the gate's rows and then the up projection's
+    gate: Literal["fused", "apart"] | None = None  # if it is an MLP's; a fused one has the up projection's rows next
     groups: int = 1  # experts, or heads, that have such a weight each
 
 
@@ -61,8 +61,8 @@ def mlp(config: ModelConfig, tp: int, bias: bool = False) -> Iterator[Layer]:
 
 def gated_mlp(up: Layer, tp: int) -> Iterator[Layer]:
     """From its up projection, whose name is the prefix of all."""
-    yield up._replace(name=f"{up.name}gate_up_proj", n=2 * up.n, gated=True)
-    yield up._replace(name=f"{up.name}gate_proj, up_proj")
+    yield up._replace(name=f"{up.name}gate_up_proj", n=2 * up.n, gate="fused")
+    yield up._replace(name=f"{up.name}gate_proj, up_proj", gate="apart")
     yield from _summed_over_ranks(up._replace(name=f"{up.name}down_proj", n=up.k, k=up.n), tp)
 
 
