@@ -58,6 +58,11 @@ def result(process):
     return json.loads(output)
 
 
+def after_a_bare_import(code):
+    command = [sys.executable, "-c", f"import json, sys, jitgemm\n{code}"]
+    return json.loads(subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, check=True, timeout=120).stdout)
+
+
 def check_that_compiles_repeat_and_leave_no_trace(tmp_path):
     """NVRTC's own cache would answer a repeat with no ptxas log, and keep its files under HOME."""
     code = """

@@ -1,5 +1,6 @@
 """Calls on NumPy arrays, which run on copies."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def execute_on_copies(
 def _signature(name: str, array: Any) -> Signature | None:
     if array is None:
         return None
-    if isinstance(array, np.ma.MaskedArray):
+    if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):  # asking for np.ma would import it
         raise ArgumentTypeError(f"{name} is masked, and jitgemm would ignore the mask; fill it in first")
     if not isinstance(array, np.ndarray):
         raise ArgumentError(

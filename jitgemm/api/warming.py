@@ -1,21 +1,23 @@
-"""`warm`, `preload` and `freeze`. What they need is imported on use, to keep `import jitgemm` quick."""
+"""`warm`, `preload` and `freeze`."""
 
 import logging
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from jitgemm.api.preloading import load_all
 from jitgemm.cache import misses
+from jitgemm.inputs.request import PROBLEM_FIELDS, Request, check_names, option_fields
+from jitgemm.inputs.sources import requests_from
 from jitgemm.runtime import driver
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import parse_target
+from jitgemm.warming.compiling import confirmed, fetch_all, find_all
+from jitgemm.warming.kernels import kernels_to_warm
 from jitgemm.warming.report import WarmReport, report_of
-
-if TYPE_CHECKING:
-    from jitgemm.inputs.request import Request
 
 MAX_JOBS = 1024
 
@@ -53,9 +55,6 @@ def warm(
         dry_run: Only counts what is `cached` and `missing`.
         fields: Those of `Problem`, such as `dtype`. The other options are those of `gemm`.
     """
-    from jitgemm.warming.compiling import confirmed, fetch_all, find_all
-    from jitgemm.warming.kernels import kernels_to_warm
-
     options = Options(
         sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
     )
@@ -94,8 +93,6 @@ def preload(
     `device` is an ordinal, "cuda:1" or a `torch.device`, and defaults to the current GPU. The other arguments are
     those of `warm`. A kernel that the cache lacks is a miss, and one that cannot be compiled or loaded raises.
     """
-    from jitgemm.api.preloading import load_all
-
     options = Options(
         sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
     )
@@ -112,10 +109,7 @@ def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
     misses.chosen = checks.choice("on_miss", on_miss, misses.POLICIES)
 
 
-def _requests(problems: Any, options: Options, fields: dict[str, Any], **scope: Any) -> "list[Request]":
-    from jitgemm.inputs.request import PROBLEM_FIELDS, check_names, option_fields
-    from jitgemm.inputs.sources import requests_from
-
+def _requests(problems: Any, options: Options, fields: dict[str, Any], **scope: Any) -> list[Request]:
     check_names(fields, PROBLEM_FIELDS)
     given = {name: value for name, value in fields.items() if value is not None}
     return requests_from(problems, given | option_fields(options), **scope)

@@ -1,14 +1,19 @@
-"""Makes a fork wait for the compiles in other threads.
+"""Makes a fork wait for the imports, planning and compiles of other threads.
 
 A child has only the thread that forked. Whatever another held, such as NVRTC's own locks, Jinja's or that of a module
-half imported, would stay held for ever, and the child would hang at its first compile.
+half imported, would stay held for ever, and the child would hang at its first call.
 """
 
+import concurrent.futures.thread  # noqa: F401
 import contextlib
+import functools
 import logging
 import os
 import threading
 from collections.abc import Iterator
+from typing import TypeVar
+
+Value = TypeVar("Value")
 
 _log = logging.getLogger("jitgemm")
 
@@ -36,6 +41,12 @@ def postponed() -> Iterator[None]:
         _leave(_working)
 
 
+class cached_property(functools.cached_property[Value]):
+    """Without the lock that Python 3.11 gives it, which all instances share and a child could inherit held."""
+
+    lock = property(lambda _: contextlib.nullcontext(), lambda *_: None)
+
+
 def _leave(threads: set[int]) -> None:
     with _changed:
         threads.discard(threading.get_ident())
@@ -58,5 +69,6 @@ def _in_child() -> None:
     _forking.clear()
 
 
-# Later hooks run first, so this one waits before `logging` takes its lock, which a compile may need.
+# Later hooks run first, so this one waits before `logging` and the thread pools take locks that the work may need.
+# Theirs must also be in place by now: one that is added during the wait would release a lock that it never took.
 os.register_at_fork(before=_before_fork, after_in_parent=lambda: _leave(_forking), after_in_child=_in_child)

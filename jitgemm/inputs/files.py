@@ -10,6 +10,9 @@ from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 MAX_FILE_BYTES = 16 << 20
 
+# Not left to the utf-8-sig codec, which Python imports on first use, at a time when another thread may fork.
+BYTE_ORDER_MARK = "\ufeff"
+
 
 @contextlib.contextmanager
 def within(place: object) -> Iterator[None]:
@@ -30,7 +33,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ArgumentError(f"it is over {MAX_FILE_BYTES >> 20} MB, the limit for a manifest, recording or config.json")
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode().removeprefix(BYTE_ORDER_MARK)
     except UnicodeDecodeError as error:
         raise ArgumentError(f"it is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
     if not text.strip():

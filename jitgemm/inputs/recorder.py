@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import BinaryIO
 
-from jitgemm.inputs.files import MAX_FILE_BYTES
+from jitgemm.inputs.files import BYTE_ORDER_MARK, MAX_FILE_BYTES
 from jitgemm.inputs.recording import MARK, is_recording, line_of, lines_of, request_in
 from jitgemm.inputs.request import Request, option_fields, request_for_call
 from jitgemm.spec.errors import Error
@@ -67,7 +67,7 @@ class Recorder:
         if start > os.fstat(file.fileno()).st_size:  # it was emptied or replaced
             start, self._seen = 0, set()
         data = os.pread(file.fileno(), MAX_FILE_BYTES, start)
-        text = data.decode("utf-8-sig", errors="replace")
+        text = data.decode(errors="replace").removeprefix(BYTE_ORDER_MARK)
         if start == 0 and not is_recording(text) and not f'{{"{MARK}"'.startswith(text.strip("\0\r\n ")):
             raise OSError("it holds something other than a recording")
         for _, line in lines_of(text):

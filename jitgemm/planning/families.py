@@ -2,6 +2,7 @@
 
 import functools
 
+from jitgemm.compiler import forks
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Family, Menu
 from jitgemm.planning.nearest import nearest_legal
@@ -12,6 +13,7 @@ from jitgemm.spec.target import Target
 
 
 @functools.cache
+@forks.postponed()
 def menu_of(family: Family, traits: Traits, target: Target, wanted: Config) -> Menu:
     return family.menu(traits, target, wanted)
 

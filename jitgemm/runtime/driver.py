@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jitgemm.compiler import forks
 from jitgemm.spec.errors import DriverError
 from jitgemm.spec.target import Target, target_of
 
@@ -15,6 +16,7 @@ class Device(NamedTuple):
     target: Target
 
 
+@forks.postponed()
 def bindings() -> Any:
     from cuda.bindings import driver
 

@@ -3,7 +3,7 @@
 import shutil
 
 from jitgemm.compiler import render
-from tests.processes import CHECKOUT, check_that_compiles_repeat_and_leave_no_trace, result, start
+from tests.processes import CHECKOUT, after_a_bare_import, check_that_compiles_repeat_and_leave_no_trace, result, start
 
 
 def test_importing_loads_nothing_heavy_starts_no_thread_and_writes_nothing(cache_dir):
@@ -70,6 +70,46 @@ children.append(fork_a_compile())
 print(json.dumps([os.waitpid(child, 0)[1] for child in children]))
 """
     assert result(start(code)) == [0, 0, 0, 0]
+
+
+def test_whatever_is_imported_on_first_use_holds_off_forks(cache_dir, tmp_path):
+    code = f"""
+import os, threading
+from jitgemm.compiler import forks
+exposed = []
+def note(event, arguments):
+    if event == "import" and threading.get_ident() not in forks._working:
+        exposed.append(arguments[0])
+def watched(call, *arguments, **options):
+    start = len(exposed)
+    call(*arguments, **options)
+    return exposed[start:]
+sys.addaudithook(note)
+found = watched(getattr, jitgemm, "gemm")
+problem = jitgemm.Problem(8, 64, 64, "fp16")
+found += watched(jitgemm.configs, problem, target="a100")
+found += watched(jitgemm.warm, "llama-3-8b", target="h100", dry_run=True)
+found += watched(jitgemm.warm, problem, target="h100", sm_count=132)
+found += watched(jitgemm.explain, problem, target="h100")
+
+from jitgemm.runtime import driver
+found += watched(driver.bindings)
+from tests.unit.arrays import integers
+from tests.unit.fake_driver import FakeDriver
+fake = FakeDriver()
+driver.bindings = lambda: fake
+os.environ["JITGEMM_RECORD"] = {str(tmp_path / "calls")!r}
+jitgemm.freeze()
+def miss(x):
+    try:
+        jitgemm.linear(x, x)
+    except jitgemm.MissError:
+        return
+    raise AssertionError
+found += watched(miss, integers(32, 32))
+print(json.dumps(found))
+"""
+    assert after_a_bare_import(code) == []
 
 
 def test_compiles_repeat_in_parallel_and_leave_no_trace(cache_dir, tmp_path):

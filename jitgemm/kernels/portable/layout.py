@@ -1,10 +1,10 @@
 """What a config means on the chip. Everything is computed for illegal configs too, so that rules can quote it."""
 
-import functools
 from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
 
+from jitgemm.compiler import forks
 from jitgemm.kernels.family import ceil_div, register_limit
 from jitgemm.kernels.portable import instructions
 from jitgemm.spec.config import Config
@@ -72,7 +72,7 @@ class Layout:
         self._count_registers()
         self._fit_stages(config.stages)
 
-    @functools.cached_property
+    @forks.cached_property
     def config(self) -> Config:
         return replace(self.wanted, kernel=self.family, stages=self.stages)
 

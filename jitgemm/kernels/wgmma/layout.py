@@ -3,9 +3,9 @@
 Everything is computed for illegal configs too, so that the rules can quote the numbers.
 """
 
-import functools
 from typing import NamedTuple, Self
 
+from jitgemm.compiler import forks
 from jitgemm.kernels.cluster import receivers_per_cta
 from jitgemm.kernels.family import ceil_div, register_limit
 from jitgemm.kernels.wgmma.staging import Staging, held_chunks, registers_holding, staging_options
@@ -132,7 +132,7 @@ class Layout:
             fields.pop(name, None)
         return cls(traits, **fields)
 
-    @functools.cached_property
+    @forks.cached_property
     def config(self) -> Config:
         return Config(
             kernel="wgmma",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jitgemm.compiler import forks
 from jitgemm.runtime.arrays.library import Library
 
 # Filled as types are met, so that no library is imported before the caller has imported it.
@@ -15,6 +16,7 @@ def library_of(array: Any) -> Library:
     return LIBRARIES[kind]
 
 
+@forks.postponed()
 def _adapter(packages: set[str]) -> Library:
     if "torch" in packages:
         from jitgemm.runtime.arrays.torch import Torch

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgemm.compiler import forks
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import Array, allocate
 from jitgemm.spec.dtypes import DTYPES, dtype_name
@@ -13,6 +14,7 @@ from jitgemm.spec.problem import FULL_ALIGNMENT
 
 
 @functools.cache
+@forks.postponed()
 def numpy_dtype(dtype: str) -> Any:
     if dtype != "bf16":
         return np.dtype(DTYPES[dtype].long_name)

@@ -1,0 +1,70 @@
+"""The public names are imported on first use, which a fork cannot cut in half."""
+
+import ast
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import jitgemm
+from jitgemm.compiler import forks
+from tests.processes import after_a_bare_import, result, start
+
+
+def test_importing_and_listing_run_next_to_none_of_the_package():
+    code = """
+assert set(jitgemm.__all__) <= set(dir(jitgemm)) and not hasattr(jitgemm, "gemn")
+print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgemm", "numpy", "dataclasses")))))
+"""
+    assert after_a_bare_import(code) == ["jitgemm", "jitgemm.compiler", "jitgemm.compiler.forks"]
+
+
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "from jitgemm import *; assert gemm is jitgemm.gemm",
+        "import pydoc; assert 'class Problem' in pydoc.plain(pydoc.render_doc(jitgemm))",
+        "import pickle; assert pickle.loads(pickle.dumps(jitgemm.Problem(1, 2, 3))).k == 3",
+        "from concurrent.futures import *; list(ThreadPoolExecutor(8).map(getattr, [jitgemm] * 99, jitgemm.__all__))",
+    ],
+)
+def test_the_first_use_leaves_an_ordinary_module(first_use):
+    code = f"{first_use}\nprint(json.dumps(sorted(vars(jitgemm).keys() & {{*jitgemm.__all__, '__getattr__'}})))"
+    assert after_a_bare_import(code) == sorted(jitgemm.__all__)
+
+
+def test_type_checkers_see_the_names_that_run():
+    imports = [node for node in ast.walk(ast.parse(Path(jitgemm.__file__).read_text())) if hasattr(node, "names")]
+    declared = {each.name: node.module for node in imports for each in node.names if each.name in jitgemm.__all__}
+    assert declared == {name: f"jitgemm.{home}" for home, names in jitgemm._HOMES.items() for name in names}
+    assert sorted(declared) == sorted(jitgemm.__all__)
+
+
+def test_a_child_forked_during_another_threads_first_use_can_plan(cache_dir):
+    code = """
+importing = threading.Event()
+def dawdle(event, arguments):
+    if event == "import" and arguments[0].startswith("numpy.") and not importing.is_set():
+        importing.set()
+        time.sleep(0.1)
+sys.addaudithook(dawdle)
+thread = threading.Thread(target=planned)
+thread.start()
+assert importing.wait(60)
+print(os.waitpid(forked(planned), 0)[1])
+"""
+    assert result(start(code)) == 0
+
+
+def test_a_cached_property_holds_no_lock_that_a_child_could_inherit():
+    class Slow:
+        def __init__(self, inner=None):
+            self.inner = inner
+
+        @forks.cached_property
+        def depth(self):
+            return 1 + (pool.submit(getattr, self.inner, "depth").result(10) if self.inner else 0)
+
+    outer = Slow(Slow())
+    with ThreadPoolExecutor(1) as pool:
+        assert (outer.depth, vars(outer)["depth"]) == (2, 2)
