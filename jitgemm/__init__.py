@@ -1,11 +1,11 @@
 """GEMM kernels written for your exact weights at run time, cached on disk, and kept within the SMs you allow."""
 
 import importlib
-from typing import TYPE_CHECKING
 
 # Any library may import jitgemm and never call it, so the code is imported when a public name is first used.
 from jitgemm.compiler import forks as _forks
 
+TYPE_CHECKING = False  # not from typing, which is slow to import
 if TYPE_CHECKING:
     from jitgemm.api.calls import gemm, linear
     from jitgemm.api.explain import configs, explain

@@ -6,14 +6,10 @@ half imported, would stay held for ever, and the child would hang at its first c
 
 import concurrent.futures.thread  # noqa: F401
 import contextlib
-import functools
 import logging
 import os
 import threading
 from collections.abc import Iterator
-from typing import TypeVar
-
-Value = TypeVar("Value")
 
 _log = logging.getLogger("jitgemm")
 
@@ -39,12 +35,6 @@ def postponed() -> Iterator[None]:
         yield
     finally:
         _leave(_working)
-
-
-class cached_property(functools.cached_property[Value]):
-    """Without the lock that Python 3.11 gives it, which all instances share and a child could inherit held."""
-
-    lock = property(lambda _: contextlib.nullcontext(), lambda *_: None)
 
 
 def _leave(threads: set[int]) -> None:

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import jitgemm
-from jitgemm.compiler import forks
+from jitgemm.spec.lazy import cached_property
 from tests.processes import after_a_bare_import, result, start
 
 
 def test_importing_and_listing_run_next_to_none_of_the_package():
     code = """
 assert set(jitgemm.__all__) <= set(dir(jitgemm)) and not hasattr(jitgemm, "gemn")
-print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgemm", "numpy", "dataclasses")))))
+print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgemm", "numpy", "typing")))))
 """
     assert after_a_bare_import(code) == ["jitgemm", "jitgemm.compiler", "jitgemm.compiler.forks"]
 
@@ -61,7 +61,7 @@ def test_a_cached_property_holds_no_lock_that_a_child_could_inherit():
         def __init__(self, inner=None):
             self.inner = inner
 
-        @forks.cached_property
+        @cached_property
         def depth(self):
             return 1 + (pool.submit(getattr, self.inner, "depth").result(10) if self.inner else 0)
 

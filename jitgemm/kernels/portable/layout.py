@@ -4,11 +4,11 @@ from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
 
-from jitgemm.compiler import forks
 from jitgemm.kernels.family import ceil_div, register_limit
 from jitgemm.kernels.portable import instructions
 from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES, sum_dtype
+from jitgemm.spec.lazy import cached_property
 from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 from jitgemm.spec.target import Target
 
@@ -72,7 +72,7 @@ class Layout:
         self._count_registers()
         self._fit_stages(config.stages)
 
-    @forks.cached_property
+    @cached_property
     def config(self) -> Config:
         return replace(self.wanted, kernel=self.family, stages=self.stages)
 

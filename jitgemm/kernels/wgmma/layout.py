@@ -5,12 +5,12 @@ Everything is computed for illegal configs too, so that the rules can quote the 
 
 from typing import NamedTuple, Self
 
-from jitgemm.compiler import forks
 from jitgemm.kernels.cluster import receivers_per_cta
 from jitgemm.kernels.family import ceil_div, register_limit
 from jitgemm.kernels.wgmma.staging import Staging, held_chunks, registers_holding, staging_options
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.lazy import cached_property
 from jitgemm.spec.problem import GATE_RUN, Traits
 
 SMEM_PER_SM = 233_472
@@ -132,7 +132,7 @@ class Layout:
             fields.pop(name, None)
         return cls(traits, **fields)
 
-    @forks.cached_property
+    @cached_property
     def config(self) -> Config:
         return Config(
             kernel="wgmma",

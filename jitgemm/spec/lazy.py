@@ -1,0 +1,13 @@
+"""Attributes that are computed on first use."""
+
+import contextlib
+import functools
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
+
+class cached_property(functools.cached_property[Value]):
+    """Without the lock that Python 3.11 gives it, which all instances share and a forked child could inherit held."""
+
+    lock = property(lambda _: contextlib.nullcontext(), lambda *_: None)
