@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from jitgemm.compiler import forks
 from jitgemm.spec.errors import DriverError
 from jitgemm.spec.target import Target, target_of
 
@@ -16,6 +17,7 @@ class Device(NamedTuple):
     target: Target
 
 
+@forks.postponed()
 def bindings() -> Any:
     from cuda.bindings import driver
 

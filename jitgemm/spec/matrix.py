@@ -38,7 +38,7 @@ class Groups(NamedTuple):
     """The int32 vector that describes a grouped GEMM's groups."""
 
     stride: int
-    # With "offsets", a group begins where the last ended, rounded up to this. With "indices", the rows come in blocks of
+    # With "offsets", a group begins where the last ended, rounded up to this. With "indices", rows come in blocks of
     # this many, and the vector's entry for a block's first row names its group.
     alignment: int = 1
 

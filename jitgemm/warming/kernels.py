@@ -59,7 +59,8 @@ def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
         yield from _kernels(request._replace(problem=single_row, ms=ms[:1]), target)
 
     caps = [min(options.sm_count, target.sm_count)] if options.sm_count else range(1, target.sm_count + 1)
-    whole_set = request.recording or options.dynamic not in ("", "m") or len(ms) * len(caps) > _MAX_WORKLOADS
+    any_size = request.recording or problem.grouping or options.dynamic not in ("", "m")
+    whole_set = any_size or len(ms) * len(caps) > _MAX_WORKLOADS
     # Each remainder of M may have an alignment, and so kernels, of its own.
     period = len(ms) if "m" not in options.dynamic else 1 if is_alike_at_every_m(problem) else FULL_ALIGNMENT
     for alike in (ms[first::period] for first in range(min(period, len(ms)))):
@@ -69,4 +70,8 @@ def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
         if whole_set:
             yield from kernel_set.kernels
         else:
-            yield from kernel_set.used_by([workload._replace(m=m, sms=cap) for m in alike for cap in caps])
+            # constant_b is a promise about one call, so a cache must serve calls with it and without.
+            settings = [*((cap, False) for cap in caps), (caps[-1], caps[-1] == target.sm_count)]
+            yield from kernel_set.used_by(
+                [workload._replace(m=m, sms=cap, constant_b=early) for m in alike for cap, early in settings]
+            )

@@ -3,7 +3,6 @@
 Everything is computed for illegal configs too, so that the rules can quote the numbers.
 """
 
-import functools
 from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
@@ -18,6 +17,7 @@ from jitgemm.kernels.wgmma.staging import (
 )
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.lazy import cached_property
 from jitgemm.spec.problem import GATE_RUN, Traits
 
 SMEM_PER_SM = 233_472
@@ -150,7 +150,7 @@ class Layout:
             fields.pop(name, None)
         return cls(traits, **fields)
 
-    @functools.cached_property
+    @cached_property
     def config(self) -> Config:
         return Config(
             kernel="wgmma",

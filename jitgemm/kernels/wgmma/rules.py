@@ -88,8 +88,9 @@ def _shared_memory(layout: Layout) -> str | None:
     offsets = layout.offsets
     if offsets.end <= smem_limit(1):
         return None
+    stage_bytes = layout.stage_bytes + layout.promotion.stage_bytes
     return (
-        f"{layout.stages} x {layout.stage_bytes + layout.promotion.stage_bytes:,} + {offsets.inbox - offsets.staging:,} + "
+        f"{layout.stages} x {stage_bytes:,} + {offsets.inbox - offsets.staging:,} + "
         f"{offsets.scales - offsets.inbox:,} + {offsets.end - offsets.full} is {offsets.end:,}"
     )
 
