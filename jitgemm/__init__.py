@@ -3,6 +3,7 @@
 from jitgemm.api.calls import gemm, linear
 from jitgemm.api.explain import configs, explain
 from jitgemm.api.plan import Plan, plan
+from jitgemm.api.tune import tune
 from jitgemm.api.warming import freeze, preload, warm
 from jitgemm.cache.counters import Stats, stats
 from jitgemm.explaining.explanation import Explanation
@@ -19,6 +20,7 @@ from jitgemm.spec.errors import (
     UnsupportedError,
 )
 from jitgemm.spec.problem import Problem
+from jitgemm.tuning.report import TuneReport
 from jitgemm.warming.report import WarmReport
 
 __version__ = "0.1.0"
@@ -37,6 +39,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Stats",
+    "TuneReport",
     "UnsupportedError",
     "WarmReport",
     "configs",
@@ -47,5 +50,6 @@ __all__ = [
     "plan",
     "preload",
     "stats",
+    "tune",
     "warm",
 ]

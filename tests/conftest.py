@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from jitgemm.api import calls
 from jitgemm.cache import folder, misses
+from jitgemm.planning import snapshot
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -31,5 +32,6 @@ def cache_dir(tmp_path, monkeypatch):
 
 def forget():
     calls.forget()
+    snapshot.forget()
     misses.chosen = None
     folder.warn_once.cache_clear()

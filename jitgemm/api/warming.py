@@ -59,7 +59,7 @@ def warm(
     options = Options(
         sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
     )
-    requests, jobs = _requests(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens), _jobs(jobs)
+    requests, jobs = requests_of(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens), checked_jobs(jobs)
     kernels = kernels_to_warm(
         requests, driver.device(driver.current_device()).target if target is None else parse_target(target)
     )
@@ -99,8 +99,8 @@ def preload(
     options = Options(
         sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
     )
-    requests = _requests(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens)
-    return report_of(load_all(requests, _ordinal(device), _jobs(jobs)))
+    requests = requests_of(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens)
+    return report_of(load_all(requests, ordinal_of(device), checked_jobs(jobs)))
 
 
 def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
@@ -112,7 +112,7 @@ def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
     misses.chosen = checks.choice("on_miss", on_miss, misses.POLICIES)
 
 
-def _requests(problems: Any, options: Options, fields: dict[str, Any], **scope: Any) -> "list[Request]":
+def requests_of(problems: Any, options: Options, fields: dict[str, Any], **scope: Any) -> "list[Request]":
     from jitgemm.inputs.request import PROBLEM_FIELDS, check_names, option_fields
     from jitgemm.inputs.sources import requests_from
 
@@ -121,11 +121,11 @@ def _requests(problems: Any, options: Options, fields: dict[str, Any], **scope: 
     return requests_from(problems, given | option_fields(options), **scope)
 
 
-def _jobs(jobs: int | None) -> int | None:
+def checked_jobs(jobs: int | None) -> int | None:
     return None if jobs is None else checks.integer("jobs", jobs, 1, MAX_JOBS)
 
 
-def _ordinal(device: Any) -> int:
+def ordinal_of(device: Any) -> int:
     if device is None or str(device) == "cuda":
         return driver.current_device()
     match, count = re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", str(device)), driver.call("cuDeviceGetCount")

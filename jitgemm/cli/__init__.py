@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import jitgemm
-from jitgemm.cli import bench, cache, configs, demo, doctor, explain, selftest, warm
+from jitgemm.cli import bench, cache, configs, demo, doctor, explain, selftest, tune, warm
 
-_COMMANDS = (demo, doctor, warm, cache, explain, configs, bench, selftest)
+_COMMANDS = (demo, doctor, warm, tune, cache, explain, configs, bench, selftest)
 
 _FAILURE, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 

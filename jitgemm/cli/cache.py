@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from jitgemm.cache import layers, limit, pruning
+from jitgemm.cache import layers, limit, pruning, tuned
 from jitgemm.cache.bundle.exporting import export_bundle
 from jitgemm.cache.bundle.importing import import_bundle
 from jitgemm.cache.folder import cache_root
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prune = add("prune", _prune, "Delete the least recently used entries beyond the limit, and stale drafts.")
     prune.add_argument("--limit", metavar="SIZE", help=f"such as 500MB (default: {limit.VARIABLE})")
     clear = add("clear", _clear, "Delete every entry of the writable folder, and stale drafts.")
+    clear.add_argument("--tuned", action="store_true", help="delete its tuning results too")
     for command in (prune, clear):
         command.add_argument("--dry-run", action="store_true", help="report, and delete nothing")
     for command in (
@@ -85,13 +86,14 @@ def _prune(arguments: argparse.Namespace) -> int:
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    return _report_pruned(arguments, pruning.clear(_writable_root(), dry_run=arguments.dry_run))
+    results = tuned.clear(_writable_root(), dry_run=arguments.dry_run) if arguments.tuned else None
+    return _report_pruned(arguments, pruning.clear(_writable_root(), dry_run=arguments.dry_run), results)
 
 
 def _export(arguments: argparse.Namespace) -> int:
     counts, size, skipped = export_bundle(_roots(), arguments.bundle)
     _complain(f"left out {reason}" for reason in skipped)
-    text = f"wrote {counted(counts['kernels'], 'kernel')} to {arguments.bundle} ({format_size(size)})"
+    text = f"wrote {_contents(counts)} to {arguments.bundle} ({format_size(size)})"
     _report(arguments, counts | {"bytes": size, "skipped": len(skipped)}, text)
     return 0
 
@@ -99,11 +101,15 @@ def _export(arguments: argparse.Namespace) -> int:
 def _import(arguments: argparse.Namespace) -> int:
     root = _writable_root()
     counts, added, present = import_bundle(arguments.bundle, root)
-    text = (
-        f"{counted(counts['kernels'], 'kernel')} in {arguments.bundle}: {added:,} added to {root}, {present:,} present"
-    )
+    text = f"{_contents(counts)} in {arguments.bundle}: {added:,} added to {root}, {present:,} present"
     _report(arguments, counts | {"added": added, "present": present}, text)
     return 0
+
+
+def _contents(counts: dict[str, int]) -> str:
+    return counted(counts["kernels"], "kernel") + f" and {counted(counts['tuned'], 'tuning result')}" * bool(
+        counts["tuned"]
+    )
 
 
 def _roots() -> list[Path]:
@@ -142,7 +148,7 @@ def _row(entry: Surveyed) -> tuple[str, ...]:
     return name or f"({entry.status})", n, k, arch, entry.nvrtc, format_size(entry.size), used, entry.key
 
 
-def _report_pruned(arguments: argparse.Namespace, pruned: pruning.Pruned) -> int:
+def _report_pruned(arguments: argparse.Namespace, pruned: pruning.Pruned, results: int | None = None) -> int:
     _complain(pruned.failures)
     freed, left = pruning.total_size(pruned.removed), pruning.total_size(pruned.kept)
     facts = {"removed": len(pruned.removed), "removed_bytes": freed, "kept": len(pruned.kept), "kept_bytes": left}
@@ -151,6 +157,9 @@ def _report_pruned(arguments: argparse.Namespace, pruned: pruning.Pruned) -> int
         f"({format_size(freed)}) and {counted(pruned.drafts, 'stale draft')} from {cache_root()}, "
         f"leaving {counted(len(pruned.kept), 'kernel')} ({format_size(left)})"
     )
+    if results is not None:
+        facts["tuned"] = results
+        text += f"; also {counted(results, 'tuning result')}"
     _report(arguments, facts | {"drafts": pruned.drafts, "failed": len(pruned.failures)}, text)
     return int(bool(pruned.failures))
 

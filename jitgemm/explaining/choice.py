@@ -6,6 +6,7 @@ from jitgemm.explaining.wording import brief, counted
 from jitgemm.planning.families import passed_over
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import kernels_for, traits_of, wishes, workload_of
+from jitgemm.planning.tuned_set import TunedSet, Winner
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options
@@ -19,11 +20,22 @@ _NOTICEABLE = 1.03
 
 
 def estimate(problem: Problem, target: Target, options: Options) -> float:
-    """The cost model's microseconds for what `resolve` chooses."""
+    """Microseconds for what `resolve` chooses: the cost model's, or as measured if it is tuned."""
     return kernels_for(problem, target, options).microseconds(workload_of(problem, target, options))
 
 
+def winner_of(problem: Problem, target: Target, options: Options) -> Winner | None:
+    kernels = kernels_for(problem, target, options)
+    return kernels.winner_for(workload_of(problem, target, options)) if isinstance(kernels, TunedSet) else None
+
+
 def reasons(problem: Problem, target: Target, options: Options, chosen: Config) -> list[str]:
+    if winner := winner_of(problem, target, options):
+        untuned = kernels_for(problem, replace(target, card=None), options).best(winner.workload).config
+        measured = f"tuned on {target.card} at M = {winner.workload.m}: measured at {winner.us:.1f} us"
+        if untuned == winner.kernel.config:
+            return [f"{measured}, and also the cost model's choice"]
+        return [measured, f"the cost model's choice took {winner.untuned_us:.1f} us: {brief(untuned)}"]
     time = estimate(problem, target, options)
     preferred = passed_over(traits_of(problem, options), target, wishes(options))
     lines = [f"{name} is passed over: {why}" for name, why in preferred]
@@ -56,7 +68,7 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
 
 def split_warnings(problem: Problem, target: Target, options: Options) -> list[str]:
     """Says so if the planner would share out K better than the caller has."""
-    wanted = options.config or Config()
+    wanted, target = options.config or Config(), replace(target, card=None)  # estimates only, which compare
     forced = [f"{name}={value}" for name, value in chosen_fields(wanted).items() if name in ("split_k", "stream_k")]
     if not forced:
         return []

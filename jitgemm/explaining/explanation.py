@@ -25,6 +25,8 @@ class Explanation:
 
     config: Config
     reasons: tuple[str, ...]
+    tuned: bool
+    """Whether the config comes from a tuning result. `estimated_us` is then the time that was measured."""
     estimated_us: float
     grid: tuple[int, int, int]
     """In CTAs, from the planned occupancy. On a GPU the driver's count of resident clusters has the last word."""
@@ -105,6 +107,7 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
     return Explanation(
         config=launch.config,
         reasons=tuple(line.strip() for line in reasons),
+        tuned=choice.winner_of(problem, target, options) is not None,
         estimated_us=choice.estimate(problem, target, options),
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),

@@ -1,1 +1,1 @@
-"""From a problem to the launches that compute it. Pure: no GPU, driver or disk."""
+"""From a problem to the launches that compute it. Pure, given a snapshot of the tuning results."""

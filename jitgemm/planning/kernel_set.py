@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from jitgemm.kernels.family import Family, Kernel, Sizes, Workload
@@ -34,8 +36,8 @@ class KernelSet:
     """At most `MAX_KERNELS` kernels, chosen together to stay close to the whole menu's best at every size."""
 
     def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
-        self._build = functools.partial(_kernel, family, traits, sizes, target)
-        menu = menu_of(family, traits, target, wanted)
+        self._build = functools.partial(kernel_of, family, traits, sizes, target)
+        self._menu = menu = menu_of(family, traits, target, wanted)
         self._members = menu.subset(_choose(menu.microseconds(_probes(sizes, menu.smallest_cluster, target.sm_count))))
 
     @property
@@ -65,6 +67,13 @@ class KernelSet:
         """The estimate for the kernel that `best` gives."""
         return float(self._members.microseconds([workload]).min())
 
+    def with_members(self, configs: Iterable[Config]) -> KernelSet:
+        """A set of those of `configs` that are on this one's menu."""
+        indices = {self._menu.config(index): index for index in range(len(self._menu))}
+        other = copy.copy(self)
+        other._members = self._menu.subset([indices[config] for config in configs if config in indices])
+        return other
+
     def _member(self, index: int) -> Kernel:
         return self._build(self._members.config(index))
 
@@ -73,7 +82,7 @@ kernel_set = functools.cache(KernelSet)
 
 
 @functools.cache
-def _kernel(family: Family, traits: Traits, sizes: Sizes, target: Target, config: Config) -> Kernel:
+def kernel_of(family: Family, traits: Traits, sizes: Sizes, target: Target, config: Config) -> Kernel:
     return family.kernel(traits, sizes, config, target)
 
 

@@ -1,13 +1,16 @@
 """The one road from a problem to its launches. Calls, plans and warming all take it."""
 
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 
+from jitgemm.cache.folder import warn_once
 from jitgemm.kernels.family import Kernel, Sizes, Workload, ceil_div
-from jitgemm.planning import grid
-from jitgemm.planning.families import choose_family
-from jitgemm.planning.kernel_set import KernelSet, kernel_set
-from jitgemm.spec.config import Config
+from jitgemm.planning import grid, snapshot
+from jitgemm.planning.families import able_families, choose_family, menu_of
+from jitgemm.planning.kernel_set import KernelSet, kernel_of, kernel_set
+from jitgemm.planning.tuned_set import TunedSet, Winner
+from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem, Traits
@@ -47,7 +50,10 @@ class Launch(NamedTuple):
 
 
 def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
-    """The launches that compute `problem`, in order; none if it is empty. Depends on nothing but its arguments."""
+    """The launches that compute `problem`, in order; none if it is empty.
+
+    Depends on nothing but its arguments and the snapshot of tuning results.
+    """
     if problem.is_empty:
         return ()
     workload = workload_of(problem, target, options)
@@ -73,11 +79,16 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     return launches
 
 
-def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet:
+def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet | TunedSet:
     """Every kernel that `resolve` can give for this problem, whatever its dynamic sizes, batch and SM cap."""
-    traits, wanted = traits_of(problem, options), wishes(options)
-    sizes = Sizes(*(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk"))
-    return kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted)
+    traits, sizes, wanted = traits_of(problem, options), sizes_of(problem, options), wishes(options)
+    untuned = kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted)
+    results = snapshot.results_for(target, sizes)
+    return _with_results(untuned, traits, target, wanted, results) if results else untuned
+
+
+def sizes_of(problem: Problem, options: Options) -> Sizes:
+    return Sizes(*(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk"))
 
 
 def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
@@ -103,3 +114,35 @@ def wishes(options: Options) -> Config:
             )
         wanted = replace(wanted, split_k=1, stream_k=False)
     return wanted
+
+
+@functools.cache
+def _with_results(
+    untuned: KernelSet, traits: Traits, target: Target, wanted: Config, results: snapshot.Results
+) -> KernelSet | TunedSet:
+    winners = {}
+    for problem, options, config, us, untuned_us, _ in results:
+        try:
+            if (traits_of(problem, options), wishes(options)) == (traits, wanted):
+                workload, kernel = (
+                    workload_of(problem, target, options),
+                    _tuned_kernel(problem, target, options, config),
+                )
+                winners[workload] = Winner(workload, kernel, us, untuned_us)
+        except (ConfigError, UnsupportedError) as error:
+            warn_once(f"ignoring the tuned config for {problem.m}x{problem.n}x{problem.k}; tune it again. {error}")
+    return TunedSet(untuned, winners.values()) if winners else untuned
+
+
+def _tuned_kernel(problem: Problem, target: Target, options: Options, config: Config) -> Kernel:
+    """Raises unless this release could give such a call that config."""
+    traits, wanted = traits_of(problem, options), wishes(options)
+    config = replace(config, **chosen_fields(wanted), swizzle=None)
+    family = able_families(traits, target, config)[0]
+    if options.batch_invariant and family is not choose_family(traits, target, wanted):
+        raise ConfigError(f"batch_invariant keeps to one family, and {config} is of another")
+    menu, sms = menu_of(family, traits, target, config), workload_of(problem, target, options).sms
+    kernel = kernel_of(family, traits, sizes_of(problem, options), target, menu.config(0))
+    if kernel.cluster_size > sms:
+        raise ConfigError(f"{config} needs more than {sms} SMs")
+    return kernel

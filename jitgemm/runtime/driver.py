@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jitgemm.spec.errors import DriverError
-from jitgemm.spec.target import Target, target_of
+from jitgemm.spec.target import Target, named, target_of
 
 
 class Device(NamedTuple):
@@ -71,7 +71,7 @@ def device(ordinal: int) -> Device:
 
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     name = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
-    return Device(ordinal, name, target_of(capability, attribute("MULTIPROCESSOR_COUNT")))
+    return Device(ordinal, name, named(target_of(capability, attribute("MULTIPROCESSOR_COUNT")), name))
 
 
 def current_device() -> int:

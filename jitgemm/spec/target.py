@@ -1,16 +1,20 @@
 """The GPU that a kernel is planned for."""
 
 import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jitgemm.spec.errors import ArgumentError
 
 
-class Target(NamedTuple):
-    """All that planning knows of a GPU, so cards that agree on it share their kernels."""
+@dataclass(frozen=True)
+class Target:
+    """All that planning knows of a GPU. Cards with equal targets can run each other's kernels and plans."""
 
     arch: str
     sm_count: int
+    card: str | None = field(default=None, compare=False)
+    """The model whose tuning results apply."""
 
     @property
     def capability(self) -> int:
@@ -29,7 +33,7 @@ class Target(NamedTuple):
         return f"{self.arch}:{self.sm_count}"
 
 
-CARDS = {
+_TARGETS = {
     "h100": Target("sm_90a", 132),
     "h100-nvl": Target("sm_90a", 132),
     "h100-pcie": Target("sm_90a", 114),
@@ -45,12 +49,24 @@ CARDS = {
     "l40s": Target("sm_89", 142),
     "b200": Target("sm_100a", 148),
 }
+CARDS = {card: replace(target, card=card) for card, target in _TARGETS.items()}
+
+# Words of a device's name that do not set a model apart: its brand, its memory and its socket.
+_UNTELLING = re.compile(r"nvidia|tesla|geforce|[0-9]+gb?|hbm[0-9]e?|sxm[0-9]?")
 
 
 def target_of(capability: int, sm_count: int) -> Target:
     """The target for a compute capability written as one number, such as 90."""
     # wgmma and tcgen05 exist only under the architecture-specific names.
     return Target(f"sm_{capability}a" if capability in (90, 100) else f"sm_{capability}", sm_count)
+
+
+def named(target: Target, device_name: str) -> Target:
+    """The target of a detected GPU, with the card that the driver's name for it stands for."""
+    found = re.findall(r"[a-z0-9]+", device_name.lower().replace("rtx ", "rtx"))
+    words = [word for word in found if not _UNTELLING.fullmatch(word)] or ["gpu"]
+    whole = "-".join(words)[:64]
+    return replace(target, card=next((card for card in (whole, words[0]) if CARDS.get(card) == target), whole))
 
 
 def parse_target(value: Any) -> Target:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import product
 
 from jitgemm.cache.key import key_of
 from jitgemm.inputs.command import flags_of
@@ -10,8 +11,8 @@ from jitgemm.inputs.files import within
 from jitgemm.inputs.request import Request, is_alike_at_every_m
 from jitgemm.inputs.shapes import EVERY_M
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.ranking import workload_of
-from jitgemm.planning.resolve import kernels_for, resolve
+from jitgemm.planning.resolve import kernels_for, resolve, workload_of
+from jitgemm.planning.snapshot import variants_of
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.problem import FULL_ALIGNMENT
 from jitgemm.spec.target import Target
@@ -26,9 +27,9 @@ _MAX_STATIC_MS = 256
 def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel, Request]:
     """Each distinct kernel, with the first request that needs it."""
     found: dict[str, tuple[Kernel, Request]] = {}
-    for request in requests:
+    for request, variant in product(requests, variants_of(target)):
         with within(request.name):
-            for kernel in _kernels(request, target):
+            for kernel in _kernels(request, variant):
                 found.setdefault(key_of(kernel), (kernel, request))
     return dict(found.values())
 

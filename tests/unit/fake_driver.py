@@ -6,6 +6,7 @@ them with NumPy, so a wrong address, stride or flag shows as a wrong number.
 
 import ctypes
 import json
+import math
 import struct
 import threading
 import types
@@ -26,6 +27,14 @@ MAP = struct.Struct("6Q")  # address, three extents, two strides
 
 # Measured on an H100 at one CTA per SM, by cluster size.
 RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+
+ACTIVATIONS = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x * 0.5**0.5) / 2,
+    "gelu_tanh": lambda x: x / (1 + np.exp(-1.5957691216 * x - 0.0713548163 * x**3)),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "swiglu": lambda x: ACTIVATIONS["silu"](np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
+}
 
 
 class FakeDriver:
@@ -275,7 +284,8 @@ def emulate(kernel, maps, fields):
         stride = fields.bias_stride * DTYPES[kernel.bias_dtype].itemsize
         result += strided(fields.bias, (n,), (stride,), kernel.bias_dtype).astype(float)
     if kernel.activation:
-        result = {"relu": lambda x: np.maximum(x, 0)}[kernel.activation](result)
+        result = ACTIVATIONS[kernel.activation](result)
+        n = result.shape[-1]
     if maps and kernel.align_out == 16:
         through_map(maps[4:], kernel.layout_out, kernel.out_dtype)[...] = result
     else:

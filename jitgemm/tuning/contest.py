@@ -1,0 +1,108 @@
+"""One problem's search: which configs race next, and which has won so far. It times nothing itself."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from jitgemm.explaining.roofline import roofline
+from jitgemm.inputs.command import flags_of
+from jitgemm.inputs.request import Request
+from jitgemm.planning.ranking import ranked
+from jitgemm.planning.resolve import Launch, resolve, workload_of
+from jitgemm.spec.config import Config
+from jitgemm.spec.target import Target
+from jitgemm.tuning.report import Timing, Tuned
+
+FIRST_FIELD = 32
+FINALISTS = 4
+
+# The cost model is not wrong by this factor, so a config estimated so much slower than the best is not worth a compile.
+_HOPELESS = 2.0
+
+# A smaller lead is noise, and not worth a place in the weight's set of kernels.
+_LEAST_LEAD = 1.01
+
+# A heat is short, so a config that trails by less than this may still win a final.
+_CLOSE = 1.05
+
+
+class Contest:
+    def __init__(self, request: Request, target: Target, exhaustive: bool) -> None:
+        self.request, self._target = request, replace(target, card=None)  # plans as if nothing were tuned
+        problem, options = request.problem, request.options
+        planned = resolve(problem, self._target, options)[0].kernel.config
+        self.untuned = self.winner = replace(planned, swizzle=options.config.swizzle if options.config else None)
+        self._estimates = ranked(problem, self._target, options)
+        self.rough_us = min(self._estimates.values())
+        self._waiting = [
+            config
+            for place, (config, us) in enumerate(self._estimates.items())
+            if exhaustive or place < FIRST_FIELD or us < self.rough_us * _HOPELESS
+            # Another family may add in another order, and a row's bits would then depend on M.
+            if config.kernel == planned.kernel or not options.batch_invariant
+        ]
+        self._field = len(self._waiting) if exhaustive else FIRST_FIELD
+        self._heats: dict[Config, float] = {}
+        self._final: dict[Config, float] = {}
+        self.faults: dict[Config, str] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._waiting) and self.untuned not in self.faults
+
+    @property
+    def promise(self) -> float:
+        """How much more racing may gain: the room above the roofline, and then how wrong the model has proved."""
+        if self._final:
+            return self._final[self.untuned] / self._final[self.winner]
+        problem, options = self.request.problem, self.request.options
+        roof = roofline(problem, self._target, workload_of(problem, self._target, options).sms)
+        return self.rough_us / max(roof.memory_us, roof.arithmetic_us) if roof else math.inf
+
+    def launches(self, config: Config, any_size: bool = False) -> tuple[Launch, ...]:
+        options = self.request.options
+        options = replace(options, config=config, dynamic="mnk" if any_size else options.dynamic)
+        return resolve(self.request.problem, self._target, options)
+
+    def next_heat(self) -> list[Config]:
+        """The leader, as a yardstick, and the best estimates that have not raced. Each heat is twice the last."""
+        field, self._waiting = self._waiting[: self._field], self._waiting[self._field :]
+        self._field *= 2
+        return list(dict.fromkeys((self.winner, *field)))
+
+    def finalists_after(self, heat: Mapping[Config, float]) -> list[Config]:
+        """Empty if the heat gives no reason for a final, or another one."""
+        self._heats |= heat
+        challengers = sorted((config for config in heat if config != self.winner), key=heat.__getitem__)[:FINALISTS]
+        if self._final:
+            challengers = [config for config in challengers if heat[config] < heat.get(self.winner, 0) * _CLOSE]
+        if not heat or self.untuned in self.faults or (self._final and not challengers):
+            return []
+        return list(dict.fromkeys((self.untuned, self.winner, *challengers)))
+
+    def decide(self, final: Mapping[Config, float]) -> Tuned | None:
+        if self.untuned in final:
+            fastest = min(final, key=final.__getitem__)
+            self.winner = fastest if final[fastest] * _LEAST_LEAD < final[self.untuned] else self.untuned
+            self._final = dict(final)
+        return self.outcome
+
+    @property
+    def outcome(self) -> Tuned | None:
+        if not self._final:
+            return None
+        heats, final, faults = self._heats, self._final, self.faults
+        return Tuned(
+            problem=self.request.problem,
+            name=self.request.name,
+            flags=flags_of(self.request),
+            config=self.winner,
+            us=final[self.winner],
+            untuned_config=self.untuned,
+            untuned_us=final[self.untuned],
+            timings=tuple(
+                Timing(config=c, estimated_us=us, heat_us=heats.get(c), final_us=final.get(c), fault=faults.get(c))
+                for c, us in self._estimates.items()
+                if c in heats or c in faults
+            ),
+        )

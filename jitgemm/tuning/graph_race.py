@@ -1,0 +1,63 @@
+"""The timing method on the driver API alone."""
+
+import contextlib
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from jitgemm.runtime import driver
+from jitgemm.tuning import method
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+def race(
+    contenders: Mapping[Name, Callable[[int, int], None]], copies: int, calls: int, rounds: int
+) -> dict[Name, float]:
+    """Each contender's median microseconds per call. A contender takes the number of a weight's copy, and a stream.
+
+    The device's context must be current, and the operands ready.
+    """
+    cuda = driver.api()
+    with contextlib.ExitStack() as cleanup:
+        stream = int(driver.call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        cleanup.callback(cuda.cuStreamDestroy, stream)
+        graphs = {}
+        for name, contender in contenders.items():
+            graphs[name] = _capture(contender, copies, calls, stream)
+            cleanup.callback(cuda.cuGraphExecDestroy, graphs[name])
+        turns, events = method.turns(graphs, rounds), []
+        for _ in range(len(turns) + 1):
+            events.append(driver.call("cuEventCreate", int(cuda.CUevent_flags.CU_EVENT_DEFAULT)))
+            cleanup.callback(cuda.cuEventDestroy, events[-1])
+        cleanup.callback(cuda.cuStreamSynchronize, stream)  # after an interrupt too, before the operands are freed
+
+        # Nothing waits until the end, so the host runs ahead and no turn includes its time.
+        driver.call("cuEventRecord", events[0], stream)
+        for name, end in zip(turns, events[1:], strict=True):
+            driver.call("cuGraphLaunch", graphs[name], stream)
+            driver.call("cuEventRecord", end, stream)
+        driver.call("cuStreamSynchronize", stream)
+
+        milliseconds = defaultdict(list)
+        for name, (start, end) in zip(turns, pairwise(events), strict=True):
+            milliseconds[name].append(driver.call("cuEventElapsedTime", start, end))
+    return {name: statistics.median(milliseconds[name][1:]) * 1000 / calls for name in contenders}
+
+
+def _capture(contender: Callable[[int, int], None], copies: int, calls: int, stream: int) -> Any:
+    cuda = driver.api()
+    driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for index in range(calls):
+                contender(index % copies, stream)
+        finally:
+            status, graph = cuda.cuStreamEndCapture(stream)
+            if not status:
+                cleanup.callback(cuda.cuGraphDestroy, graph)
+        if status:
+            raise driver.failure("cuStreamEndCapture", status)
+        return driver.call("cuGraphInstantiate", graph, 0)

@@ -1,0 +1,133 @@
+"""Operands for a problem, and what its result should be on a sample of rows and columns."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jitgemm.planning.resolve import Launch
+from jitgemm.runtime import driver
+from jitgemm.runtime.launcher import Launcher
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.matrix import Operands
+from jitgemm.spec.problem import Problem
+from jitgemm.tuning import method
+from jitgemm.tuning.random_memory import (
+    INTEGER_DEVIATION,
+    DeviceMatrix,
+    Indices,
+    RandomMatrix,
+    Values,
+    laid_out,
+    span_bytes,
+)
+
+Call = Callable[[int, int], None]  # takes the number of a copy of the weight, and a stream
+
+_SAMPLED_BATCHES, _SAMPLED_ROWS, _SAMPLED_COLUMNS = 3, 32, 48
+_K_AT_A_TIME = 8192
+_BETA = 1.0
+
+# Errors allowed, as shares of 1 + |result|: an ulp of the output, and what the sums and the activation may lose.
+_ROUNDING = {"bf16": 2**-7, "fp16": 2**-10}
+_SLACK = {"int32": 0.0, "fp64": 1e-6}
+_USUAL_SLACK, _TF32_SLACK = 4e-3, 1.5e-2
+_GATED_SLACK = 4  # times as much, since each factor's error is multiplied by the other factor
+
+_ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+
+
+class Specimen:
+    """The device's context must be current for as long as this is used."""
+
+    def __init__(self, problem: Problem, device: int, workspace_bytes: int) -> None:
+        self._problem, self._device = problem, device
+        traits, batch, m, n, k = problem.traits, problem.batch, problem.m, problem.n, problem.k
+        a = laid_out(traits.dtype, batch, m, k, traits.layout_a, traits.align_a)
+        b = laid_out(traits.dtype, batch, k, n, traits.layout_b, traits.align_b)
+        out = laid_out(traits.out_dtype, batch, m, problem.out_columns, traits.layout_out, traits.align_out)
+        c = laid_out(traits.c_dtype, batch, m, n, traits.layout_out) if traits.c_dtype else None
+        bias = laid_out(traits.bias_dtype, 1, 1, n) if traits.bias_dtype else None
+        self.operands = Operands(a, b, out, c, bias)
+        self.copies = method.copies_of(span_bytes(b))
+
+        self._a, self._b = RandomMatrix(a, device, seed=0), RandomMatrix(b, device, seed=1, copies=self.copies)
+        self._c = RandomMatrix(c, device, seed=2) if c else None
+        self._bias = RandomMatrix(bias, device, seed=3) if bias else None
+        self._out = DeviceMatrix(out, device)
+        self._workspace = DeviceMatrix(laid_out("int8", 1, 1, workspace_bytes), device)
+        driver.call("cuStreamSynchronize", 0)
+
+        # Sums of about 1 overflow no dtype, bend in every activation, and do not drown c or the bias.
+        deviation = math.sqrt(max(1, k)) * (INTEGER_DEVIATION**2 if DTYPES[traits.dtype].is_integer else 1)
+        self._alpha = 1.0 if DTYPES[traits.out_dtype].is_integer else 1 / deviation
+        self._rows, self._columns = _sample(m, _SAMPLED_ROWS), _sample(problem.out_columns, _SAMPLED_COLUMNS)
+        self._expected = {int(index): self._reference(int(index)) for index in _sample(batch, _SAMPLED_BATCHES)}
+
+    def call_of(self, launches: Sequence[Launch]) -> Call:
+        launchers = [Launcher(launch, self.operands, self._device) for launch in launches]
+        a, out, workspace = self._a.address, self._out.address, self._workspace.address
+        c, bias = (term.address if term else 0 for term in (self._c, self._bias))
+
+        def call(copy: int, stream: int) -> None:
+            for launcher in launchers:
+                launcher.launch(a, self._b.addresses[copy], out, c, bias, workspace, self._alpha, _BETA, stream)
+
+        return call
+
+    def fault_in(self, call: Call) -> str | None:
+        """Makes the call, and says what is wrong with its result."""
+        self._out.poison()
+        self._workspace.poison()
+        call(0, 0)
+        driver.call("cuStreamSynchronize", 0)
+        for batch, expected in self._expected.items():
+            found = self._out.download(batch, self._rows, self._columns)
+            right = np.abs(found - expected) <= self._tolerance * (1 + np.abs(expected))  # false for a NaN
+            if not right.all():
+                row, column = np.argwhere(~right)[0]
+                return (
+                    f"its result is wrong: out[{batch}, {self._rows[row]}, {self._columns[column]}] is "
+                    f"{found[row, column]:.6g}, and should be {expected[row, column]:.6g}"
+                )
+        return None
+
+    @property
+    def _tolerance(self) -> float:
+        traits = self._problem.traits
+        slack = _TF32_SLACK if traits.tf32 else _SLACK.get(traits.out_dtype, _USUAL_SLACK)
+        return _ROUNDING.get(traits.out_dtype, 0) + slack * (_GATED_SLACK if traits.gated else 1)
+
+    def _reference(self, batch: int) -> Values:
+        problem = self._problem
+        values = self._before_activation(batch, self._columns)
+        if problem.traits.gated:
+            return _ACTIVATIONS["silu"](values) * self._before_activation(batch, self._columns + problem.out_columns)
+        return _ACTIVATIONS[problem.activation](values) if problem.activation else values
+
+    def _before_activation(self, batch: int, columns: Indices) -> Values:
+        rows, k = self._rows, self._problem.k
+        values = np.zeros((len(rows), len(columns)))
+        for start in range(0, k, _K_AT_A_TIME):
+            ks = np.arange(start, min(k, start + _K_AT_A_TIME))
+            # Not `@`: BLAS's threads would go on spinning through the race.
+            values += np.einsum("ik,kj->ij", self._a.values(batch, rows, ks), self._b.values(batch, ks, columns))
+        values *= self._alpha
+        if self._c:
+            values += _BETA * self._c.values(batch, rows, columns)
+        if self._bias:
+            values += self._bias.values(0, rows, columns)
+        return values
+
+
+def _sample(extent: int, count: int) -> Indices:
+    """Both edges, and an index from each of the equal stretches between them."""
+    if extent <= count:
+        return np.arange(extent)
+    bounds = np.linspace(1, extent - 1, count - 1).astype(np.int64)
+    return np.array([0, *np.random.default_rng(extent).integers(bounds[:-1], bounds[1:]), extent - 1])

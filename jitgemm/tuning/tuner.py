@@ -1,0 +1,210 @@
+"""Runs many problems' contests within a budget: compile, check, race, race the finalists, store."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+from jitgemm.cache.fetch import Fetched, fetch
+from jitgemm.cache.key import key_of
+from jitgemm.explaining.wording import brief
+from jitgemm.inputs.command import flags_of
+from jitgemm.inputs.files import within
+from jitgemm.inputs.request import Request
+from jitgemm.kernels.family import Kernel
+from jitgemm.planning import snapshot
+from jitgemm.planning.resolve import Launch, kernels_for, resolve, sizes_of
+from jitgemm.runtime import driver, modules
+from jitgemm.spec.config import Config
+from jitgemm.spec.errors import CompileError, DriverError, Error
+from jitgemm.tuning import method
+from jitgemm.tuning.contest import FINALISTS, Contest
+from jitgemm.tuning.graph_race import race
+from jitgemm.tuning.ladder import single_calls
+from jitgemm.tuning.report import TuneReport
+from jitgemm.tuning.specimen import Specimen
+from jitgemm.tuning.storing import store
+from jitgemm.warming.compiling import fetch_all
+from jitgemm.warming.limits import default_jobs
+
+Field = dict[Config, tuple[Launch, ...]]
+
+
+class Length(NamedTuple):
+    rounds: int
+    turn_us: float
+
+
+HEAT, FINAL = Length(3, method.TURN_US / 2), Length(21, method.TURN_US)
+
+
+class Stage(NamedTuple):
+    """Work that is done by iterating over `steps`."""
+
+    label: str
+    total: int
+    steps: Iterable[object]
+
+
+class Tuner:
+    def __init__(
+        self,
+        requests: Iterable[Request],
+        device: int,
+        *,
+        budget: float | None,
+        exhaustive: bool,
+        stores: bool,
+        jobs: int | None,
+    ) -> None:
+        self._start = time.monotonic()
+        self._deadline, self._widens = self._start + (budget or math.inf), budget is not None
+        self._device, self._target = device, driver.device(device).target
+        self._stores, self._jobs = stores, jobs or default_jobs()
+        self._contests = []
+        for request in single_calls(requests):
+            with within(request.name):
+                self._contests.append(Contest(request, self._target, exhaustive))
+        # Kernels that take every size as an argument let several weights share their heats' compiles.
+        self._shares = len({sizes_of(each.request.problem, each.request.options) for each in self._contests}) > 1
+        self._failures: dict[str, None] = {}
+        self._abandoned: set[Contest] = set()
+        self._stored: dict[Contest, None] = {}
+
+    def stages(self) -> Iterator[Stage]:
+        """Every problem gets its first heat before any gets a second."""
+        label = "tuning"
+        while self._has_time() and (contests := [c for c in self._contests if c.is_open and c not in self._abandoned]):
+            yield Stage(label, len(contests), self._pass(sorted(contests, key=lambda contest: -contest.promise)))
+            label = "trying more configs"
+            if not self._widens:
+                break
+        if kernels := self._changed_kernels():
+            yield Stage("warming", len(kernels), self._warm(kernels))
+
+    def report(self) -> TuneReport:
+        """What has been found so far."""
+        contests = self._contests
+        faults = (
+            f"{flags_of(contest.request)} with {brief(config)}: {fault}"
+            for contest in contests
+            for config, fault in contest.faults.items()
+        )
+        unraced = (contest for contest in contests if contest.outcome is None and contest not in self._abandoned)
+        return TuneReport(
+            gpu=str(self._target.card),
+            results=tuple(filter(None, (contest.outcome for contest in contests))),
+            skipped=sum(contest.untuned not in contest.faults for contest in unraced),
+            failures=(*faults, *self._failures),
+            seconds=time.monotonic() - self._start,
+        )
+
+    def unplaced(self) -> list[Request]:
+        """The stored problems whose winners found no place in their weight's set of kernels."""
+        return [
+            contest.request
+            for contest in self._stored
+            if resolve(contest.request.problem, self._target, contest.request.options)[0].kernel.config
+            != contest.launches(contest.winner)[0].kernel.config
+        ]
+
+    def _has_time(self) -> bool:
+        return time.monotonic() < self._deadline
+
+    def _pass(self, contests: Sequence[Contest]) -> Iterator[Contest]:
+        """In groups whose finalists keep every core busy. Nothing compiles during a race, which it would disturb."""
+        size = max(1, self._jobs // FINALISTS)
+        for group in (contests[start : start + size] for start in range(0, len(contests), size)):
+            if not self._has_time():
+                return
+            heats = {contest: contest.next_heat() for contest in group}
+            fields = self._loaded(heats, self._shares, self._deadline)
+            finals = {contest: contest.finalists_after(self._race(contest, fields[contest], HEAT)) for contest in group}
+            for contest, field in self._loaded(finals, False, math.inf).items():
+                times = self._race(contest, field, FINAL)
+                if contest.decide(times) and contest.untuned in times and self._stores:
+                    self._store(contest)
+                yield contest
+
+    def _loaded(self, entries: Mapping[Contest, list[Config]], any_size: bool, deadline: float) -> dict[Contest, Field]:
+        """The launches of the configs that compile before the deadline, and load. Best estimates go first."""
+        fields = {
+            contest: {config: contest.launches(config, any_size) for config in configs}
+            for contest, configs in entries.items()
+        }
+        in_turn = filter(None, chain.from_iterable(zip_longest(*(field.values() for field in fields.values()))))
+        kernels = {key_of(first.kernel): first.kernel for first, *_ in in_turn if not modules.has_cubin(first.kernel)}
+        major = driver.cuda_version()[0]
+
+        def compiled(kernel: Kernel) -> Fetched | CompileError | None:
+            try:
+                return fetch(kernel, major) if time.monotonic() < deadline else None
+            except CompileError as error:
+                return error
+
+        with ThreadPoolExecutor(self._jobs, thread_name_prefix="jitgemm") as pool:
+            cubins = dict(zip(kernels, pool.map(compiled, kernels.values()), strict=True))
+
+        def loads(contest: Contest, config: Config, launches: Sequence[Launch]) -> bool:
+            cubin = cubins.get(key := key_of(launches[0].kernel))
+            if key in cubins and cubin is None:
+                return False
+            try:
+                if isinstance(cubin, CompileError):
+                    raise cubin
+                for launch in launches:
+                    modules.load(launch.kernel, self._device, fetched=cubin)
+            except (CompileError, DriverError) as error:
+                contest.faults[config] = str(error)
+                return False
+            return True
+
+        return {
+            contest: {config: launches for config, launches in field.items() if loads(contest, config, launches)}
+            for contest, field in fields.items()
+        }
+
+    def _race(self, contest: Contest, field: Field, length: Length) -> dict[Config, float]:
+        """The times of the configs whose results are right."""
+        if not field:
+            return {}
+        workspace_bytes = max(launch.workspace_bytes for launches in field.values() for launch in launches)
+        with driver.on_device(self._device):
+            try:
+                specimen = Specimen(contest.request.problem, self._device, workspace_bytes)
+            except DriverError as error:  # most likely, it does not fit in the free memory
+                self._abandoned.add(contest)
+                self._failures[f"{flags_of(contest.request)}: cannot make its operands: {error}"] = None
+                return {}
+            right = {}
+            for config, launches in field.items():
+                call = specimen.call_of(launches)
+                if fault := specimen.fault_in(call):
+                    contest.faults[config] = fault
+                else:
+                    right[config] = call
+            calls = method.calls_per_turn(specimen.copies, contest.rough_us, length.turn_us)
+            return race(right, specimen.copies, calls, length.rounds)
+
+    def _store(self, contest: Contest) -> None:
+        assert contest.outcome
+        try:
+            store(contest.request, contest.outcome, self._target)
+        except Error as error:
+            self._failures[str(error)] = None
+        else:
+            self._stored[contest] = None
+            snapshot.forget()
+
+    def _changed_kernels(self) -> list[Kernel]:
+        """A winner can take another kernel's place, whose calls then go to a third that may not be in the cache."""
+        sets = (kernels_for(each.request.problem, self._target, each.request.options) for each in self._stored)
+        return list(dict.fromkeys(kernel for each in sets for kernel in each.kernels))
+
+    def _warm(self, kernels: list[Kernel]) -> Iterator[object]:
+        for outcome in fetch_all(kernels, self._jobs):
+            if outcome.reason:
+                self._failures[outcome.reason] = None
+            yield outcome
