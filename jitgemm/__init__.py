@@ -20,7 +20,7 @@ from jitgemm.spec.errors import (
     UnsupportedError,
 )
 from jitgemm.spec.problem import Problem
-from jitgemm.tuning.report import TuneReport
+from jitgemm.tuning.tune_report import TuneReport
 from jitgemm.warming.report import WarmReport
 
 __version__ = "0.1.0"

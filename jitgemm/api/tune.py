@@ -11,7 +11,7 @@ from jitgemm.api.warming import checked_jobs, ordinal_of, requests_of
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.options import Options
-from jitgemm.tuning.report import TuneReport
+from jitgemm.tuning.tune_report import TuneReport
 
 if TYPE_CHECKING:
     from jitgemm.tuning.tuner import Tuner

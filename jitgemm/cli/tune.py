@@ -20,7 +20,7 @@ from jitgemm.spec import checks
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.target import parse_target
-from jitgemm.tuning.report import Timing, Tuned, TuneReport
+from jitgemm.tuning.tune_report import Timing, Tuned, TuneReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import Launch, resolve, workload_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.target import Target
-from jitgemm.tuning.report import Timing, Tuned
+from jitgemm.tuning.tune_report import Timing, Tuned
 
 FIRST_FIELD = 32
 FINALISTS = 4

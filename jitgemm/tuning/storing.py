@@ -10,7 +10,7 @@ from jitgemm.planning import snapshot
 from jitgemm.planning.resolve import sizes_of, traits_of, wishes, workload_of
 from jitgemm.spec.errors import Error
 from jitgemm.spec.target import Target
-from jitgemm.tuning.report import Tuned
+from jitgemm.tuning.tune_report import Tuned
 
 
 def store(request: Request, outcome: Tuned, target: Target) -> None:

@@ -23,9 +23,9 @@ from jitgemm.tuning import method
 from jitgemm.tuning.contest import FINALISTS, Contest
 from jitgemm.tuning.graph_race import race
 from jitgemm.tuning.ladder import single_calls
-from jitgemm.tuning.report import TuneReport
 from jitgemm.tuning.specimen import Specimen
 from jitgemm.tuning.storing import store
+from jitgemm.tuning.tune_report import TuneReport
 from jitgemm.warming.compiling import fetch_all
 from jitgemm.warming.limits import default_jobs
 

@@ -19,8 +19,8 @@ from jitgemm.planning.kernel_set import MAX_KERNELS
 from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS, Target, named
-from jitgemm.tuning.report import Tuned
 from jitgemm.tuning.storing import store
+from jitgemm.tuning.tune_report import Tuned
 from jitgemm.warming.kernels import kernels_to_warm
 from tests.conftest import forget
 from tests.unit.caches import cache_command
