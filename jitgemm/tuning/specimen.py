@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jitgemm.kernels.arguments import TERMS
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import driver
 from jitgemm.runtime.launcher import Launcher
@@ -71,12 +72,12 @@ class Specimen:
 
     def call_of(self, launches: Sequence[Launch]) -> Call:
         launchers = [Launcher(launch, self.operands, self._device) for launch in launches]
-        a, out, workspace = self._a.address, self._out.address, self._workspace.address
         c, bias = (term.address if term else 0 for term in (self._c, self._bias))
+        terms = TERMS.pack(self._workspace.address, self._alpha, _BETA, c, bias)
 
         def call(copy: int, stream: int) -> None:
             for launcher in launchers:
-                launcher.launch(a, self._b.addresses[copy], out, c, bias, workspace, self._alpha, _BETA, stream)
+                launcher.launch(self._a.address, self._b.addresses[copy], self._out.address, terms, stream)
 
         return call
 
