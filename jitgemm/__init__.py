@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jitgemm.api.calls import gemm, linear
     from jitgemm.api.explain import configs, explain
     from jitgemm.api.plan import Plan, plan
+    from jitgemm.api.tune import tune
     from jitgemm.api.warming import freeze, preload, warm
     from jitgemm.cache.counters import Stats, stats
     from jitgemm.explaining.explanation import Explanation
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from jitgemm.spec.problem import Problem
+    from jitgemm.tuning.tune_report import TuneReport
     from jitgemm.warming.report import WarmReport
 
 __version__ = "0.1.0"
@@ -44,6 +46,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Stats",
+    "TuneReport",
     "UnsupportedError",
     "WarmReport",
     "configs",
@@ -54,6 +57,7 @@ __all__ = [
     "plan",
     "preload",
     "stats",
+    "tune",
     "warm",
 ]
 
@@ -63,6 +67,7 @@ _HOMES = {
     "api.explain": ("configs", "explain"),
     "api.numpy_calls": (),  # and with it NumPy, which all planning needs
     "api.plan": ("Plan", "plan"),
+    "api.tune": ("tune",),
     "api.warming": ("freeze", "preload", "warm"),
     "cache.counters": ("Stats", "stats"),
     "explaining.explanation": ("Explanation",),
@@ -70,6 +75,7 @@ _HOMES = {
     "spec.config": ("Config",),
     "spec.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "spec.problem": ("Problem",),
+    "tuning.tune_report": ("TuneReport",),
     "warming.report": ("WarmReport",),
 }
 
