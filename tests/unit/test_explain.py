@@ -149,7 +149,7 @@ def test_roofline():
     assert roofline(replace(fp32, tf32=True), h100, 66).arithmetic_us == pytest.approx(555.3, rel=1e-3)
     assert (roofline(DECODE, h100, 132).bound, roofline(DECODE, h100, 2).bound) == ("memory", "arithmetic")
     assert all(roofline(SQUARE, target, 1) for target in CARDS.values())
-    assert roofline(SQUARE, h100._replace(arch="sm_87"), 1) is None
+    assert roofline(SQUARE, replace(h100, arch="sm_87"), 1) is None
 
 
 def test_brief():
