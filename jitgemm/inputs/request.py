@@ -1,5 +1,6 @@
 """A request, and its flat form: a shape and named fields, which flags, manifests and recordings all spell alike."""
 
+import contextlib
 import dataclasses
 import difflib
 from collections.abc import Collection, Mapping
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitgemm.inputs.shapes import Shape, parse_extents
 from jitgemm.spec.config import Config, chosen_fields
-from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.errors import ArgumentError, Error
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 
@@ -76,8 +77,9 @@ def fields_of(request: Request) -> dict[str, Any]:
     if len(request.ms) == 1 or is_alike_at_every_m(problem):
         for name in [name for name in fields if name.startswith("align_") or name == "out_dtype"]:
             unsaid: dict[str, Any] = {name: None}
-            if dataclasses.replace(problem, **unsaid).traits == problem.traits:
-                del fields[name]
+            with contextlib.suppress(Error):  # the default out_dtype may not suit the epilogue
+                if dataclasses.replace(problem, **unsaid).traits == problem.traits:
+                    del fields[name]
     return fields | option_fields(request.options)
 
 

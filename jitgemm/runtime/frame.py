@@ -14,9 +14,15 @@ _OPERANDS = ("a", "b", "out")
 
 
 class Frame:
-    """`places` are the words that hold a's address, twice over in maps and once in `Arguments`; then b's and out's."""
+    """Addresses are stored straight into `words`.
 
-    __slots__ = ("_pointers", "config", "is_reusable", "launch", "places", "stream", "terms", "terms_memory", "words")
+    `places` are one word for each of a and b, and two for out. `more_places` are (word, operand) for any others.
+    """
+
+    __slots__ = (
+        *("_pointers", "config", "is_reusable", "launch", "stream"),
+        *("more_places", "places", "terms", "terms_memory", "words"),
+    )
 
     def __init__(
         self, kernel: Kernel, function: Any, config: Any, arguments: bytes, operands: Operands, *addresses: int
@@ -30,17 +36,20 @@ class Frame:
         self.words = parameter.cast("Q")
         self.terms_memory, self.terms = parameter[maps_bytes + TERMS_OFFSET :][: TERMS.size], b""
 
-        places = {name: [maps_bytes // 8 + index] * 3 for index, name in enumerate(_OPERANDS)}
+        maps: list[list[int]] = [[], [], []]
         self.is_reusable = True
         for offset, spec in zip(range(0, maps_bytes, MAP_BYTES), kernel.tensor_maps, strict=True):
-            address = addresses[_OPERANDS.index(spec.operand)]
-            if encoded := tensor_map.encode(spec, getattr(operands, spec.operand), address):
+            operand = _OPERANDS.index(spec.operand)
+            if encoded := tensor_map.encode(spec, getattr(operands, spec.operand), addresses[operand]):
                 parameter[offset : offset + MAP_BYTES] = encoded
-                if tensor_map.starts_with_its_address(encoded, address):
-                    places[spec.operand] = [offset // 8, *places[spec.operand][:-1]]
+                if tensor_map.starts_with_its_address(encoded, addresses[operand]):
+                    maps[operand].append(offset // 8)
                 else:
                     self.is_reusable = False
-        self.places = (*places["a"], *places["b"], *places["out"][:2])
+        # An input that has a map is read through it alone. Edges of the output may be stored through its pointer.
+        pointers = range(maps_bytes // 8, maps_bytes // 8 + len(_OPERANDS))
+        self.places = (*((words or [pointer])[0] for words, pointer in zip(maps, pointers, strict=True)), pointers[-1])
+        self.more_places = tuple((word, operand) for operand, words in enumerate(maps) for word in words[1:])
 
         self._pointers = ctypes.c_void_p(base + padding)
         self.config, self.stream = config, 0

@@ -41,32 +41,47 @@ class Launcher:
         # The launch releases the GIL, so each call in flight takes a frame of its own from this pool.
         self._frames: list[Frame] = []
         self._current_device = driver.api().cuCtxGetDevice
+        self._has_other_devices = driver.call("cuDeviceGetCount") > 1
 
     def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
         """`terms` are packed by `arguments.TERMS`."""
-        status, device = self._current_device()
-        if status or int(device) != self.device:
-            with driver.on_device(self.device):
-                return self.launch(a, b, out, terms, stream)
+        # With one GPU, a thread is either on it or has no context, which the launch itself reports.
+        if self._has_other_devices and not self._is_on_device():
+            return self._launch_on_device(a, b, out, terms, stream)
         try:
             frame = self._frames.pop()
         except IndexError:
-            config = modules.launch_config(self.kernel, self.clusters, self.overlaps)
-            frame = Frame(self.kernel, self._function, config, self.arguments, self.operands, a, b, out)
+            with driver.on_device(self.device):
+                config = modules.launch_config(self.kernel, self.clusters, self.overlaps)
+                frame = Frame(self.kernel, self._function, config, self.arguments, self.operands, a, b, out)
 
-        # Written out, since a loop would cost several times as much.
         words = frame.words
-        a0, a1, a2, b0, b1, b2, out0, out1 = frame.places
-        words[a0] = words[a1] = words[a2] = a
-        words[b0] = words[b1] = words[b2] = b
-        words[out0] = words[out1] = out
+        of_a, of_b, of_out, out_pointer = frame.places
+        words[of_a] = a
+        words[of_b] = b
+        words[of_out] = words[out_pointer] = out
+        if frame.more_places:
+            for word, operand in frame.more_places:
+                words[word] = (a, b, out)[operand]
         if terms is not frame.terms:
             frame.terms_memory[:] = frame.terms = terms
         if stream != frame.stream:
             frame.config.hStream = frame.stream = stream
 
-        if status := frame.launch():
-            raise driver.failure("cuLaunchKernelEx", driver.api().CUresult(status))
+        status = frame.launch()
         if frame.is_reusable:
             self._frames.append(frame)
+        if status:
+            if not self._is_on_device():
+                return self._launch_on_device(a, b, out, terms, stream)
+            raise driver.failure("cuLaunchKernelEx", driver.api().CUresult(status))
         return None
+
+    def _is_on_device(self) -> bool:
+        status, device = self._current_device()
+        return not status and int(device) == self.device
+
+    def _launch_on_device(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
+        with driver.on_device(self.device):
+            driver.call("cuCtxGetDevice")  # raises if the context is dead, where trying again would never end
+            self.launch(a, b, out, terms, stream)
