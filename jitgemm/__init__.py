@@ -9,6 +9,7 @@ TYPE_CHECKING = False  # not from typing, which is slow to import
 if TYPE_CHECKING:
     from jitgemm.api.calls import gemm, linear
     from jitgemm.api.explain import configs, explain
+    from jitgemm.api.grouped import grouped_gemm
     from jitgemm.api.plan import Plan, plan
     from jitgemm.api.tune import tune
     from jitgemm.api.warming import freeze, preload, warm
@@ -53,6 +54,7 @@ __all__ = [
     "explain",
     "freeze",
     "gemm",
+    "grouped_gemm",
     "linear",
     "plan",
     "preload",
@@ -65,6 +67,7 @@ __all__ = [
 _HOMES = {
     "api.calls": ("gemm", "linear"),
     "api.explain": ("configs", "explain"),
+    "api.grouped": ("grouped_gemm",),
     "api.numpy_calls": (),  # and with it NumPy, which all planning needs
     "api.plan": ("Plan", "plan"),
     "api.tune": ("tune",),

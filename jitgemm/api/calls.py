@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jitgemm.api.layouts import ScatteredRows, problem_of
 from jitgemm.api.prepared import NO_EXTRAS, ONE, Prepared, Remembered
-from jitgemm.api.shapes import EXTRAS, Views, product_of
+from jitgemm.api.shapes import EXTRAS, Product, Views, product_of
 from jitgemm.api.shortcut import shortcut_for
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver, modules
@@ -35,10 +35,23 @@ class Settings(NamedTuple):
     batch_invariant: bool
     dynamic: str
     tf32: bool
+    scaling: str | None = None
+    fast_accumulation: bool = False
+    grouping: str | None = None
+    alignment: int = 1
+    expected_m: int | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
+        if self.grouping:
+            return (*GEMM_NAMES[:-1], "offsets" if self.grouping == "k" else self.grouping)
         return LINEAR_NAMES if self.linear else GEMM_NAMES
+
+    def product(self, signatures: tuple[Signature | None, ...]) -> Product:
+        views = views_of(self.names, signatures)
+        return product_of(
+            views, self.out_dtype, self.linear, self.activation, self.scaling, self.grouping, self.alignment
+        )
 
     def options(self) -> Options:
         return Options(
@@ -47,6 +60,7 @@ class Settings(NamedTuple):
             constant_b=self.constant_b,
             batch_invariant=self.batch_invariant,
             dynamic=self.dynamic,
+            expected_m=self.expected_m,
         )
 
 
@@ -66,6 +80,10 @@ def gemm(
     bias: Any = None,
     activation: str | None = None,
     out_dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    scaling: str | None = None,
+    fast_accumulation: bool = False,
     tf32: bool = False,
     sm_count: int | None = None,
     stream: Any = None,
@@ -84,7 +102,11 @@ def gemm(
         bias: [N].
         activation: "relu", "gelu", "gelu_tanh" or "silu"; or "swiglu", which gives the N / 2 columns
             `silu(y[..., :N // 2]) * y[..., N // 2:]` of what would have been the result `y`.
-        out_dtype: Defaults to the dtype of `out`, or else of `a`; int8 inputs give int32.
+        out_dtype: Defaults to the dtype of `out`, or else of `a`; int8 inputs give int32, and FP8 inputs bf16.
+        scale_a, scale_b: fp32 arrays that the elements of `a` and `b` are multiplied by. They may differ by batch.
+        scaling: "tensor" for one value each, "row" for [M, 1] and [1, N], or "block" for [M, K / 128] and
+            [K / 128, N / 128], rounded up.
+        fast_accumulation: Leaves FP8 sums in the tensor cores' own precision, which loses accuracy as K grows.
         tf32: Lets fp32 inputs be rounded to tf32, for the tensor cores.
         sm_count: The most SMs that the launch may use.
         stream: Defaults to the array library's current stream.
@@ -93,10 +115,13 @@ def gemm(
         batch_invariant: Makes a row's bits independent of M, of its position and of `sm_count`.
         dynamic: The dimensions that stay arguments of the kernel. The others are compiled in.
     """
-    settings = (False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
-    return execute(
-        a, b, out, None if c is None and bias is None else (c, bias, None, None, None), alpha, beta, stream, settings
-    )
+    settings = (
+        False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32, scaling,
+        fast_accumulation,
+    )  # fmt: skip
+    if c is None and bias is None and scale_a is None and scale_b is None:
+        return execute(a, b, out, None, alpha, beta, stream, settings)
+    return execute(a, b, out, (c, bias, scale_a, scale_b, None), alpha, beta, stream, settings)
 
 
 def linear(
@@ -110,6 +135,10 @@ def linear(
     beta: float = ONE,
     activation: str | None = None,
     out_dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    scaling: str | None = None,
+    fast_accumulation: bool = False,
     tf32: bool = False,
     sm_count: int | None = None,
     stream: Any = None,
@@ -118,18 +147,17 @@ def linear(
     batch_invariant: bool = False,
     dynamic: str = "m",
 ) -> Any:
-    """Returns `x @ weight.T + bias` for `x` of [..., K] and `weight` of [N, K]. The options are those of `gemm`."""
-    settings = (True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
-    return execute(
-        x,
-        weight,
-        out,
-        None if c is None and bias is None else (c, bias, None, None, None),
-        alpha,
-        beta,
-        stream,
-        settings,
-    )
+    """Returns `x @ weight.T + bias` for `x` of [..., K] and `weight` of [N, K].
+
+    The options are those of `gemm`. `scale_b` lies as the weight does: it is [N, 1], or [N / 128, K / 128].
+    """
+    settings = (
+        True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32, scaling,
+        fast_accumulation,
+    )  # fmt: skip
+    if c is None and bias is None and scale_a is None and scale_b is None:
+        return execute(x, weight, out, None, alpha, beta, stream, settings)
+    return execute(x, weight, out, (c, bias, scale_a, scale_b, None), alpha, beta, stream, settings)
 
 
 def execute(
@@ -200,8 +228,9 @@ def _look_up(
     out_address, out_signature = (0, None) if out is None else describe(out, "out", stream)
     addresses, signatures = NO_EXTRAS, NO_SIGNATURES
     if extras:
+        names = EXTRAS if extras[-1] is None else Settings(*settings).names[3:]
         described = (
-            (0, None) if x is None else describe(x, name, stream) for x, name in zip(extras, EXTRAS, strict=True)
+            (0, None) if x is None else describe(x, name, stream) for x, name in zip(extras, names, strict=True)
         )
         addresses, signatures = zip(*described, strict=True)
 
@@ -230,8 +259,8 @@ def views_of(names: tuple[str, ...], signatures: tuple[Signature | None, ...]) -
 
 def _prepare(signatures: tuple[Signature | None, ...], settings: Settings) -> Prepared:
     options = settings.options()
-    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear, settings.activation)
-    problem, operands = problem_of(product, settings.activation, settings.tf32)
+    product = settings.product(signatures)
+    problem, operands = problem_of(product, settings.activation, settings.tf32, settings.fast_accumulation)
     if problem.is_empty:
         return Prepared(product, operands, problem, options, ())
     target = driver.device(product.a.device).target

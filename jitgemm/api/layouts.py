@@ -16,10 +16,12 @@ class ScatteredRows(UnsupportedError):
     """The leading dimensions do not reduce to a batch and an M."""
 
 
-def problem_of(product: Product, activation: str | None, tf32: bool) -> tuple[Problem, Operands]:
+def problem_of(
+    product: Product, activation: str | None, tf32: bool, fast_accumulation: bool
+) -> tuple[Problem, Operands]:
     options = list(readings(product))
     if not options:
-        views = "; ".join(str(view) for view in (product.a, product.out, product.c) if view)
+        views = "; ".join(str(view) for view in (product.a, product.out, product.c, product.scale_a) if view)
         raise ScatteredRows(f"the leading dimensions do not reduce to two strides ({views}); make them contiguous")
     # Stacking a batch into M is faster, unless it leaves strides that need a slower kernel.
     operands = max(
@@ -40,11 +42,15 @@ def problem_of(product: Product, activation: str | None, tf32: bool) -> tuple[Pr
         layout_a=layout_a,
         layout_b=layout_b,
         layout_out=layout_out,
-        batch=out.batch,
+        batch=product.group_count if product.grouping else out.batch,
         c_dtype=c.dtype if c else None,
         bias_dtype=bias.dtype if bias else None,
         activation=activation,
         tf32=tf32,
+        b_dtype=b.dtype,
+        scaling=product.scaling,
+        fast_accumulation=fast_accumulation,
+        grouping=product.grouping,
         # Kernels for the least alignment go element by element, and so through any strides.
         align_a=align_a or DTYPES[a.dtype].bytes,
         align_b=align_b or DTYPES[b.dtype].bytes,

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jitgemm.api import overlap
-from jitgemm.api.calls import NO_SIGNATURES, Settings, execute, views_of
+from jitgemm.api.calls import NO_SIGNATURES, Settings, execute
 from jitgemm.api.prepared import check_out_is_separate, scalar
-from jitgemm.api.shapes import product_of
 from jitgemm.runtime import driver
+from jitgemm.runtime.arrays.array import Array
 from jitgemm.runtime.arrays.host import download, numpy_dtype, upload
 from jitgemm.runtime.arrays.view import BYTE_STRIDES, HOST, READ_ONLY, Signature
 from jitgemm.spec import checks
@@ -29,10 +29,11 @@ def execute_on_copies(
     stream: int | None,
     settings: Settings,
 ) -> Any:
+    extras = extras and [np.asarray(x) if isinstance(x, np.generic) else x for x in extras]
     # Mistakes are reported before anything is copied, and on machines with no GPU too.
     arrays = (a, b, out, *(extras or NO_SIGNATURES))
     signatures = tuple(_signature(name, array) for name, array in zip(settings.names, arrays, strict=True))
-    product = product_of(views_of(settings.names, signatures), settings.out_dtype, settings.linear, settings.activation)
+    product = settings.product(signatures)
     settings.options()
     arithmetic = epilogue_dtype(product.out.dtype)
     alpha, beta = scalar("alpha", alpha, arithmetic), scalar("beta", beta, arithmetic)
@@ -47,8 +48,12 @@ def execute_on_copies(
 
     device = driver.current_device()
     a, b, *copies = (None if array is None else upload(array, device) for array in (a, b, *(extras or ())))
+    kept = None
+    if out is not None and product.grouping:  # rows that no group owns keep their values
+        flat = upload(out.ravel(), device)
+        kept = Array(flat.pointer, out.shape, flat.dtype, device=device, owner=flat, stream=flat.stream)
     result = download(
-        execute(a, b, None, copies or None, alpha, beta, stream, settings._replace(out_dtype=product.out.dtype))
+        execute(a, b, kept, copies or None, alpha, beta, stream, settings._replace(out_dtype=product.out.dtype))
     )
     if out is None:
         return result

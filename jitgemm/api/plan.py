@@ -7,6 +7,7 @@ from typing import Any
 from jitgemm.api.calls import GEMM_NAMES, views_of
 from jitgemm.api.layouts import alignment_as
 from jitgemm.api.prepared import ONE, Prepared, Remembered
+from jitgemm.api.scales import scale_shapes
 from jitgemm.api.shapes import EXTRAS, Product, product_of, readings
 from jitgemm.api.shortcut import Shortcut, never, shortcut_for
 from jitgemm.planning.resolve import resolve
@@ -21,7 +22,7 @@ from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
+from jitgemm.spec.problem import FULL_ALIGNMENT, LEAST_INDEXED_BLOCK, Problem
 from jitgemm.spec.target import Target, parse_target
 
 # By name, since the modules that define them may not be loaded.
@@ -37,16 +38,22 @@ def plan(
     constant_b: bool = False,
     batch_invariant: bool = False,
     dynamic: str = "m",
+    expected_m: int | None = None,
 ) -> "Plan":
     """Chooses the kernel for `problem`. It is compiled, or read from the cache, by the plan's first call.
 
     `target` is a card such as "h100", or "sm_90a:114", and defaults to the current GPU. With one, no GPU is needed.
-    The other options are those of `gemm`.
+    The other options are those of `gemm` and `grouped_gemm`.
     """
     if not isinstance(problem, Problem):
         raise ArgumentTypeError(f"problem must be a jitgemm.Problem, not {problem!r}")
     options = Options(
-        sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
+        sm_count=sm_count,
+        config=config,
+        constant_b=constant_b,
+        batch_invariant=batch_invariant,
+        dynamic=dynamic,
+        expected_m=expected_m,
     )
     return Plan(
         problem, driver.device(driver.current_device()).target if target is None else parse_target(target), options
@@ -87,6 +94,9 @@ class Plan:
         *,
         c: Any = None,
         bias: Any = None,
+        scale_a: Any = None,
+        scale_b: Any = None,
+        groups: Any = None,
         alpha: float = ONE,
         beta: float = ONE,
         stream: Any = None,
@@ -97,15 +107,19 @@ class Plan:
         Each operand is a GPU array, or the address of one that is packed in the problem's layout (`c` in that of
         `out`). `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
         together must not share. Without one, the call allocates its own.
+
+        `groups` is the offsets or counts that the problem's `grouping` names. Scales that are given by address are
+        row-major, with a set for each matrix; a bias given so is shared.
         """
-        extras = None if c is None and bias is None else (c, bias, None, None, None)
+        is_plain = c is None and bias is None and scale_a is None and scale_b is None and groups is None
+        extras = None if is_plain else (c, bias, scale_a, scale_b, groups)
         if stream is not None:
             stream = stream_handle(stream)
         if workspace is None and self._repeat(a, b, out, extras, alpha, beta, stream) is not None:
             return out
 
         library = LIBRARIES.get(type(a)) or library_of(a)
-        prepared, addresses = self._look_up(library, (a, b, out, c, bias, None, None, None), stream)
+        prepared, addresses = self._look_up(library, (a, b, out, c, bias, scale_a, scale_b, groups), stream)
         scratch = 0 if workspace is None else self._workspace_address(library, workspace, prepared.out.device, stream)
         if scratch:
             prepared.check_workspace(scratch, addresses)
@@ -158,7 +172,12 @@ class Plan:
             self._packed(name, signature, device) if isinstance(signature, int) else signature
             for name, signature in zip(GEMM_NAMES, signatures, strict=True)
         )
-        product = product_of(views_of(GEMM_NAMES, whole), None, False, self._problem.activation)
+        problem, views = self._problem, views_of(GEMM_NAMES, whole)
+        for view, field in ((views.scale_a or views.scale_b, "scaling"), (views.groups, "grouping")):
+            if view and not getattr(problem, field):
+                raise ArgumentError(f"{view.name} is given, but this plan's problem has no {field}; set it to match")
+        alignment = LEAST_INDEXED_BLOCK if problem.grouping == "indices" else 1
+        product = product_of(views, None, False, problem.activation, problem.scaling, problem.grouping, alignment)
         *_, operands = readings(product)  # the last keeps the batch apart from M, as the problem does
         self._check_fits(product, operands)
         return Prepared(product, operands, self._problem, self._options, self._launches)
@@ -168,24 +187,42 @@ class Plan:
         problem, traits = self._problem, self._problem.traits
         if name == "bias":
             return (problem.n,), None, traits.bias_dtype or traits.dtype, device, address_offset, 0
+        if name == "groups":
+            return (
+                (problem.m if problem.grouping == "indices" else problem.batch,),
+                None,
+                "int32",
+                device,
+                address_offset,
+                0,
+            )
+        scale_a, scale_b = scale_shapes(problem.scaling, (problem.m,), problem.n, problem.k)
         rows, columns, layout, dtype = {
             "a": (problem.m, problem.k, traits.layout_a, traits.dtype),
-            "b": (problem.k, problem.n, traits.layout_b, traits.dtype),
+            "b": (problem.k, problem.n, traits.layout_b, traits.b_dtype),
             "out": (problem.m, problem.out_columns, traits.layout_out, traits.out_dtype),
             "c": (problem.m, problem.n, traits.layout_out, traits.c_dtype or traits.out_dtype),
+            "scale_a": (scale_a[0], scale_a[1], "row", "fp32"),
+            "scale_b": (scale_b[0], scale_b[1], "row", "fp32"),
         }[name]
         strides = (rows * columns, columns, 1) if layout == "row" else (rows * columns, 1, rows)
-        skip = 1 if problem.batch == 1 else 0
+        if problem.grouping == "k":
+            is_single = name in ("a", "b") or (name.startswith("scale") and problem.scaling == "block")
+        else:
+            is_single = name not in ("b", "scale_b") if traits.stacked else problem.batch == 1 and not problem.grouping
+        skip = int(is_single)
         return (problem.batch, rows, columns)[skip:], strides[skip:], dtype, device, address_offset, 0
 
     def _check_fits(self, product: Product, operands: Operands) -> None:
         problem, traits = self._problem, self._problem.traits
         a, b, out, c, bias, *_ = operands
-        planned, given = (problem.batch, problem.m, problem.n, problem.k), (out.batch, out.rows, b.columns, a.columns)
+        batch = product.group_count if product.grouping else out.batch
+        planned, given = (problem.batch, problem.m, problem.n, problem.k), (batch, out.rows, b.columns, a.columns)
         if given != planned:
             raise ArgumentError(f"this plan is for (batch, M, N, K) = {planned}, but the arrays make {given}")
         for name, matrix, dtype in (
             ("a", a, traits.dtype),
+            ("b", b, traits.b_dtype),
             ("out", out, traits.out_dtype),
             ("c", c, traits.c_dtype),
             ("bias", bias, traits.bias_dtype),

@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from jitgemm.api.scales import read_scale, scale_shapes, scaling_of
 from jitgemm.runtime.arrays.view import READ_ONLY, View, packed_strides
-from jitgemm.spec.dtypes import dtype_name, result_dtype
+from jitgemm.spec import checks
+from jitgemm.spec.dtypes import FP8, dtype_name, result_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.matrix import Matrix, Operands
-from jitgemm.spec.problem import is_gated
+from jitgemm.spec.matrix import Groups, Matrix, Operands
+from jitgemm.spec.problem import GROUPINGS, LEAST_INDEXED_BLOCK, is_gated
 
 # The operands that a call may lack, in the order in which they travel.
 EXTRAS = ("c", "bias", "scale_a", "scale_b", "groups")
+
+_MOST_ALIGNMENT = 4096
 
 
 class Views(NamedTuple):
@@ -34,23 +38,47 @@ class Product(NamedTuple):
     out: View
     c: View | None
     bias: View | None
+    scale_a: View | None  # along (the result's leading dimensions, blocks of K); with groups, along (G, M, blocks of K)
+    scale_b: View | None  # oriented as b is
+    groups: View | None
     b_transposed: bool  # whether b is [N, K]
+    scaling: str | None
+    grouping: str | None
+    alignment: int
 
     @property
     def views(self) -> Views:
-        return Views(*self[:5])
+        return Views(*self[:8])
+
+    @property
+    def group_count(self) -> int:
+        return (self.out if self.grouping == "k" else self.b).shape[0]
 
 
-def product_of(views: Views, out_dtype: Any, linear: bool, activation: str | None) -> Product:
-    a, b, out, c, bias, *_ = views
-    shape = sums = _linear_shape(a, b) if linear else _gemm_shape(a, b)
+def product_of(
+    views: Views,
+    out_dtype: Any,
+    linear: bool,
+    activation: str | None,
+    scaling: str | None = None,
+    grouping: str | None = None,
+    alignment: int = 1,
+) -> Product:
+    a, b, out, c, bias, scale_a, scale_b, groups = views
+    if grouping is None:
+        shape = sums = _linear_shape(a, b) if linear else _gemm_shape(a, b)
+        batch = () if linear else shape[:-2]
+    else:
+        alignment = _group_alignment(grouping, alignment)
+        shape = sums = _grouped_shape(a, b, groups, grouping)
+        batch = (shape if grouping == "k" else b.shape)[:1]
     if is_gated(activation):
         if sums[-1] % 2:
             raise ArgumentError(
                 f"swiglu needs an even N, the gate's columns and then as many more, but {b.name} has N = {sums[-1]}"
             )
         shape = (*sums[:-1], sums[-1] // 2)
-    if a.dtype != b.dtype:
+    if a.dtype != b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
         raise ArgumentTypeError(f"{a.name} is {a.dtype} but {b.name} is {b.dtype}; convert one of them")
     for view in views:
         if view and view.device != a.device:
@@ -68,9 +96,55 @@ def product_of(views: Views, out_dtype: Any, linear: bool, activation: str | Non
         len(c.shape) > len(sums) or any(x not in (1, y) for x, y in zip(c.shape[::-1], sums[::-1], strict=False))
     ):
         raise ArgumentError(f"c must broadcast to the product's shape {list(sums)}, but has shape {list(c.shape)}")
-    if bias and bias.shape != sums[-1:]:
-        raise ArgumentError(f"bias must have shape [N] = [{sums[-1]}], not {list(bias.shape)}")
-    return Product(a, b, out, c, bias, b_transposed=linear)
+    if bias and bias.shape != sums[-1:] and not (grouping and bias.shape == (*batch, sums[-1])):
+        per_group = f" or [G, N] = {[*batch, sums[-1]]}" if grouping else ""
+        raise ArgumentError(f"bias must have shape [N] = [{sums[-1]}]{per_group}, not {list(bias.shape)}")
+
+    scaling = scaling_of(scaling, scale_a, scale_b)
+    if scaling and scale_a and scale_b:
+        of_a, of_b = scale_shapes(scaling, a.shape[:-1] if linear else a.shape[-2:-1], sums[-1], a.shape[-1])
+        cuts_k = grouping == "k" and scaling == "block"
+        scale_a = read_scale(scale_a, scaling, of_a, batch, -1, cuts_k or grouping in ("offsets", "indices"))
+        scale_b = read_scale(scale_b, scaling, of_b[::-1] if linear else of_b, batch, -1 if linear else -2, cuts_k)
+    return Product(a, b, out, c, bias, scale_a, scale_b, groups, linear, scaling, grouping, alignment)
+
+
+def _group_alignment(grouping: str, alignment: int) -> int:
+    checks.choice("grouping", grouping, GROUPINGS)
+    least = LEAST_INDEXED_BLOCK if grouping == "indices" else 1
+    return checks.integer("alignment", alignment, least, _MOST_ALIGNMENT if grouping in ("offsets", "indices") else 1)
+
+
+def _grouped_shape(a: View, b: View, groups: View | None, grouping: str) -> tuple[int, ...]:
+    if not groups:
+        raise ArgumentTypeError("the groups must be an int32 array, not None")
+    if groups.dtype != "int32":
+        raise ArgumentTypeError(f"{groups.name} is {groups.dtype}, but must be int32; convert it")
+    way = "axis='k'" if grouping == "k" else grouping
+    for view, axes in (
+        (a, "GMK" if grouping == "counts" else "MK"),
+        (b, "KN" if grouping == "k" else "GKN"),
+        (groups, "M" if grouping == "indices" else "G"),
+    ):
+        if len(view.shape) != len(axes):
+            raise ArgumentError(
+                f"with {way}, {view.name} must be [{', '.join(axes)}], but has shape {list(view.shape)}"
+            )
+    if a.shape[-1] != b.shape[-2]:
+        hint = "; for weights stored as [G, N, K], swap their last two axes" if a.shape[-1] == b.shape[-1] else ""
+        raise ArgumentError(
+            f"a {list(a.shape)} has K = {a.shape[-1]} but b {list(b.shape)} has K = {b.shape[-2]}{hint}"
+        )
+    (entries,) = groups.shape
+    if grouping == "k":
+        return entries, a.shape[0], b.shape[1]
+    if grouping == "counts" and a.shape[0] != b.shape[0]:
+        raise ArgumentError(f"a has {a.shape[0]} groups but b has {b.shape[0]}; they must be equal")
+    needed, each = (a.shape[0], "row of a") if grouping == "indices" else (b.shape[0], "matrix of b")
+    if entries != needed:
+        hint = "; leave out the leading 0" if grouping == "offsets" and entries == needed + 1 else ""
+        raise ArgumentError(f"{groups.name} must have {needed} entries, one for each {each}, not {entries}{hint}")
+    return (*a.shape[:-1], b.shape[-1])
 
 
 def _gemm_shape(a: View, b: View) -> tuple[int, ...]:
@@ -105,35 +179,69 @@ def _linear_shape(x: View, weight: View) -> tuple[int, ...]:
 
 def readings(product: Product) -> Iterator[Operands]:
     """Each way to read the leading dimensions as one batch and one M, the one with the longest M first."""
-    a, b, out, c, bias, b_transposed = product
-    if b_transposed:
-        b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
+    if product.groups:
+        yield _grouped_reading(product, product.groups)
+        return
+    a, b, out, c, bias, scale_a, scale_b, _ = product[:8]
+    if product.b_transposed:
+        b, scale_b = _transposed(b), scale_b and _transposed(scale_b)
     rank = max(2, len(out.shape))
     *leading, out_columns = (1, *out.shape)[-rank:]
     n, k = b.shape[-1], a.shape[-1]
-    a_strides, b_strides, out_strides = (_broadcast_strides(view, rank) for view in (a, b, out))
-    c_strides = _broadcast_strides(c, rank) if c else (0,) * rank
+    by_row = [_broadcast_strides(view, rank) for view in (a, out, c, scale_a)]
+    by_batch = [_broadcast_strides(view, rank) for view in (b, scale_b)]
+    # Rows can only be stacked where they meet the same b, and the same scales if those are not by row.
+    fixed = [*by_batch, by_row[-1]] if product.scaling == "tensor" else by_batch
 
     for split in range(rank - 1):
-        if any(b_strides[split:-2]):
-            continue  # rows can only be stacked where they meet the same b
-        batch, m = math.prod(leading[:split]), math.prod(leading[split:])
-        batch_strides = [_merged(leading[:split], s[:split]) for s in (a_strides, out_strides, c_strides, b_strides)]
-        row_strides = [_merged(leading[split:], s[split:-1]) for s in (a_strides, out_strides, c_strides)]
-        merged = [stride for stride in batch_strides + row_strides if stride is not None]
-        if len(merged) < len(batch_strides + row_strides):
+        if any(any(strides[split:-2]) for strides in fixed):
             continue
-        a_batch, out_batch, c_batch, b_batch, a_row, out_row, c_row = merged
+        batch, m = math.prod(leading[:split]), math.prod(leading[split:])
+        merged = [(_merged(leading[:split], s[:split]), _merged(leading[split:], s[split:-1]), s[-1]) for s in by_row]
+        merged += [(_merged(leading[:split], s[:split]), s[-2], s[-1]) for s in by_batch]
+        whole = [(outer, row, column) for outer, row, column in merged if outer is not None and row is not None]
+        if len(whole) < len(merged):
+            continue
+        of_a, of_out, of_c, of_scale_a, of_b, of_scale_b = whole
         yield Operands(
-            Matrix(a.dtype, batch, m, k, a_batch, a_row, a_strides[-1]),
-            Matrix(b.dtype, batch, k, n, b_batch, *b_strides[-2:]),
-            Matrix(out.dtype, batch, m, out_columns, out_batch, out_row, out_strides[-1]),
-            Matrix(c.dtype, batch, m, n, c_batch, c_row, c_strides[-1]) if c else None,
-            Matrix(bias.dtype, 1, 1, n, 0, 0, _broadcast_strides(bias, 1)[0]) if bias else None,
+            Matrix(a.dtype, batch, m, k, *of_a),
+            Matrix(b.dtype, batch, k, n, *of_b),
+            Matrix(out.dtype, batch, m, out_columns, *of_out),
+            Matrix(c.dtype, batch, m, n, *of_c) if c else None,
+            _matrix(bias) if bias else None,
+            Matrix("fp32", batch, m, scale_a.shape[-1], *of_scale_a) if scale_a else None,
+            Matrix("fp32", batch, scale_b.shape[-2], scale_b.shape[-1], *of_scale_b) if scale_b else None,
         )
 
 
-def _broadcast_strides(view: View, rank: int) -> tuple[int, ...]:
+def _grouped_reading(product: Product, groups: View) -> Operands:
+    a, b, out, c, bias, scale_a, scale_b, _ = product[:8]
+    if bias and len(bias.shape) == 2:  # one row for each group
+        bias = bias._replace(shape=(bias.shape[0], 1, bias.shape[1]), strides=(bias.strides[0], 0, bias.strides[1]))
+    return Operands(
+        _matrix(a),
+        _matrix(b),
+        _matrix(out),
+        _matrix(c) if c else None,
+        _matrix(bias) if bias else None,
+        _matrix(scale_a) if scale_a else None,
+        _matrix(scale_b) if scale_b else None,
+        Groups(groups.strides[0], product.alignment),
+    )
+
+
+def _matrix(view: View) -> Matrix:
+    batch, rows, columns = (1, 1, 1, *view.shape)[-3:]
+    return Matrix(view.dtype, batch, rows, columns, *_broadcast_strides(view, 3))
+
+
+def _transposed(view: View) -> View:
+    return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+
+
+def _broadcast_strides(view: View | None, rank: int) -> tuple[int, ...]:
+    if not view:
+        return (0,) * rank
     own = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
     return (0,) * (rank - len(own)) + own
 

@@ -20,6 +20,7 @@ import jitgemm
 from jitgemm.kernels import arguments
 from jitgemm.runtime.arrays.host import numpy_dtype
 from jitgemm.spec import dtypes
+from jitgemm.tuning.selftest_groups import groups_of
 
 OK = real.CUresult.CUDA_SUCCESS
 INVALID = real.CUresult.CUDA_ERROR_INVALID_VALUE
@@ -275,42 +276,74 @@ def strided(address, shape, byte_strides, dtype):
 
 def emulate(kernel, maps, fields):
     m, n, k = (getattr(fields, f"dynamic_{x}") if getattr(kernel, x) is None else getattr(kernel, x) for x in "mnk")
-    batch = fields.tiles // fields.group_tiles
 
-    def through_map(addresses, layout, dtype):
+    def through_map(addresses, layout, dtype, index):
         # An operand's maps differ only in their boxes, and one that is not needed is blank.
         (described,) = {MAP.unpack(ctypes.string_at(address, MAP.size)) for address in addresses} - {(0,) * 6}
         pointer, length, lines, count, line_stride, batch_stride = described
         array = strided(pointer, (count, lines, length), (batch_stride, line_stride, DTYPES[dtype].itemsize), dtype)
-        return array if layout == "row" else array.transpose(0, 2, 1)
+        return array[index] if layout == "row" else array[index].T
 
-    def through_pointer(name, dtype, axes="mn"):
-        strides = [getattr(fields, f"{name}_stride_{axis}") * DTYPES[dtype].itemsize for axis in ("batch", *axes)]
+    def through_pointer(name, dtype, group, **extents):
+        size = DTYPES[dtype].itemsize
+        address = getattr(fields, name) + group * getattr(fields, f"{name}_stride_batch") * size
         return strided(
-            getattr(fields, name), (batch, *({"m": m, "n": n, "k": k}[axis] for axis in axes)), strides, dtype
+            address, extents.values(), [getattr(fields, f"{name}_stride_{x}") * size for x in extents], dtype
         )
+
+    def inputs(group):
+        if not maps:
+            return through_pointer("a", kernel.dtype, group, m=m, k=k), through_pointer(
+                "b", kernel.b_dtype, group, k=k, n=n
+            )
+        return (
+            through_map(maps[0:2], kernel.layout_a, kernel.dtype, group * bool(fields.a_stride_batch)),
+            through_map(maps[2:4], kernel.layout_b, kernel.b_dtype, group * bool(fields.b_stride_batch)),
+        )
+
+    def scales(group):
+        """One for each element of a, and of b."""
+        rows, blocks, columns = {"tensor": (1, 1, 1), "row": (m, 1, n), "block": (m, -(-k // 128), -(-n // 128))}[
+            kernel.scaling
+        ]
+        of_a = through_pointer("scale_a", "fp32", group, m=rows, k=blocks)
+        of_b = through_pointer("scale_b", "fp32", group, k=blocks, n=columns)
+        if kernel.scaling == "block":
+            return of_a.repeat(128, 1)[:, :k], of_b.repeat(128, 0).repeat(128, 1)[:k, :n]
+        return of_a, of_b
 
     if fields.parts and not fields.workspace:
         raise AssertionError("K is shared out, but there is no workspace")
     if kernel.adds_up:
         return
-    result = np.zeros((batch, m, n))
-    if k and maps:
-        a = through_map(maps[0:2], kernel.layout_a, kernel.dtype)[np.arange(batch) * bool(fields.a_stride_batch)]
-        b = through_map(maps[2:4], kernel.layout_b, kernel.dtype)[np.arange(batch) * bool(fields.b_stride_batch)]
-    elif k:
-        a, b = through_pointer("a", kernel.dtype, "mk"), through_pointer("b", kernel.dtype, "kn")
-    if k:
-        result += fields.alpha * (a.astype(float) @ b.astype(float))
-    if kernel.c_dtype and fields.beta:
-        result += fields.beta * through_pointer("c", kernel.c_dtype).astype(float)
-    if kernel.bias_dtype:
-        stride = fields.bias_stride * DTYPES[kernel.bias_dtype].itemsize
-        result += strided(fields.bias, (n,), (stride,), kernel.bias_dtype).astype(float)
-    if kernel.activation:
-        result = ACTIVATIONS[kernel.activation](result)
-        n = result.shape[-1]
-    if maps and kernel.align_out == 16:
-        through_map(maps[4:], kernel.layout_out, kernel.out_dtype)[...] = result
-    else:
-        through_pointer("out", kernel.out_dtype)[...] = result
+    for group, rows, depth in pieces(kernel.grouping, fields, m, k):
+        result = np.zeros((m, n))[rows]
+        if not result.size:
+            continue
+        if k:
+            a, b = (each.astype(float) for each in inputs(group))
+            if kernel.scaling:
+                a, b = (each * scale for each, scale in zip((a, b), scales(group), strict=True))
+            result += fields.alpha * (a[rows, depth] @ b[depth])
+        if kernel.c_dtype and fields.beta:
+            result += fields.beta * through_pointer("c", kernel.c_dtype, group, m=m, n=n)[rows].astype(float)
+        if kernel.bias_dtype:
+            size = DTYPES[kernel.bias_dtype].itemsize
+            address = fields.bias + group * fields.bias_stride_batch * size
+            result += strided(address, (n,), (fields.bias_stride * size,), kernel.bias_dtype).astype(float)
+        if kernel.activation:
+            result = ACTIVATIONS[kernel.activation](result)
+        if maps and kernel.align_out == 16:
+            index = 0 if kernel.grouping in ("offsets", "indices") else group
+            through_map(maps[4:], kernel.layout_out, kernel.out_dtype, index)[rows] = result
+        else:
+            through_pointer("out", kernel.out_dtype, group, m=m, n=result.shape[-1])[rows] = result
+
+
+def pieces(grouping, fields, m, k):
+    """The (group, rows, range of K) that a launch computes."""
+    if not grouping:
+        return [(index, slice(m), slice(k)) for index in range(fields.tiles // fields.group_tiles)]
+    entries = m if grouping == "indices" else fields.group_count
+    vector = strided(fields.groups, (entries,), (4 * fields.groups_stride,), "int32").tolist()
+    return groups_of(grouping, vector, fields.group_count, m, k, fields.group_alignment)

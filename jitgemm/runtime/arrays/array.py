@@ -10,7 +10,7 @@ from jitgemm.runtime import driver, streams
 from jitgemm.runtime.arrays import dlpack
 from jitgemm.runtime.arrays.view import packed_strides
 from jitgemm.spec import checks
-from jitgemm.spec.dtypes import DTYPES, dtype_name
+from jitgemm.spec.dtypes import DTYPES, FP8, dtype_name
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError, DriverError
 
 
@@ -66,8 +66,8 @@ class Array:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self.dtype == "bf16":
-            raise AttributeError("the CUDA array interface has no name for bf16; use DLPack")
+        if self.dtype in ("bf16", *FP8):
+            raise AttributeError(f"the CUDA array interface has no name for {self.dtype}; use DLPack")
         size = DTYPES[self.dtype].bytes
         return {
             "version": 3,

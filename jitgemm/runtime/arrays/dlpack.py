@@ -10,6 +10,7 @@ CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 CUDA_DEVICE_TYPES = (CUDA, CUDA_MANAGED)
 
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FP8_CODES = {10: "e4m3", 12: "e5m2"}
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -54,7 +55,8 @@ def read(array: Any, stream: int) -> tuple[int, tuple[int, ...], tuple[int, ...]
     tensor, flags = _open(capsule)
     if flags & _COPIED:
         raise BufferError("it gave a temporary copy")
-    dtype = f"{_TYPE_CODES.get(tensor.type_code, f'DLPack type {tensor.type_code}, bits ')}{tensor.bits}"
+    kind = _TYPE_CODES.get(tensor.type_code, f"DLPack type {tensor.type_code}, bits ")
+    dtype = _FP8_CODES.get(tensor.type_code, f"{kind}{tensor.bits}")
     return (
         tensor.data + tensor.byte_offset,
         tuple(tensor.shape[: tensor.ndim]),
@@ -69,7 +71,10 @@ def export(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype
     capsule = numpy_stand_in(address, shape, strides, dtype, owner).__dlpack__()
     tensor, _ = _open(capsule)
     tensor.data, tensor.device_type, tensor.device_id = address, CUDA, device
-    tensor.type_code = next(code for code, kind in _TYPE_CODES.items() if DTYPES[dtype].long_name.startswith(kind))
+    long_name = DTYPES[dtype].long_name
+    tensor.type_code = next(
+        code for code, kind in (_FP8_CODES | _TYPE_CODES).items() if kind == dtype or long_name.startswith(kind)
+    )
     return capsule
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jitgemm.compiler import forks
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import Array, allocate
-from jitgemm.spec.dtypes import DTYPES, dtype_name
+from jitgemm.spec.dtypes import DTYPES, FP8, dtype_name
 from jitgemm.spec.errors import ArgumentTypeError
 from jitgemm.spec.problem import FULL_ALIGNMENT
 
@@ -16,13 +16,13 @@ from jitgemm.spec.problem import FULL_ALIGNMENT
 @functools.cache
 @forks.postponed()
 def numpy_dtype(dtype: str) -> Any:
-    if dtype != "bf16":
+    if dtype not in ("bf16", *FP8):
         return np.dtype(DTYPES[dtype].long_name)
     try:
         import ml_dtypes
     except ImportError:
-        raise ArgumentTypeError("NumPy has no bf16 of its own; install ml_dtypes, or use fp16 or fp32") from None
-    return np.dtype(ml_dtypes.bfloat16)
+        raise ArgumentTypeError(f"NumPy has no {dtype} of its own; install ml_dtypes, or use fp16 or fp32") from None
+    return np.dtype(getattr(ml_dtypes, DTYPES[dtype].long_name))
 
 
 def upload(host: Any, device: int) -> Array:

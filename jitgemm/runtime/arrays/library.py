@@ -30,9 +30,12 @@ class Library:
             return self._describe_dlpack(array, name, stream)
         if hasattr(array, "__cuda_array_interface__"):
             return self._describe_interface(array.__cuda_array_interface__, name, stream)
+        hint = (
+            "a factor on the host goes in alpha" if isinstance(array, float) else "wrap a raw pointer in jitgemm.Array"
+        )
         raise ArgumentTypeError(
             f"{name} must be a torch, CuPy, JAX or NumPy array, or have DLPack or the CUDA array interface, but is a "
-            f"{type(array).__name__}; wrap a raw pointer in jitgemm.Array"
+            f"{type(array).__name__}; {hint}"
         )
 
     def guard(self, arrays: list[Any]) -> Callable[..., bool] | None:

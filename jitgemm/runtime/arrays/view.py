@@ -79,6 +79,6 @@ def numpy_stand_in(
         "data": (address, False),
         "shape": shape,
         "strides": tuple(stride * size for stride in strides),
-        "typestr": DTYPES[dtype].typestr,
+        "typestr": f"<i{size}",
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
