@@ -1,7 +1,8 @@
-"""Race cuBLAS on the shapes of real models. Needs a GPU and torch."""
+"""Race cuBLAS, torch and DeepGEMM on the shapes of real models. Needs a GPU and torch."""
 
 import argparse
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from jitgemm.inputs.shapes import parse_shape
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.spec import checks
-from jitgemm.spec.dtypes import RESULT_DTYPES
+from jitgemm.spec.dtypes import FP8, RESULT_DTYPES
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import Target
 from jitgemm.tuning import report
 from jitgemm.tuning.suites import DEFAULT_SUITES, Case, suites
 from jitgemm.warming.compiling import fetch_all
+
+_PLAIN_DTYPES = [dtype for dtype in RESULT_DTYPES if dtype not in FP8]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--shape", action="append", metavar="MxNxK", help="a shape of your own; repeatable")
     parser.add_argument(
-        "--dtype", default="bf16", help=f"{', '.join(RESULT_DTYPES)}, where the suite fixes none (default: bf16)"
+        "--dtype", default="bf16", help=f"{', '.join(_PLAIN_DTYPES)}, where the suite fixes none (default: bf16)"
     )
     parser.add_argument("--tf32", action="store_true", help="with --dtype fp32, let both sides round inputs to tf32")
     parser.add_argument("--constant-b", action="store_true", help="promise that the weights are constant")
@@ -75,7 +78,7 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     kernels = {case: resolve(problem, device.target, options[case])[0].kernel for case, problem in problems.items()}
     defaults = [resolve(problems[c], device.target, replace(options[c], batch_invariant=False)) for c in problems]
     try:
-        from jitgemm.tuning.bench import against_cublas
+        from jitgemm.tuning.bench import against_peers
     except ImportError as error:
         raise jitgemm.Error(f"bench reaches cuBLAS through torch; install a CUDA build of it ({error})") from error
 
@@ -85,7 +88,7 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     for case in output.with_progress(problems, len(problems), "racing"):
         problem, config = problems[case], kernels[case].config
         settled = case._replace(dtype=problem.dtype, tf32=problem.traits.tf32, kernel=config.kernel)
-        shapes.append(report.row(settled, config, *against_cublas(problem, options[case], rounds, case.held_sms)))
+        shapes.append(report.row(settled, config, against_peers(case, problem, options[case], rounds)))
     asked = {name: getattr(arguments, name) for name in ("dtype", "constant_b", "batch_invariant")}
     return {"gpu": device.name, **asked, "shapes": shapes, "suites": report.summaries(shapes)}
 
@@ -102,9 +105,10 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 
 
 def _problem(case: Case, arguments: argparse.Namespace) -> jitgemm.Problem:
-    dtype, tf32 = (case.dtype, case.tf32) if case.dtype else (arguments.dtype, arguments.tf32)
-    problem = jitgemm.Problem(case.m, case.n, case.k, dtype, tf32=tf32, activation=case.activation)
-    if tf32 and problem.dtype != "fp32":
+    problem = case.problem(arguments.dtype, arguments.tf32)
+    if problem.dtype in FP8 and not case.scaling:  # no peer multiplies FP8 without scales
+        raise jitgemm.ArgumentError(f"bench races {problem.dtype} in suites of its own, such as --suite fp8-tensor")
+    if problem.tf32 and problem.dtype != "fp32":
         raise jitgemm.ArgumentError(f"--tf32 rounds fp32 inputs, and these are {problem.dtype}; add --dtype fp32")
     return problem
 
@@ -116,27 +120,29 @@ def _options(case: Case, arguments: argparse.Namespace, target: Target) -> Optio
         sm_count=target.sm_count - case.held_sms,
         constant_b=arguments.constant_b,
         batch_invariant=arguments.batch_invariant,
+        expected_m=case.m if case.grouping else None,
     )
 
 
 def _print_tables(results: list[dict[str, Any]], summaries: dict[str, dict[str, float]]) -> None:
+    figures = {"jitgemm us": "jitgemm_us", "Peer us": "peer_us", "Speed-up": "speedup"}
+    figures |= {"jitgemm TFLOP/s": "jitgemm_tflops", "Peer TFLOP/s": "peer_tflops"}
     rows = [
         (
-            *(
-                result["suite"],
-                result["name"],
-                "tf32" if result["tf32"] else result["dtype"],
-                "{m}x{n}x{k}".format(**result),
-            ),
-            *(f"{result['jitgemm_us']:.1f}", f"{result['cublas_us']:.1f}", f"{result['speedup']:.2f}"),
-            *(f"{result['jitgemm_tflops']:.1f}", f"{result['cublas_tflops']:.1f}"),
+            *(result["suite"], result["name"], "tf32" if result["tf32"] else result["dtype"]),
+            ("{groups} of {m}x{n}x{k}" if result["grouping"] else "{m}x{n}x{k}").format(**result),
+            *(f"{result[key]:.{2 if key == 'speedup' else 1}f}" if result[key] else "-" for key in figures.values()),
+            result["peer"] or "missing",
             output.brief(jitgemm.Config(**result["config"])),
         )
         for result in results
     ]
-    figures = ("MxNxK", "jitgemm us", "cuBLAS us", "Speed-up", "jitgemm TFLOP/s", "cuBLAS TFLOP/s")
-    output.print_table(("Suite", "Layer", "Dtype", *figures, "Config"), rows, range(3, 3 + len(figures)))
-    print()
-    totals = [(suite, *(f"{value:.3f}" for value in summary.values())) for suite, summary in summaries.items()]
-    headings = ("Suite", "Geometric mean", "Worst", "Best", "Time over the default's")[: len(totals[0])]
-    output.print_table(headings, totals, range(1, len(headings)))
+    headings = ("Suite", "Layer", "Dtype", "MxNxK", *figures, "Peer", "Config")
+    output.print_table(headings, rows, range(3, 4 + len(figures)))
+    if totals := [(suite, *(f"{value:.3f}" for value in summary.values())) for suite, summary in summaries.items()]:
+        print()
+        headings = ("Suite", "Geometric mean", "Worst", "Best", "Time over the default's")[: len(totals[0])]
+        output.print_table(headings, totals, range(1, len(headings)))
+    absences = Counter(absence for result in results for absence in result["missing"].items())
+    for (peer, reason), shapes in absences.items():
+        print(f"{peer} is missing from {shapes} of the shapes: {reason}")

@@ -1,7 +1,7 @@
-"""One race between `jitgemm.linear` and cuBLAS."""
+"""One race between jitgemm and its peers."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -9,6 +9,10 @@ import jitgemm
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.options import Options
 from jitgemm.tuning import companions, timing
+from jitgemm.tuning.operands import TOLERANCE, CaseOperands
+from jitgemm.tuning.peers import usable_peers
+from jitgemm.tuning.report import Times
+from jitgemm.tuning.suites import Case
 
 # Relative error allowed for rounding the inputs or the result (to bf16 costs about 0.0017), and for each root of K,
 # since a sum's error grows as that.
@@ -22,15 +26,7 @@ _TOLERANCES = {
 }
 
 
-class Times(NamedTuple):
-    """In microseconds."""
-
-    jitgemm: float
-    cublas: float  # the fastest of the ways in which torch reaches it
-    default: float | None  # jitgemm's without batch_invariant, if that was asked for
-
-
-def against_cublas(problem: jitgemm.Problem, options: Options, rounds: int, held_sms: int = 0) -> Times:
+def against_peers(case: Case, problem: jitgemm.Problem, options: Options, rounds: int) -> Times:
     if not torch.cuda.is_available():
         raise jitgemm.Error("bench reaches cuBLAS through torch, and this build of torch cannot use the GPU")
     if problem.dtype == "int8" and (problem.m <= 16 or problem.n % 8 or problem.k % 8):
@@ -39,11 +35,30 @@ def against_cublas(problem: jitgemm.Problem, options: Options, rounds: int, held
             f"{problem.m}x{problem.n}x{problem.k}"
         )
     try:
-        times = _race(problem, options, rounds, held_sms)
+        if case.scaling or case.grouping:
+            return _race_scaled_or_grouped(case, options, rounds)
+        times = _race(problem, options, rounds, case.held_sms)
     except torch.cuda.OutOfMemoryError:
         raise jitgemm.Error(f"{problem.m}x{problem.n}x{problem.k} does not fit in the GPU's free memory") from None
     ours, default = times.pop("jitgemm"), times.pop("default", None)
-    return Times(ours, min(times.values()), default)
+    return Times(ours, {"cuBLAS": min(times.values())}, {}, default)
+
+
+def _race_scaled_or_grouped(case: Case, options: Options, rounds: int) -> Times:
+    operands = CaseOperands(case)
+    torch.cuda.synchronize()  # constant_b promises that the weights are written
+    contenders = {name: operands.ours(**vars(each)) for name, each in _variants(options).items()}
+    for contender in contenders.values():
+        if not (error := operands.error_of(contender)) <= TOLERANCE:
+            raise _wrong(f"{case.suite} result for {case.m}x{case.n}x{case.k}", error)
+    peers, missing = usable_peers(operands)
+    times = timing.race({**peers, **contenders}, operands.weights, operands.rough_us, rounds)
+    return Times(times["jitgemm"], {name: times[name] for name in peers}, missing, times.get("default"))
+
+
+def _variants(options: Options) -> dict[str, Options]:
+    default = {"default": replace(options, batch_invariant=False)} if options.batch_invariant else {}
+    return {"jitgemm": options} | default
 
 
 def _race(problem: jitgemm.Problem, options: Options, rounds: int, held_sms: int) -> dict[str, float]:
@@ -63,11 +78,10 @@ def _race(problem: jitgemm.Problem, options: Options, rounds: int, held_sms: int
 
     def ours(options: Options) -> timing.Contender:
         settings: dict[str, Any] = vars(options) | {"out": out, "tf32": traits.tf32, "activation": traits.activation}
+        del settings["expected_m"]
         return lambda weight: jitgemm.linear(x, weight, **settings)
 
-    contenders = {"jitgemm": ours(options)}
-    if options.batch_invariant:
-        contenders["default"] = ours(replace(options, batch_invariant=False))
+    contenders = {name: ours(each) for name, each in _variants(options).items()}
     peers = _peers(x, out, traits.gated, held_sms)
     # The gated peer is partly our own code. It rounds three times.
     for name, contender in (contenders | (peers if traits.gated else {})).items():
@@ -97,7 +111,8 @@ def _check(problem: jitgemm.Problem, out: Any, reference: Any, roundings: int) -
     rounding, per_root_k = _TOLERANCES["tf32" if problem.traits.tf32 else problem.dtype]
     error = float((out.double() - reference).norm() / reference.norm())
     if not error <= roundings * rounding + per_root_k * problem.k**0.5:
-        raise jitgemm.Error(
-            f"the {problem.dtype} result for {problem.m}x{problem.n}x{problem.k} is wrong, by a relative {error:.2g}; "
-            "please report this"
-        )
+        raise _wrong(f"{problem.dtype} result for {problem.m}x{problem.n}x{problem.k}", error)
+
+
+def _wrong(result: str, error: float) -> jitgemm.Error:
+    return jitgemm.Error(f"the {result} is wrong, by a relative {error:.2g}; please report this")

@@ -14,9 +14,9 @@ def draw(report: dict[str, Any], path: Path) -> None:
     suites = report["suites"]
     figure = Figure(figsize=(8, 1.1 + 0.62 * len(suites)), layout="constrained")
     axes = figure.subplots()
-    labels = []
+    raced, labels = [shape for shape in report["shapes"] if shape["peer"]], []
     for row, (suite, summary) in enumerate(suites.items()):
-        shapes = sorted((shape for shape in report["shapes"] if shape["suite"] == suite), key=lambda shape: shape["m"])
+        shapes = sorted((shape for shape in raced if shape["suite"] == suite), key=lambda shape: shape["m"])
         speedups = [shape["speedup"] for shape in shapes]
         heights = [row - 0.25 + 0.5 * (index + 0.5) / len(shapes) for index in range(len(shapes))]
         axes.scatter(speedups, heights, s=16, c=[_FASTER if x >= 1 else _SLOWER for x in speedups], alpha=0.7, lw=0)
@@ -28,7 +28,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes.axvline(1, color="#888888", linewidth=1, zorder=0)
     axes.set_yticks(range(len(suites)), labels)
     axes.set_ylim(len(suites) - 0.55, -0.7)
-    axes.set_xlabel(f"Speed-up over cuBLAS on an {report['gpu']}: each shape, and the geometric mean")
+    peer = "cuBLAS" if all(shape["peer"] == "cuBLAS" for shape in raced) else "the fastest peer"
+    axes.set_xlabel(f"Speed-up over {peer} on an {report['gpu']}: each shape, and the geometric mean")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jitgemm"}):

@@ -3,7 +3,7 @@
 import json
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitgemm.inputs import files
 from jitgemm.spec.config import Config, chosen_fields
@@ -13,16 +13,30 @@ from jitgemm.tuning.suites import Case
 Row = dict[str, Any]
 
 
-def row(case: Case, config: Config, ours: float, cublas: float, default: float | None) -> Row:
-    """Times are in microseconds. `default` is jitgemm's without batch_invariant, if that was raced."""
-    megaflops = 2 * case.m * case.n * case.k / 1e6
-    times = {"jitgemm_us": ours, "cublas_us": cublas, "speedup": cublas / ours}
-    rates = {"jitgemm_tflops": megaflops / ours, "cublas_tflops": megaflops / cublas}
-    also = {} if default is None else {"default_us": default}
-    return case._asdict() | times | also | rates | {"config": chosen_fields(config)}
+class Times(NamedTuple):
+    """In microseconds."""
+
+    jitgemm: float
+    peers: dict[str, float]
+    missing: dict[str, str]  # why each of the other peers did not race
+    default: float | None = None  # jitgemm's without batch_invariant, if that was asked for
+
+
+def row(case: Case, config: Config, times: Times) -> Row:
+    """`speedup` is over the fastest peer. The figures of a peer that is missing are None."""
+    rows = sum(map(len, case.group_rows()))
+    peer = min(times.peers, key=times.peers.__getitem__, default=None)
+    found = case._asdict() | {"peer": peer, "peers_us": times.peers, "missing": times.missing}
+    fastest = times.peers[peer] if peer else None
+    for name, us in (("jitgemm", times.jitgemm), ("cublas", times.peers.get("cuBLAS")), ("peer", fastest)):
+        found |= {f"{name}_us": us, f"{name}_tflops": None if us is None else 2 * rows * case.n * case.k / 1e6 / us}
+    also = {} if times.default is None else {"default_us": times.default}
+    return found | {"speedup": fastest and fastest / times.jitgemm} | also | {"config": chosen_fields(config)}
 
 
 def summaries(rows: list[Row]) -> dict[str, dict[str, float]]:
+    """Of the shapes that had a peer."""
+    rows = [each for each in rows if each["peer"]]
     return {
         suite: _summary([r for r in rows if r["suite"] == suite]) for suite in dict.fromkeys(r["suite"] for r in rows)
     }
@@ -46,7 +60,9 @@ def load(path: Path) -> dict[str, Any]:
 def _again(saved: Row) -> Row:
     case = Case(**{name: value for name, value in saved.items() if name in Case._fields})
     case = case._replace(suite=str(case.suite), name=str(case.name), dtype=str(case.dtype))
-    return row(case, Config(**saved["config"]), saved["jitgemm_us"], saved["cublas_us"], saved.get("default_us"))
+    peers = saved["peers_us"] if "peers_us" in saved else {"cuBLAS": saved["cublas_us"]}
+    times = Times(saved["jitgemm_us"], peers, dict(saved.get("missing", {})), saved.get("default_us"))
+    return row(case, Config(**saved["config"]), times)
 
 
 def _summary(rows: list[Row]) -> dict[str, float]:

@@ -19,7 +19,7 @@ _MOST_COPIES = 256
 TURN_US = 1500
 
 # About the most that an H100 sustains, in T(FL)OP/s.
-_PEAK = {"bf16": 800, "fp16": 800, "tf32": 400, "fp32": 55, "fp64": 60, "int8": 1600}
+_PEAK = {"bf16": 800, "fp16": 800, "tf32": 400, "fp32": 55, "fp64": 60, "int8": 1600, "e4m3": 1600, "e5m2": 1600}
 
 
 def random_matrix(rows: int, columns: int, dtype: Any) -> Any:

@@ -4,6 +4,7 @@ import pytest
 
 from jitgemm import Config
 from jitgemm.cli import main
+from jitgemm.spec.config import chosen_fields
 from jitgemm.tuning import report
 from jitgemm.tuning.suites import Case, suites
 from tools.measure_configs import WEIGHTS
@@ -12,7 +13,8 @@ from tools.measure_configs import WEIGHTS
 @pytest.fixture
 def saved(tmp_path):
     config = Config(kernel="wgmma", tile=(16, 64, 128))
-    rows = [report.row(Case("decode", "o", m, 64, 64, "bf16"), config, ours, 8.0, 2.0) for m, ours in ((1, 2), (9, 16))]
+    shape = {"suite": "decode", "name": "o", "n": 64, "k": 64, "dtype": "bf16", "config": chosen_fields(config)}
+    rows = [shape | {"m": m, "jitgemm_us": us, "cublas_us": 8.0, "default_us": 2.0} for m, us in ((1, 2), (9, 16))]
     path = tmp_path / "results.json"
     path.write_text(json.dumps({"gpu": "H100", "shapes": rows}), encoding="utf-8-sig")
     return path
