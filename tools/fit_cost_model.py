@@ -18,7 +18,6 @@ from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.spec.target import CARDS
 
 TARGET = CARDS["h100"]
-TRAITS = jitgemm.Problem(64, 64, 64).traits
 
 
 class Races:
@@ -27,7 +26,8 @@ class Races:
     def __init__(self, paths: list[Path]) -> None:
         self.lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
         points = [(race, line, *point) for race, line in enumerate(self.lines) for point in line["configs"]]
-        layouts = [Layout.of(TRAITS, jitgemm.Config(**config)) for _, _, config, _ in points]
+        traits = [jitgemm.Problem(64, 64, 64, **line.get("problem", {})).traits for line in self.lines]
+        layouts = [Layout.of(traits[race], jitgemm.Config(**config)) for race, _, config, _ in points]
         self.features = cost.Features(*np.array([cost.Features.of(layout, TARGET) for layout in layouts], float).T)
         self.workloads = Workload(*np.array([line["workload"] for _, line, _, _ in points], float).T)
         self.race = np.array([race for race, *_ in points])

@@ -1,6 +1,6 @@
 """Times many configs on many shapes, for fit_cost_model.py. Needs an H100 and torch.
 
-    python -m tools.measure_configs times.jsonl
+    python -m tools.measure_configs times.jsonl [--kind dense|fp8|grouped]
 
 No weight here is in the benchmark suites, so those stay a fair test of the model.
 """
@@ -10,16 +10,20 @@ import itertools
 import json
 import random
 import time
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-import jitgemm
-from jitgemm.cache.fetch import fetch
-from jitgemm.compiler.toolchain import chosen_major
 from jitgemm.kernels import wgmma
-from jitgemm.kernels.family import Sizes, Workload
+from jitgemm.kernels.family import Menu, Sizes, Workload
+from jitgemm.planning.families import menu_of
+from jitgemm.planning.kernel_set import kernel_of
+from jitgemm.planning.resolve import workload_of
 from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
+from jitgemm.tuning.suites import Case
+from jitgemm.warming.compiling import fetch_all
 
 # (N, K) of layers from Qwen2.5, Gemma, Phi-3, Llama-2, GPT-2 and DeepSeek-V3's router, some sharded.
 WEIGHTS = (
@@ -32,79 +36,92 @@ M_RANGES = (
     *((129, 256), (200, 256), (257, 512), (513, 1024), (1025, 2500), (2501, 6000)),
 )
 
+# (groups, N, K) of experts from Qwen3, OLMoE and Mixtral, some sharded.
+EXPERTS = ((64, 1536, 2048), (16, 3072, 4096), (64, 2048, 1024), (8, 3584, 4096))
+GROUP_ROWS = (3, 12, 40, 100, 300, 1100)
+
 TARGET = CARDS["h100"]
-TRAITS = jitgemm.Problem(64, 64, 64).traits
-MENU = wgmma.menu(TRAITS, TARGET, Config())
+FP8 = {"dtype": "e4m3", "scaling": "block"}
 
 
-def workloads(seed: int) -> list[Workload]:
-    """For each weight and range of M: a plain call, and one with constant weights or under a cap."""
-    rng, found = random.Random(seed), []
+class Race(NamedTuple):
+    case: Case
+    options: Options
+
+    @property
+    def workload(self) -> Workload:
+        return workload_of(self.case.problem(), TARGET, self.options)
+
+    @property
+    def menu(self) -> Menu:
+        return menu_of(wgmma, self.case.problem().traits, TARGET, Config())
+
+
+def races(kind: str, seed: int) -> list[Race]:
+    """For each weight and range of M: a plain call, and in bf16 one with constant weights or under a cap."""
+    rng, plain, found = random.Random(seed), Options(dynamic="mnk"), []
     for (n, k), (low, high) in itertools.product(WEIGHTS, M_RANGES):
-        plain, other = (Workload(rng.choice([high, rng.randint(low, high)]), n, k, 1, TARGET.sm_count) for _ in "ab")
+        first, second = (Case(kind, "", rng.choice([high, rng.randint(low, high)]), n, k, "bf16") for _ in "ab")
         capped = rng.random() < (0.25 if high <= 256 else 0.9)
-        found += [plain, other._replace(sms=rng.randint(100, 131)) if capped else other._replace(constant_b=True)]
+        other = replace(plain, sm_count=rng.randint(100, 131)) if capped else replace(plain, constant_b=True)
+        found += [Race(first._replace(**FP8), plain)] if kind == "fp8" else [Race(first, plain), Race(second, other)]
+    if kind == "grouped":
+        cases = (
+            Case(kind, "", m, n, k, "bf16", grouping="offsets", groups=groups)._replace(**fields)
+            for (groups, n, k), m, fields in itertools.product(EXPERTS, GROUP_ROWS, ({}, FP8 | {"alignment": 128}))
+        )
+        found = [Race(case, replace(plain, expected_m=case.m)) for case in cases if case.groups * case.m < 30_000]
     return rng.sample(found, len(found))
 
 
-def contenders(workload: Workload, count: int) -> list[Config]:
+def contenders(race: Race, count: int) -> list[Config]:
     """Half are the model's favourites. The others are a sample of what it may be wrong about."""
-    if workload.m > 1024:
+    menu, workload = race.menu, race.workload
+    if workload.m > 1024 or workload.batch > 1:
         count //= 2  # these take long, and few configs come close
-    times = MENU.microseconds([workload])[:, 0]
+    times = menu.microseconds([workload])[:, 0]
     ranked = times.argsort().tolist()
     doubted = [index for index in ranked[count // 2 : 3 * count] if times[index] < 1.7 * times.min()]
-    unsplit = [index for index in ranked if MENU.config(index).split_k == 1][: count // 8]
-    chosen = (
-        ranked[: count // 2] + unsplit + random.Random(sum(workload)).sample(doubted, min(len(doubted), count // 2))
-    )
-    return [MENU.config(index) for index in dict.fromkeys(chosen)]
+    doubted = random.Random(sum(workload)).sample(doubted, min(len(doubted), count // 2))
+    unsplit = [index for index in ranked if menu.config(index).split_k == 1][: count // 8]
+    return [menu.config(index) for index in dict.fromkeys(ranked[: count // 2] + unsplit + doubted)]
 
 
-def compile_all(configs: set[Config]) -> None:
+def compile_all(work: dict[Race, list[Config]]) -> None:
     """Every size is dynamic, so that one kernel serves all shapes."""
-    kernels = [wgmma.kernel(TRAITS, Sizes(None, None, None), config, TARGET) for config in configs]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda kernel: fetch(kernel, chosen_major()), kernels))
+    wanted = {(race.case.problem().traits, config) for race, configs in work.items() for config in configs}
+    list(fetch_all([kernel_of(wgmma, traits, Sizes(None, None, None), TARGET, config) for traits, config in wanted]))
 
 
-def measure(workload: Workload, configs: list[Config]) -> dict[str, object]:
-    import torch
-
+def measure(race: Race, configs: list[Config]) -> dict[str, object]:
     from jitgemm.tuning import timing
+    from jitgemm.tuning.operands import CaseOperands
 
-    m, n, k, _, sms, constant_b = workload
-    x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
-    out = torch.empty(m, n, device="cuda", dtype=torch.bfloat16)
-
-    def ours(config: Config) -> timing.Contender:
-        options = {"config": config, "sm_count": sms, "constant_b": constant_b, "dynamic": "mnk"}
-        return lambda weight: jitgemm.linear(x, weight, out=out, **options)
-
-    calls: dict[Config | None, timing.Contender] = {config: ours(config) for config in configs}
-    calls[None] = lambda weight: torch.mm(x, weight.T, out=out)
-    weights = timing.rotating_weights(n, k, torch.bfloat16)
-    times = timing.race(calls, weights, timing.roofline_us(m, n, k), rounds=3, turn_us=400)
+    operands = CaseOperands(race.case)
+    calls = {config: operands.ours(**vars(replace(race.options, config=config))) for config in configs}
+    times = timing.race(calls, operands.weights, operands.rough_us, rounds=3, turn_us=400)
+    problem = {name: getattr(race.case, name) for name in ("dtype", "scaling", "grouping")}
     measured = [[chosen_fields(config), round(times[config], 3)] for config in configs]
-    return {"workload": workload, "cublas": round(times[None], 3), "configs": measured}
+    return {"workload": race.workload, "problem": problem, "configs": measured}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="appended to, one line for each workload")
+    parser.add_argument("--kind", choices=("dense", "fp8", "grouped"), default="dense")
     parser.add_argument("--configs", type=int, default=80, help="for each shape")
-    parser.add_argument("--seconds", type=float, default=120, help="stop after this long")
+    parser.add_argument("--seconds", type=float, default=120, help="stop after this long; 0 only compiles")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
-    work = {workload: contenders(workload, arguments.configs) for workload in workloads(arguments.seed)}
-    compile_all({config for configs in work.values() for config in configs})
+    work = {race: contenders(race, arguments.configs) for race in races(arguments.kind, arguments.seed)}
+    compile_all(work)
     deadline = time.monotonic() + arguments.seconds
     with arguments.output.open("a") as file:
-        for workload, configs in work.items():
-            if time.monotonic() > deadline:
+        for race, configs in work.items():
+            if time.monotonic() >= deadline:
                 break
-            print(json.dumps(measure(workload, configs)), file=file, flush=True)
+            print(json.dumps(measure(race, configs)), file=file, flush=True)
 
 
 if __name__ == "__main__":

@@ -50,6 +50,8 @@ class Coefficients(NamedTuple):
     zero_filled_mb: float = 28.1  # what TMA makes up beyond the end of K
     drain: float = 0.08
     promotion_instruction: float = 0.0012
+    promotion_shared: float = 0.0002  # what the other warpgroups do not hide of one
+    scale_span: float = 0.08
     neighbour: float = 0.306  # ratio: the risk of sharing an SM while others stand idle
     latency_mb: float = 5.98  # of a load, spread over the stages in flight
     latency_multicast: float = 0.768
@@ -104,6 +106,7 @@ class Features(NamedTuple):
     tensor_mflop: Any  # a narrow wgmma takes as long as a wider one
     drains: Any  # waits for the tensor cores, in order to promote
     promotion_instructions: Any
+    scale_spans: Any
     stage_mb: Any
     stage_a_mb: Any
     fetched_a_mb: Any
@@ -143,6 +146,7 @@ class Features(NamedTuple):
             tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),
             drains=products and products / promotion.products_at_once,
             promotion_instructions=products and products * promotion.registers / promotion.products_at_once,
+            scale_spans=promotion.spans * layout.loads_scales,
             stage_mb=1e-6 * layout.stage_bytes,
             stage_a_mb=1e-6 * a.end,
             fetched_a_mb=1e-6 * LINE_BYTES * a.panels * a.slice_lines,
@@ -179,7 +183,7 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     """
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
     if np.any(f.ragged):
-        spread = np.minimum(_GROUP_SPREAD * w.m + np.sqrt(w.m), w.m - 0.5)
+        spread = np.minimum(_GROUP_SPREAD * w.m + np.sqrt(w.m), w.m - 0.5) * f.ragged
         rows = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1, -0.6, -0.2, 0.2, 0.6, 1)) / 6
     tiles = rows * columns * w.batch
     whole_steps = np.ceil(w.k / f.tile_k)
@@ -212,7 +216,9 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     on_cta = _eighth_power(latency / (f.stages - 1))
     if np.any(f.drains):  # a warpgroup multiplies, waits and promotes in turn; only the others can fill the gap
         promoting = c.drain * f.drains + c.promotion_instruction * f.promotion_instructions
-        on_cta = on_cta + _eighth_power(tensor / f.warpgroups + promoting)
+        on_cta = on_cta + _eighth_power(tensor / f.warpgroups + promoting) * np.minimum(f.drains, 1)
+        on_sm = on_sm + _eighth_power(tensor + c.promotion_shared * f.promotion_instructions) - _eighth_power(tensor)
+        on_cta += _eighth_power(c.scale_span * f.scale_spans)
     per_dram_mb = c.dram_mb + c.dram_shallow_mb * 128 / (f.tile_k * f.in_bytes) + c.dram_in_step_mb / f.split_k
     per_dram_mb = per_dram_mb + (c.dram_uneven_mb + c.dram_doubled_up_mb * doubled_up) * uneven
     per_dram_mb += c.dram_idle_sms_mb * (1 - ctas / (sm_count * f.ctas_per_sm))
