@@ -8,6 +8,7 @@ from jitgemm.compiler import forks as _forks
 TYPE_CHECKING = False  # not from typing, which is slow to import
 if TYPE_CHECKING:
     from jitgemm.api.calls import gemm, linear
+    from jitgemm.api.conv import conv2d
     from jitgemm.api.explain import configs, explain
     from jitgemm.api.grouped import grouped_gemm
     from jitgemm.api.plan import Plan, plan
@@ -51,6 +52,7 @@ __all__ = [
     "UnsupportedError",
     "WarmReport",
     "configs",
+    "conv2d",
     "explain",
     "freeze",
     "gemm",
@@ -66,6 +68,7 @@ __all__ = [
 # The imports above, for run time.
 _HOMES = {
     "api.calls": ("gemm", "linear"),
+    "api.conv": ("conv2d",),
     "api.explain": ("configs", "explain"),
     "api.grouped": ("grouped_gemm",),
     "api.numpy_calls": (),  # and with it NumPy, which all planning needs

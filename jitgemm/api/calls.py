@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jitgemm.api.images import convolution_of, problem_of_convolution
 from jitgemm.api.layouts import ScatteredRows, problem_of
 from jitgemm.api.prepared import NO_EXTRAS, ONE, Prepared, Remembered
 from jitgemm.api.shapes import EXTRAS, Product, Views, product_of
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     grouping: str | None = None
     alignment: int = 1
     expected_m: int | None = None
+    steps: tuple[Any, Any, Any] | None = None  # a convolution's stride, padding and dilation
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -49,6 +51,8 @@ class Settings(NamedTuple):
 
     def product(self, signatures: tuple[Signature | None, ...]) -> Product:
         views = views_of(self.names, signatures)
+        if self.steps:
+            return convolution_of(views, self.steps, self.out_dtype, self.activation)
         return product_of(
             views, self.out_dtype, self.linear, self.activation, self.scaling, self.grouping, self.alignment
         )
@@ -260,7 +264,10 @@ def views_of(names: tuple[str, ...], signatures: tuple[Signature | None, ...]) -
 def _prepare(signatures: tuple[Signature | None, ...], settings: Settings) -> Prepared:
     options = settings.options()
     product = settings.product(signatures)
-    problem, operands = problem_of(product, settings.activation, settings.tf32, settings.fast_accumulation)
+    if product.window:
+        problem, operands = problem_of_convolution(product, settings.activation, settings.tf32)
+    else:
+        problem, operands = problem_of(product, settings.activation, settings.tf32, settings.fast_accumulation)
     if problem.is_empty:
         return Prepared(product, operands, problem, options, ())
     target = driver.device(product.a.device).target

@@ -9,7 +9,7 @@ from jitgemm.spec.errors import UnsupportedError
 from jitgemm.spec.matrix import Matrix, Operands
 from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
 
-_MAX_STRIDE_BYTES = 2**40
+MAX_STRIDE_BYTES = 2**40
 
 
 class ScatteredRows(UnsupportedError):
@@ -28,12 +28,17 @@ def problem_of(
         options,
         key=lambda o: (_layout(o.a, product.a, "row")[1], _layout(o.out, product.out, "row", is_output=True)[1]),
     )
+    return problem_from(product, operands, activation, tf32, fast_accumulation), operands
 
+
+def problem_from(
+    product: Product, operands: Operands, activation: str | None, tf32: bool, fast_accumulation: bool
+) -> Problem:
     a, b, out, c, bias, *_ = operands
     layout_a, align_a = _layout(a, product.a, "row")
     layout_b, align_b = _layout(b, product.b, "col")
     layout_out, align_out = _layout(out, product.out, "row", is_output=True)
-    problem = Problem(
+    return Problem(
         out.rows,
         b.columns,
         a.columns,
@@ -56,7 +61,6 @@ def problem_of(
         align_b=align_b or DTYPES[b.dtype].bytes,
         align_out=align_out or DTYPES[out.dtype].bytes,
     )
-    return problem, operands
 
 
 def alignment_as(layout: str, matrix: Matrix, view: View, is_output: bool = False) -> int:
@@ -65,7 +69,7 @@ def alignment_as(layout: str, matrix: Matrix, view: View, is_output: bool = Fals
         return FULL_ALIGNMENT
     length, _, line_stride = matrix.lines(layout)
     size = DTYPES[matrix.dtype].bytes
-    in_range = all(0 <= stride * size < _MAX_STRIDE_BYTES for stride in (line_stride, matrix.batch_stride))
+    in_range = all(0 <= stride * size < MAX_STRIDE_BYTES for stride in (line_stride, matrix.batch_stride))
     if not in_range or not matrix.has_layout(layout):
         return 0
     # TMA stores whole 16-byte units, even past a line's end, so the ends of the output's lines must be aligned too.

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitgemm.api.calls import GEMM_NAMES, views_of
+from jitgemm.api.images import as_gemm, convolution_of
 from jitgemm.api.layouts import alignment_as
 from jitgemm.api.prepared import ONE, Prepared, Remembered
 from jitgemm.api.scales import scale_shapes
-from jitgemm.api.shapes import EXTRAS, Product, product_of, readings
+from jitgemm.api.shapes import EXTRAS, Product, Views, product_of, readings
 from jitgemm.api.shortcut import Shortcut, never, shortcut_for
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
@@ -176,17 +177,44 @@ class Plan:
         for view, field in ((views.scale_a or views.scale_b, "scaling"), (views.groups, "grouping")):
             if view and not getattr(problem, field):
                 raise ArgumentError(f"{view.name} is given, but this plan's problem has no {field}; set it to match")
+        if problem.window or (
+            len(views.a.shape) == len(views.b.shape) == 4 and not (problem.scaling or problem.grouping)
+        ):
+            return self._prepare_convolution(views)
         alignment = LEAST_INDEXED_BLOCK if problem.grouping == "indices" else 1
         product = product_of(views, None, False, problem.activation, problem.scaling, problem.grouping, alignment)
         *_, operands = readings(product)  # the last keeps the batch apart from M, as the problem does
         self._check_fits(product, operands)
         return Prepared(product, operands, self._problem, self._options, self._launches)
 
+    def _prepare_convolution(self, views: Views) -> Prepared:
+        """A 1x1 convolution's problem is a plain GEMM, so that too may be given images."""
+        problem = self._problem
+        steps = (problem.stride or 1, problem.padding or 0, problem.dilation or 1)
+        product = convolution_of(views, steps, None, problem.activation)
+        flat, operands = as_gemm(product, may_be_plain=not problem.window)
+        if problem.window and product.window:
+            planned, given = (problem.window, problem.image), (product.window.size, product.a.shape[1:3])
+            if given != planned:
+                raise ArgumentError(f"this plan is for (window, image) = {planned}, but the arrays make {given}")
+        elif operands.images:
+            raise ArgumentError("this plan is for a plain GEMM; to convolve these arrays, plan a Problem with a window")
+        self._check_fits(flat, operands)
+        return Prepared(product, operands, problem, self._options, self._launches)
+
     def _packed(self, name: str, address_offset: int, device: int) -> Signature:
         """The signature that a raw pointer stands for."""
         problem, traits = self._problem, self._problem.traits
         if name == "bias":
             return (problem.n,), None, traits.bias_dtype or traits.dtype, device, address_offset, 0
+        if (window := problem.convolution) and problem.image and name in ("a", "b", "out", "c"):
+            shape, dtype = {
+                "a": ((problem.images, *problem.image, window.channels), traits.dtype),
+                "b": ((problem.n, *window.size, window.channels), traits.dtype),
+                "out": ((problem.images, *problem.results, problem.out_columns), traits.out_dtype),
+                "c": ((problem.images, *problem.results, problem.n), traits.c_dtype or traits.out_dtype),
+            }[name]
+            return shape, None, dtype, device, address_offset, 0
         if name == "groups":
             return (
                 (problem.m if problem.grouping == "indices" else problem.batch,),

@@ -12,6 +12,7 @@ from jitgemm.spec.dtypes import FP8, dtype_name, result_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Groups, Matrix, Operands
 from jitgemm.spec.problem import GROUPINGS, LEAST_INDEXED_BLOCK, is_gated
+from jitgemm.spec.window import Window
 
 # The operands that a call may lack, in the order in which they travel.
 EXTRAS = ("c", "bias", "scale_a", "scale_b", "groups")
@@ -45,6 +46,7 @@ class Product(NamedTuple):
     scaling: str | None
     grouping: str | None
     alignment: int
+    window: Window | None = None  # for a convolution, whose `a` is NHWC and `b` KRSC
 
     @property
     def views(self) -> Views:
@@ -197,8 +199,11 @@ def readings(product: Product) -> Iterator[Operands]:
         if any(any(strides[split:-2]) for strides in fixed):
             continue
         batch, m = math.prod(leading[:split]), math.prod(leading[split:])
-        merged = [(_merged(leading[:split], s[:split]), _merged(leading[split:], s[split:-1]), s[-1]) for s in by_row]
-        merged += [(_merged(leading[:split], s[:split]), s[-2], s[-1]) for s in by_batch]
+        merged = [
+            (merged_stride(leading[:split], s[:split]), merged_stride(leading[split:], s[split:-1]), s[-1])
+            for s in by_row
+        ]
+        merged += [(merged_stride(leading[:split], s[:split]), s[-2], s[-1]) for s in by_batch]
         whole = [(outer, row, column) for outer, row, column in merged if outer is not None and row is not None]
         if len(whole) < len(merged):
             continue
@@ -246,7 +251,7 @@ def _broadcast_strides(view: View | None, rank: int) -> tuple[int, ...]:
     return (0,) * (rank - len(own)) + own
 
 
-def _merged(extents: list[int], strides: tuple[int, ...]) -> int | None:
+def merged_stride(extents: list[int], strides: tuple[int, ...]) -> int | None:
     """The stride of these dimensions taken as one, or None if their elements are not evenly spaced."""
     real = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
     if any(outer != extent * stride for (_, outer), (extent, stride) in pairwise(real)):

@@ -4,10 +4,11 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jitgemm.kernels.family import Sizes
+from jitgemm.kernels.family import Sizes, ceil_div
 from jitgemm.spec.dtypes import epilogue_dtype, sum_dtype
-from jitgemm.spec.matrix import Operands
+from jitgemm.spec.matrix import Images, Operands
 from jitgemm.spec.problem import SCALE_BLOCK, Traits
+from jitgemm.spec.window import Pair
 
 
 class Field(NamedTuple):
@@ -70,6 +71,18 @@ _PER_SHAPE = (
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
     Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
 )
+# Only convolutions have these.
+_IMAGES = (
+    Field("i64", "image_stride"),
+    Field("i64", "y_stride"),
+    Field("i64", "x_stride"),
+    Field("int", "height"),
+    Field("int", "width"),
+    Field("Divisor", "out_height"),
+    Field("Divisor", "out_width"),
+    Field("Divisor", "patches_down", "in one image"),
+    Field("Divisor", "patches_across"),
+)
 _CODES = {"double": "d", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I"}
 
 
@@ -81,6 +94,8 @@ def _struct(fields: tuple[Field, ...]) -> struct.Struct:
 FIELDS = _MATRICES + _TERMS + _PER_SHAPE
 TERMS, TERMS_OFFSET = _struct(_TERMS), _struct(_MATRICES).size
 ARGUMENTS = _struct(FIELDS)
+CONVOLUTION_FIELDS = FIELDS + _IMAGES
+CONVOLUTION_ARGUMENTS = _struct(CONVOLUTION_FIELDS)
 
 
 def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
@@ -100,14 +115,15 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "grouping": traits.grouping,
         "ragged": traits.ragged,
         "sizes": sizes._asdict(),
-        "arguments": FIELDS,
-        "arguments_bytes": ARGUMENTS.size,
+        "window": traits.window and traits.window._asdict(),
+        "arguments": CONVOLUTION_FIELDS if traits.window else FIELDS,
+        "arguments_bytes": (CONVOLUTION_ARGUMENTS if traits.window else ARGUMENTS).size,
         "trace_sms": False,
     }
 
 
 def operand_fields(operands: Operands) -> dict[str, int]:
-    a, b, out, c, bias, scale_a, scale_b, groups = operands
+    a, b, out, c, bias, scale_a, scale_b, groups, _ = operands
     return {
         "a_stride_m": a.row_stride,
         "a_stride_k": a.column_stride,
@@ -137,12 +153,20 @@ def operand_fields(operands: Operands) -> dict[str, int]:
     }
 
 
+def image_fields(images: Images, patch: Pair | None) -> dict[str, int]:
+    _, height, width = images.shape
+    results = images.window.results((height, width))
+    values = (*images.strides, height, width, *results, *map(ceil_div, results, patch or (1, 1)))
+    return {field.name: value for field, value in zip(_IMAGES, values, strict=True)}
+
+
 def pack_arguments(fields: Mapping[str, int]) -> bytes:
     """The whole struct. Fields that are not given are zero, or divide by one."""
     values: list[int] = []
-    for field in FIELDS:
+    layout, packing = (CONVOLUTION_FIELDS, CONVOLUTION_ARGUMENTS) if "height" in fields else (FIELDS, ARGUMENTS)
+    for field in layout:
         values += divisor(fields.get(field.name, 1)) if field.type == "Divisor" else (fields.get(field.name, 0),)
-    return ARGUMENTS.pack(*values)
+    return packing.pack(*values)
 
 
 def divisor(value: int) -> tuple[int, int, int]:

@@ -80,6 +80,7 @@ class Kernel:
     summing: Kernel | None = None  # the cubin's second entry point, which adds up the workspace
     entry_suffix: str = ""
     ctas_per_tile: int = 1
+    patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 
 from jitgemm.compiler import forks
-from jitgemm.kernels import FAMILIES
+from jitgemm.kernels import EVERY_FAMILY, families_for
 from jitgemm.kernels.family import Family, Menu
 from jitgemm.planning.nearest import nearest_legal
 from jitgemm.spec.config import Config
@@ -20,7 +20,7 @@ def menu_of(family: Family, traits: Traits, target: Target, wanted: Config) -> M
 
 def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family]:
     """Those that can serve such problems, in order of preference. Raises if there is none."""
-    families = [FAMILIES[wanted.kernel]] if wanted.kernel else list(FAMILIES.values())
+    families = [EVERY_FAMILY[wanted.kernel]] if wanted.kernel else list(families_for(traits).values())
     refusals = {family: family.refusal(traits, target) for family in families}
     able = [family for family, refusal in refusals.items() if refusal is None]
     if not able:
@@ -42,7 +42,7 @@ def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     closest = min(errors, key=lambda error: len(error.rules))
     nearest = nearest_legal(wanted, functools.partial(_completions, families, traits, target))
     advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
-    refusals = () if wanted.kernel else (family.refusal(traits, target) for family in FAMILIES.values())
+    refusals = () if wanted.kernel else (family.refusal(traits, target) for family in families_for(traits).values())
     others = "".join(f"\nNote that {refusal}." for refusal in refusals if refusal)
     raise ConfigError(f"{closest}{others}{advice}", closest.rules)
 
@@ -50,7 +50,7 @@ def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
 def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[str, str]]:
     """The name of each family that is preferred to the chosen one, and why it does not serve."""
     chosen, reasons = choose_family(traits, target, wanted), []
-    for name, family in FAMILIES.items():
+    for name, family in families_for(traits).items():
         if family is chosen or wanted.kernel:
             break
         if refusal := family.refusal(traits, target):

@@ -1,6 +1,6 @@
 """The grid rule, and the order in which the grid visits its tiles."""
 
-from math import isqrt
+from math import isqrt, prod
 from typing import NamedTuple
 
 from jitgemm.kernels.family import LEAST_STREAMED_STEPS, ceil_div
@@ -71,6 +71,12 @@ def ragged(
     one_band = expected.band_rows == expected.rows
     band_rows = swizzle or (2 * _square_rows(cluster_tile, clusters) if one_band else expected.band_rows)
     return expected._replace(batch=groups, band_rows=band_rows, most_tiles=rows * expected.columns)
+
+
+def patches(runs: Schedule, problem: Problem, patch: tuple[int, int], swizzle: int | None = None) -> Schedule:
+    """For tiles that are rectangles of an image. In a single band, a CTA seldom needs other filters than it has."""
+    rows = problem.images * prod(map(ceil_div, problem.results, patch))
+    return runs._replace(rows=rows, band_rows=min(rows, swizzle or rows))
 
 
 def _square_rows(cluster_tile: tuple[int, int], clusters: int) -> int:

@@ -34,6 +34,7 @@ _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 
 _RAGGED_SIZES = (*(265 * 103**step // 100**step for step in range(84)), 5000, 6500, 11000, 16384, 65536)
 _DECODE_SIZES = (1, 16, 32, 64, 128, 256)
 _COARSE_SIZES = (16, 64, 128, 256, 512, 1024, 2048, 4096)
+_PIXEL_COUNTS = (*(49 * 112**step // 100**step for step in range(72)), *(49 << step for step in range(18)))
 
 # What servers leave to a GEMM beside a communication kernel, out of 132 SMs.
 _SERVER_CAPS = (100, 112, 120, 129)
@@ -45,7 +46,8 @@ class KernelSet:
     def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
         self._build = functools.partial(kernel_of, family, traits, sizes, target)
         self._menu = menu = menu_of(family, traits, target, wanted)
-        probes = (_grouped_probes if traits.grouping else _probes)(sizes, menu.smallest_cluster, target.sm_count)
+        probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else _probes
+        probes = probes_for(sizes, menu.smallest_cluster, target.sm_count)
         self._members = menu.subset(_choose(menu.microseconds(probes)))
 
     @property
@@ -124,6 +126,14 @@ def _grouped_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Worklo
     settings = ((4, sm_count), (32, sm_count), (8, max(1, sm_count * _SERVER_CAPS[1] // 132)))
     shapes = [(m, sizes.n or 4096, k) for m in ms for k in ks]
     return [Workload(*shapes[0], 1, fewest_sms), *(Workload(*shape, *each) for shape in shapes for each in settings)]
+
+
+def _image_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
+    """A convolution's M counts pixels, so it runs to millions, and is seldom round."""
+    ms = _PIXEL_COUNTS if sizes.m is None else (sizes.m,)
+    n, k, capped = sizes.n or 256, sizes.k or 2304, max(1, sm_count * _SERVER_CAPS[1] // 132)
+    settings = ((ms[len(ms) // 2 :][:1], fewest_sms), (ms, sm_count), (ms[::6], capped))
+    return [Workload(m, n, k, 1, sms) for values, sms in settings for m in values]
 
 
 def _choose(times: Floats) -> list[int]:

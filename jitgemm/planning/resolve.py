@@ -62,6 +62,8 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     clusters = workload.sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
     swizzle = (options.config or _NO_WISHES).swizzle
     schedule = grid.schedule(workload.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
+    if kernel.patch:
+        schedule = grid.patches(schedule, problem, kernel.patch, swizzle)
     if kernel.traits.ragged:
         schedule = grid.ragged(schedule, problem, kernel.cluster_tile, clusters, swizzle)
     if kernel.summing and kernel.config.tile:

@@ -40,7 +40,7 @@ class Frame:
         self.is_reusable = True
         for offset, spec in zip(range(0, maps_bytes, MAP_BYTES), kernel.tensor_maps, strict=True):
             operand = _OPERANDS.index(spec.operand)
-            if encoded := tensor_map.encode(spec, getattr(operands, spec.operand), addresses[operand]):
+            if encoded := tensor_map.of_operand(spec, operands, addresses[operand]):
                 parameter[offset : offset + MAP_BYTES] = encoded
                 if tensor_map.starts_with_its_address(encoded, addresses[operand]):
                     maps[operand].append(offset // 8)

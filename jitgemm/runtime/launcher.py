@@ -2,7 +2,7 @@
 
 import os
 
-from jitgemm.kernels.arguments import operand_fields, pack_arguments
+from jitgemm.kernels.arguments import image_fields, operand_fields, pack_arguments
 from jitgemm.planning.grid import clusters_to_launch
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import driver, modules
@@ -29,6 +29,7 @@ class Launcher:
         a, b = operands.a, operands.b
         self.arguments = pack_arguments(
             operand_fields(operands)
+            | (image_fields(operands.images, kernel.patch) if operands.images else {})
             | schedule.fields()
             | {
                 "a_read_once": schedule.columns == 1 and (a.batch == 1 or a.batch_stride != 0),

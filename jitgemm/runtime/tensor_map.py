@@ -1,13 +1,24 @@
 """Describes an operand to TMA."""
 
 import ctypes
+from typing import Any
 
 from jitgemm.kernels.family import TensorMapSpec, ceil_div
 from jitgemm.runtime import driver
 from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.matrix import Matrix
+from jitgemm.spec.matrix import Images, Matrix, Operands
 
 MAP_BYTES = 128
+
+
+def of_operand(spec: TensorMapSpec, operands: Operands, address: int) -> bytes | None:
+    matrix, images = getattr(operands, spec.operand), operands.images
+    if images and spec.operand == "a":
+        return _encode_windows(spec, matrix, images, address)
+    if images and spec.operand == "b":  # each tap is a matrix of the batch, so that no box overhangs into the next
+        window = images.window
+        matrix = matrix._replace(batch=window.taps, rows=window.channels, batch_stride=window.channels)
+    return encode(spec, matrix, address)
 
 
 def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes | None:
@@ -29,18 +40,40 @@ def encode(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes | None:
     if run := spec.gate_run:  # the lines become (line of a run, half, run)
         extents[1:2], box[1:2] = (run, 2, lines // (2 * run)), (run, 2, box_lines // (2 * run))
         strides[1:1] = strides[0] * (lines // 2), strides[0] * run
+    return _encoded("Tiled", spec, size, address, extents, strides, [[cuda.cuuint32_t(x) for x in box]], [1] * len(box))
+
+
+def _encode_windows(spec: TensorMapSpec, matrix: Matrix, images: Images, address: int) -> bytes | None:
+    """A map over (channel, x, y, image), whose boxes are one tap of each of a run of windows."""
+    if not (box_lines := spec.box_lines_for(matrix.rows)):
+        return None
+    window, size = images.window, DTYPES[matrix.dtype].bytes
+    # The first taps of the windows lie between these, which are counted from the image's own corners.
+    first = [-padding for padding in window.padding]
+    last = [padding - (span - 1) for padding, span in zip(window.padding, window.span, strict=True)]
+    extents = [window.channels, *images.shape[::-1]]
+    strides = [stride * size for stride in images.strides[::-1]]
+    box = [first[::-1], last[::-1], spec.line_bytes // size, box_lines]
+    return _encoded("Im2col", spec, size, address, extents, strides, box, [1, *window.stride[::-1], 1])
+
+
+def _encoded(
+    mode: str, spec: TensorMapSpec, size: int, address: int,
+    extents: list[int], strides: list[int], box: list[Any], steps: list[int],
+) -> bytes:  # fmt: skip
+    cuda = driver.api()
     swizzle = "NONE" if spec.line_bytes == 16 else f"{spec.line_bytes}B"
     # wgmma would truncate fp32 to tf32, which biases the sum. TMA rounds it on the way in.
     element = "TFLOAT32" if spec.rounds_to_tf32 else f"UINT{8 * size}"
     tensor_map = driver.call(
-        "cuTensorMapEncodeTiled",
+        f"cuTensorMapEncode{mode}",
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         len(extents),
         address,
         [cuda.cuuint64_t(extent) for extent in extents],
         [cuda.cuuint64_t(stride) for stride in strides],
-        [cuda.cuuint32_t(extent) for extent in box],
-        [cuda.cuuint32_t(1)] * len(extents),
+        *box,
+        [cuda.cuuint32_t(step) for step in steps],
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{spec.l2_fetch_bytes}B"),

@@ -21,11 +21,11 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     return number
 
 
-def integers(name: str, value: Any, parts: str, most: int) -> tuple[int, ...]:
-    """A tuple of positive integers, one for each letter of `parts`."""
+def integers(name: str, value: Any, parts: str, most: int, least: int = 1) -> tuple[int, ...]:
+    """A tuple of integers, one for each letter of `parts`."""
     if not isinstance(value, tuple | list) or len(value) != len(parts):
         raise ArgumentTypeError(f"{name} must be {len(parts)} integers ({', '.join(parts)}), not {value!r}")
-    return tuple(integer(f"{name}'s {part}", item, 1, most) for part, item in zip(parts, value, strict=True))
+    return tuple(integer(f"{name}'s {part}", item, least, most) for part, item in zip(parts, value, strict=True))
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:

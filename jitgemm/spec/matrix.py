@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import FULL_ALIGNMENT
+from jitgemm.spec.window import Window
 
 
 class Matrix(NamedTuple):
@@ -43,6 +44,14 @@ class Groups(NamedTuple):
     alignment: int = 1
 
 
+class Images(NamedTuple):
+    """The NHWC array that a convolution's `a` is made from. Each size has a stride, and the channels' is 1."""
+
+    window: Window
+    shape: tuple[int, int, int]  # images, height, width
+    strides: tuple[int, int, int]
+
+
 class Operands(NamedTuple):
     """With groups, an operand that they all share or cut up has a batch stride of 0."""
 
@@ -54,3 +63,4 @@ class Operands(NamedTuple):
     scale_a: Matrix | None = None  # along (M, blocks of K)
     scale_b: Matrix | None = None  # along (blocks of K, N or its blocks)
     groups: Groups | None = None
+    images: Images | None = None  # with these, `a` has no strides of its own

@@ -1,18 +1,20 @@
 """What is to be computed, with no arrays attached."""
 
 from dataclasses import KW_ONLY, dataclass
-from math import gcd
-from typing import Any, NamedTuple
+from math import gcd, prod
+from typing import Any, NamedTuple, Self
 
 from jitgemm.spec import checks
 from jitgemm.spec.dtypes import DTYPES, FP8, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.window import MAX_IMAGE_SIDE, Pair, Window, pair, window_of
 
 LAYOUTS = ("row", "col")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu")
 
 SCALINGS = ("tensor", "row", "block")
 GROUPINGS = ("offsets", "counts", "indices", "k")
+CONVOLVED_DTYPES = ("fp16", "bf16", "fp32")
 
 # Under "indices", rows come in blocks of at least this many.
 LEAST_INDEXED_BLOCK = 8
@@ -51,6 +53,7 @@ class Traits(NamedTuple):
     grouping: str | None
     whole_gate_runs: bool = False  # whether b is gated, and each half is a multiple of GATE_RUN columns
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
+    window: Window | None = None
 
     @property
     def gated(self) -> bool:
@@ -72,6 +75,18 @@ def is_gated(activation: Any) -> bool:
     return isinstance(activation, str) and activation == "swiglu"
 
 
+GEOMETRY = ("window", "image", "stride", "padding", "dilation")
+
+
+def check_convolved(dtype: str) -> None:
+    if dtype not in CONVOLVED_DTYPES:
+        raise ArgumentTypeError(f"convolutions take {', '.join(CONVOLVED_DTYPES)}, not {dtype}; convert the inputs")
+
+
+def geometry_fields(window: Window, image: Pair) -> dict[str, Any]:
+    return dict(zip(GEOMETRY, (window.size, image, *window[2:]), strict=True))
+
+
 @dataclass(frozen=True)
 class Problem:
     """`out[m, n] = activation(alpha * a[m, k] @ b[k, n] + beta * c[m, n] + bias[n])`, `batch` times over.
@@ -86,6 +101,9 @@ class Problem:
     `b_dtype` is for FP8 operands of two kinds. `scaling` is as for `gemm`. `fast_accumulation` leaves FP8 sums in the
     tensor cores' own precision, and means nothing for others. With a `grouping`, `batch` counts the groups: under
     "offsets" and "indices" they share the `m` rows, under "counts" each has room for `m`, and under "k" they share `k`.
+
+    With a `window`, this is a convolution of images of the size `image`, which `Problem.conv2d` describes more simply.
+    `m` counts the results' pixels, `n` their channels, and `k` the elements of one filter.
     """
 
     m: int
@@ -109,6 +127,33 @@ class Problem:
     scaling: str | None = None
     fast_accumulation: bool = False
     grouping: str | None = None
+    window: tuple[int, int] | None = None
+    image: tuple[int, int] | None = None
+    stride: tuple[int, int] | None = None
+    padding: tuple[int, int] | None = None
+    dilation: tuple[int, int] | None = None
+
+    @classmethod
+    def conv2d(
+        cls,
+        x: tuple[int, int, int, int],
+        weight: tuple[int, int, int, int],
+        dtype: str = "bf16",
+        *,
+        stride: int | Pair = 1,
+        padding: int | Pair = 0,
+        dilation: int | Pair = 1,
+        **fields: Any,
+    ) -> Self:
+        """The problem that `jitgemm.conv2d` solves for packed arrays of these shapes, NHWC and KRSC."""
+        x_shape = checks.integers("x", x, "NHWC", MAX_EXTENT, least=0)
+        weight_shape = checks.integers("weight", weight, "KRSC", MAX_EXTENT, least=0)
+        window = window_of(x_shape, weight_shape, stride, padding, dilation)
+        image = pair("the image's size", x_shape[1:3], 1, MAX_IMAGE_SIDE)
+        m = checks.integer("the number of pixels in the result", x[0] * prod(window.results(image)), 0, MAX_EXTENT)
+        geometry = {} if window.is_pointwise else geometry_fields(window, image)
+        check_convolved(dtype_name("dtype", dtype))
+        return cls(m, weight[0], window.taps * window.channels, dtype, **fields, **geometry)
 
     def __post_init__(self) -> None:
         def settle(name: str, value: Any) -> None:
@@ -141,6 +186,45 @@ class Problem:
                 f"a is {self.dtype} but b is {self.b_dtype}; only the two kinds of FP8 can be mixed"
             )
         self._check_epilogue(epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
+        self._settle_convolution()
+
+    def _settle_convolution(self) -> None:
+        given = {name: value for name in GEOMETRY if (value := getattr(self, name)) is not None}
+        if not given:
+            return
+        if not (self.window and self.image):
+            raise ArgumentError(f"with {', '.join(given)} this is a convolution, which needs both window and image")
+        for name, value in given.items():
+            sides = (
+                pair(name, value, 1, MAX_IMAGE_SIDE) if name == "image" else pair(name, value, int(name != "padding"))
+            )
+            object.__setattr__(self, name, None if sides == Window._field_defaults.get(name) else sides)
+        if not self.k or self.k % prod(self.window):
+            raise ArgumentError(f"K must be the window's {prod(self.window)} taps times the channels, not {self.k}")
+        check_convolved(self.dtype)
+        if (self.layout_a, self.layout_out, self.batch, self.scaling, self.grouping) != ("row", "row", 1, None, None):
+            raise ArgumentError(
+                "a convolution has its channels last and counts its images in M, so leave out layout_a, layout_out, "
+                "batch, scaling and grouping"
+            )
+        self.results  # noqa: B018 (it raises if the window does not fit)
+
+    @property
+    def convolution(self) -> Window | None:
+        if not self.window:
+            return None
+        steps = (self.stride or (1, 1), self.padding or (0, 0), self.dilation or (1, 1))
+        return Window(self.k // prod(self.window), self.window, *steps)
+
+    @property
+    def results(self) -> Pair:
+        """The height and width of one image's result. A GEMM's rows count as one line of pixels."""
+        return window.results(self.image) if (window := self.convolution) and self.image else (1, self.m)
+
+    @property
+    def images(self) -> int:
+        """How many hold the `m` results. If those end inside an image, the rest of it is not computed."""
+        return -(-self.m // max(1, prod(self.results)))
 
     def _check_epilogue(self, arithmetic: str) -> None:
         for name, dtype in (("c", self.c_dtype), ("bias", self.bias_dtype)):
@@ -191,6 +275,9 @@ class Problem:
             self.grouping,
             is_gated(self.activation) and self.out_columns % GATE_RUN == 0,
         )
+        if window := self.convolution:  # no vector may straddle two pixels
+            align_a = gcd(self.align_a or FULL_ALIGNMENT, window.channels * DTYPES[self.dtype].bytes)
+            traits = traits._replace(window=window, align_a=align_a)
         # A group's first row is only as aligned as one element, in lines that run along M.
         if traits.stacked and self.layout_a == "col":
             traits = traits._replace(align_a=DTYPES[self.dtype].bytes)

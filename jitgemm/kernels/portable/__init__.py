@@ -45,7 +45,8 @@ class Portable:
         from jitgemm.kernels.portable import cost  # imports NumPy
 
         passing = legal(list(layouts(self.name, traits, target, wanted)), self.RULES, wanted)
-        return CostedMenu(passing, [cost.Features.of(layout) for layout in passing], cost.model_for(target))
+        model = cost.model_for(target, traits.window.distinct_share if traits.window else 1)
+        return CostedMenu(passing, [cost.Features.of(layout) for layout in passing], model)
 
     def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
         layout = Layout(self.name, traits, target, config)

@@ -41,6 +41,10 @@ _LAUNCH_CYCLES = 3000
 _SHORT_READ_BYTES = 32  # what DRAM loses on each run of a line that a stage reads
 
 
+def chip_of(target: Target) -> Chip:
+    return _CHIPS.get(target.capability, _GRAPHICS_CHIP)
+
+
 class Features(NamedTuple):
     tile_m: Any
     tile_n: Any
@@ -58,7 +62,7 @@ class Features(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout) -> Features:
-        chip = _CHIPS.get(layout.target.capability, _GRAPHICS_CHIP)
+        chip = chip_of(layout.target)
         (tile_m, tile_n, tile_k), (warp_m, warp_n, warp_k), size = layout.tile, layout.warp_tile, layout.size
         if not layout.instruction:
             rate = chip.fp64 if size == 8 else chip.fp32
@@ -89,11 +93,11 @@ class Features(NamedTuple):
         )
 
 
-def model_for(target: Target) -> Callable[[Any, Any], Any]:
-    return functools.partial(_microseconds, target)
+def model_for(target: Target, distinct_a: float = 1) -> Callable[[Any, Any], Any]:
+    return functools.partial(_microseconds, target, distinct_a)
 
 
-def _microseconds(target: Target, columns: Any, w: Any) -> Any:
+def _microseconds(target: Target, distinct_a: float, columns: Any, w: Any) -> Any:
     f = Features(*columns)
     tiles = np.ceil(w.m / f.tile_m) * np.ceil(w.n / f.tile_n) * w.batch
     steps = np.maximum(np.ceil(w.k / f.tile_k), 1)
@@ -113,8 +117,8 @@ def _microseconds(target: Target, columns: Any, w: Any) -> Any:
         return per_sm * (steps_each * step + f.finish / together)
 
     computing = cycles(tiles - shared, steps) + cycles(parts, np.ceil(shared * steps / np.maximum(parts, 1)))
-    moved = w.batch * (f.in_bytes * w.k * (w.m + w.n) + f.out_bytes * w.m * w.n)
-    moving = moved / (_CHIPS.get(target.capability, _GRAPHICS_CHIP).dram_bytes * target.sm_count)
+    moved = w.batch * (f.in_bytes * w.k * (distinct_a * w.m + w.n) + f.out_bytes * w.m * w.n)
+    moving = moved / (chip_of(target).dram_bytes * target.sm_count)
     moving *= 1 + _SHORT_READ_BYTES / (f.tile_k * f.in_bytes)
     summing = (parts + shared) * f.partial_bytes * 2 / (_L2_BYTES_PER_CYCLE * w.sms) + 40 * parts / np.maximum(
         shared, 1

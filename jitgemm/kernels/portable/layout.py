@@ -14,6 +14,7 @@ from jitgemm.spec.target import Target
 
 MAX_STAGES = 8
 _PARKING_BYTES = 48  # for the piece of work in hand
+_ORIGIN_BYTES = 16  # for each of a convolution's rows
 _MAX_PLANNED_THREADS_PER_SM = 1024  # which every architecture allows
 _MAX_PLANNED_CTAS_PER_SM = 4
 
@@ -121,14 +122,15 @@ class Layout:
 
     def _fit_stages(self, stages: int | None) -> None:
         most, enough = (4 if self.stage_bytes <= 32768 else 3, 3) if self.asynchronous else (2, 2)
+        beside = _PARKING_BYTES + _ORIGIN_BYTES * self.tile[0] * bool(self.traits.window)
         for ctas in range(_MAX_PLANNED_CTAS_PER_SM, 0, -1):
             room = self.target.smem_per_cta(ctas)
             self.ctas_per_sm, self.stages = (
                 ctas,
-                stages or max(2, min(most, (room - _PARKING_BYTES) // self.stage_bytes)),
+                stages or max(2, min(most, (room - beside) // self.stage_bytes)),
             )
             self.parking = max(self.stages * self.stage_bytes, self.staging_bytes)
-            self.smem_bytes = self.parking + _PARKING_BYTES
+            self.smem_bytes = self.parking + beside
             if (
                 self.smem_bytes <= room
                 and (stages or self.stages >= enough)

@@ -6,6 +6,7 @@ from jitgemm.kernels import cluster
 from jitgemm.kernels.arguments import problem_constants
 from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec
 from jitgemm.kernels.menu import CostedMenu
+from jitgemm.kernels.wgmma import im2col
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout, OperandTile
 from jitgemm.kernels.wgmma.rules import RULES as RULES
@@ -35,6 +36,8 @@ def refusal(traits: Traits, target: Target) -> str | None:
         return f"wgmma reads {traits.dtype} only along K, so it needs a row-major a and a column-major b"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
         return f"for swiglu, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
+    if traits.window and (reason := im2col.refusal(traits, traits.window)):
+        return reason
     for name, alignment in (("a", traits.align_a), ("b", traits.align_b)):
         if alignment < FULL_ALIGNMENT:
             return (
@@ -50,6 +53,8 @@ def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
 
     layouts = legal_layouts(traits, wanted)
     features = [cost.Features.of(layout, target) for layout in layouts]
+    if traits.window:
+        return CostedMenu(layouts, features, im2col.model_for(traits, traits.window, target))
     return CostedMenu(
         layouts, features, lambda columns, w: cost.microseconds(cost.Features(*columns), w, target.sm_count)
     )
@@ -65,7 +70,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         f"jitgemm_wgmma_{traits.dtype}_{tile_m}x{tile_n}x{tile_k}"
         f"_cluster{along_m}x{along_n}x{layout.split_k}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
     )
-    constants = problem_constants(traits, sizes) | {
+    constants = problem_constants(traits, im2col.padded(traits, sizes)) | {
         "name": name,
         "ptx_types": _PTX_TYPES[traits.dtype].format(rows=row_dtype, columns=column_dtype),
         "sum_kind": "r" if traits.dtype == "int8" else "f",

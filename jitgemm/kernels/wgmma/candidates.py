@@ -51,6 +51,15 @@ def _menu_shapes(size: int, promotes: bool) -> Iterator[Shape]:
         yield from (_shape(groups, blocks, tile_n, False, depth * 2 // size) for tile_n in tile_ns)
 
 
+def _image_shapes(size: int) -> Iterator[Shape]:
+    """Convolutions have many pixels and often few channels, so they also get tall tiles."""
+    for groups, blocks, columns, swap_ab in (
+        *((groups, blocks, tile_n, False) for groups, blocks in ((2, 2), (3, 1)) for tile_n in (32, 64, 128)),
+        *((1, 1, tile_m, True) for tile_m in (160, 192, 256)),
+    ):
+        yield _shape(groups, blocks, columns, swap_ab, 128 // size)
+
+
 def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
     swaps = (False, True) if wanted.swap_ab is None else (wanted.swap_ab,)
     if wanted.tile:
@@ -69,6 +78,8 @@ def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
         yield from (
             shape for shape in _menu_shapes(DTYPES[traits.dtype].bytes, traits.promotes) if shape.swap_ab in swaps
         )
+        if traits.window:
+            yield from (shape for shape in _image_shapes(DTYPES[traits.dtype].bytes) if shape.swap_ab in swaps)
 
 
 def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:

@@ -176,10 +176,12 @@ def _soft_maximum(first: Any, second: Any) -> Any:
     return larger * _eighth_root(1 + _eighth_power(np.minimum(first, second) / np.maximum(larger, 1e-9)))
 
 
-def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, in_service: bool = True) -> Any:
+def microseconds(
+    f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, in_service: bool = True, distinct_a: Any = 1
+) -> Any:
     """`f` holds columns of features and `w` is a `Workload` of rows, or any arrays that broadcast.
 
-    Without `in_service`, this leaves out what a race cannot see.
+    Without `in_service`, this leaves out what a race cannot see. `distinct_a` is the share of `a` that is in memory.
     """
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
     if np.any(f.ragged):
@@ -201,7 +203,7 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
 
     # Bytes for one stage of one CTA: what arrives, its share of what leaves DRAM, and what it fetches with others.
     stage_mb = f.stage_mb - f.stage_a_mb * empty_rows
-    dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (w.m + w.n)) + f.out_bytes * (w.m * w.n))
+    dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (distinct_a * w.m + w.n)) + f.out_bytes * (w.m * w.n))
     dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
     share_of_a = w.m / (w.m + w.n)
     unshared_b_mb = f.fetched_b_mb * np.where(f.cluster_size == 1, c.unshared_alone, 1).astype(rows.dtype)

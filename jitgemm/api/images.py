@@ -1,0 +1,85 @@
+"""Reads a convolution's arrays as the operands of a GEMM."""
+
+from dataclasses import replace
+from math import gcd
+from typing import Any
+
+from jitgemm.api.layouts import MAX_STRIDE_BYTES, problem_from
+from jitgemm.api.shapes import Product, Views, merged_stride, product_of, readings
+from jitgemm.runtime.arrays.view import View, packed_strides
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.errors import UnsupportedError
+from jitgemm.spec.matrix import Images, Operands
+from jitgemm.spec.problem import FULL_ALIGNMENT, Problem, check_convolved, geometry_fields
+from jitgemm.spec.window import MAX_IMAGE_SIDE, Window, channels_first_advice, pair, window_of
+
+
+def convolution_of(views: Views, steps: tuple[Any, Any, Any], out_dtype: Any, activation: str | None) -> Product:
+    """`steps` are the stride, the padding and the dilation."""
+    x, weight = views.a, views.b
+    window = window_of(x.shape, weight.shape, *steps)
+    check_convolved(x.dtype)
+    if window.channels > 1 and x.strides[3] != 1 and 0 not in x.shape:
+        raise UnsupportedError(f"{x}, so its channels are apart, as in NCHW; {channels_first_advice('x')}")
+    flat = views._replace(a=_windows(x, window), b=_filters(weight))
+    return product_of(flat, out_dtype, True, activation)._replace(a=x, b=weight, window=window)
+
+
+def as_gemm(product: Product, may_be_plain: bool = True) -> tuple[Product, Operands]:
+    """The same product with a row of `a` for each window, and its operands."""
+    x, window = product.a, product.window
+    assert window
+    is_plain = may_be_plain and window.is_pointwise and merged_stride(list(x.shape[:3]), x.strides[:3]) is not None
+    flat = product._replace(a=x if is_plain else _windows(x, window), b=_filters(product.b), window=None)
+    operands = next(readings(flat), None)
+    if not operands or (operands.out.batch > 1 and 0 not in product.out.shape):
+        views = "; ".join(str(view) for view in (product.out, product.c) if view)
+        raise UnsupportedError(
+            f"the pixels of out and of c must be evenly spaced, as in an NHWC array or a slice of its channels "
+            f"({views}); make them contiguous"
+        )
+    if is_plain:
+        return flat, operands
+    count, height, width, _ = x.shape
+    images, lines, pixels = _pixel_strides(x)
+    return flat, operands._replace(images=Images(window, (count, height, width), (images, lines, pixels)))
+
+
+def problem_of_convolution(product: Product, activation: str | None, tf32: bool) -> tuple[Problem, Operands]:
+    flat, operands = as_gemm(product)
+    problem = problem_from(flat, operands, activation, tf32, fast_accumulation=False)
+    if not (images := operands.images):
+        return problem, operands
+    if problem.layout_out != "row":  # the least alignment goes through any strides
+        problem = replace(problem, layout_out="row", align_out=DTYPES[product.out.dtype].bytes)
+    return replace(problem, **geometry_fields(images.window, images.shape[1:])), operands
+
+
+def _windows(x: View, window: Window) -> View:
+    """Stands for the array of windows. It has no strides of its own, and an address as aligned as every pixel is."""
+    size = DTYPES[x.dtype].bytes
+    results = window.results(pair("the image's size", x.shape[1:3], 1, MAX_IMAGE_SIDE))
+    strides = (stride * size if 0 <= stride * size < MAX_STRIDE_BYTES else size for stride in _pixel_strides(x))
+    alignment = gcd(FULL_ALIGNMENT, x.address_offset, window.channels * size, *strides)
+    shape = (x.shape[0], *results, window.taps * window.channels)
+    return x._replace(shape=shape, strides=(0, 0, 0, 1), address_offset=alignment % FULL_ALIGNMENT)
+
+
+def _pixel_strides(x: View) -> list[int]:
+    """A dimension of size 1 may have any stride, so it gets a harmless one."""
+    return [
+        stride if extent > 1 else packed
+        for extent, stride, packed in zip(x.shape[:3], x.strides, packed_strides(x.shape), strict=False)
+    ]
+
+
+def _filters(weight: View) -> View:
+    """The weight as [N, K]."""
+    count, height, width, channels = weight.shape
+    stride = merged_stride([height, width, channels], weight.strides[1:]) if count else 1
+    if stride is None:
+        raise UnsupportedError(
+            f"{weight}, so a filter's elements are not evenly spaced, as in KCRS (NCHW); "
+            f"{channels_first_advice('weight')}"
+        )
+    return weight._replace(shape=(count, height * width * channels), strides=(weight.strides[0], stride))

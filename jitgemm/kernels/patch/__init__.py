@@ -1,0 +1,66 @@
+"""The family for convolutions with few channels: mma.sync on a patch of the image that stays in shared memory."""
+
+from __future__ import annotations
+
+from jitgemm.kernels.arguments import problem_constants
+from jitgemm.kernels.family import Kernel, Menu, Sizes, times
+from jitgemm.kernels.menu import CostedMenu, legal
+from jitgemm.kernels.patch.candidates import layouts
+from jitgemm.kernels.patch.layout import Layout
+from jitgemm.kernels.patch.rules import RULES as RULES
+from jitgemm.kernels.portable import Portable, instructions
+from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.problem import Traits
+from jitgemm.spec.target import Target
+
+# Wider pixels fill the other families' lines, and their filters leave shared memory little room for patches.
+_FEW_CHANNELS_BYTES = 64
+
+
+def is_preferred(traits: Traits) -> bool:
+    return traits.window is not None and traits.window.channels * DTYPES[traits.dtype].bytes <= _FEW_CHANNELS_BYTES
+
+
+def refusal(traits: Traits, target: Target) -> str | None:
+    if not traits.window:
+        return "the patch kernels only convolve, and a 1x1 filter with no stride or padding makes a plain GEMM"
+    if traits.gated:
+        return "the patch kernels have no swiglu"
+    return Portable("mma").refusal(traits, target)
+
+
+def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
+    from jitgemm.kernels.patch import cost  # imports NumPy
+
+    passing = legal(list(layouts(traits, target, wanted)), RULES, wanted)
+    return CostedMenu(passing, [cost.Features.of(layout) for layout in passing], cost.model_for(target))
+
+
+def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
+    layout = Layout(traits, target, config)
+    name = f"jitgemm_patch_{traits.dtype}_{times(layout.tile)}_warp{times(layout.warp_tile)}_stages{layout.stages}"
+    constants = problem_constants(traits, sizes) | {"name": name, "tma_store": False}
+    constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
+    return Kernel(
+        name=name,
+        arch=target.arch,
+        template="patch/kernel.cu.j2",
+        constants=constants | instructions.constants(traits.dtype, traits.dtype, layout.instruction),
+        traits=traits,
+        sizes=sizes,
+        config=config,
+        cluster_tile=layout.tile[:2],
+        cluster_size=1,
+        threads=layout.threads,
+        smem_bytes=layout.smem_bytes,
+        ctas_per_sm=layout.ctas_per_sm,
+        tensor_maps=(),
+        patch=layout.patch,
+    )
+
+
+_LAYOUT_CONSTANTS = (
+    *("tile", "warp_tile", "threads", "ctas_per_sm", "stages", "stage_bytes", "asynchronous"),
+    *("patch", "halo", "pitch", "pixel_words", "steps", "a_vector", "b_vector", "out_vector"),
+)

@@ -1,0 +1,47 @@
+"""The configs that the planner weighs: a menu of good shapes, bent to whatever the caller has fixed."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from jitgemm.kernels.patch.layout import STEP_BYTES, Layout
+from jitgemm.kernels.portable import instructions
+from jitgemm.kernels.portable.instructions import Triple
+from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.problem import Traits
+from jitgemm.spec.target import Target
+
+# The tile's M and the warp tile's, and likewise N. The rules drop what does not fit.
+_PIXELS = ((64, 16), (128, 32), (256, 32), (256, 64), (512, 64))
+_FILTERS = ((16, 16), (32, 32), (48, 48), (64, 64), (96, 48), (128, 64))
+_STAGES = (2, 3)
+
+
+def layouts(traits: Traits, target: Target, wanted: Config) -> Iterator[Layout]:
+    tiles = _tiles(STEP_BYTES // DTYPES[traits.dtype].bytes, wanted)
+    for (tile, warp_tile), stages in product(tiles, [wanted.stages] if wanted.stages else _STAGES):
+        config = Config(
+            tile=tile,
+            warp_tile=warp_tile,
+            instruction=wanted.instruction or instructions.available(traits.dtype, target)[0],
+            stages=stages,
+            cluster=wanted.cluster or (1, 1),
+            split_k=wanted.split_k or 1,
+            stream_k=bool(wanted.stream_k),
+            swap_ab=bool(wanted.swap_ab),
+        )
+        yield Layout(traits, target, config)
+
+
+def _tiles(depth: int, wanted: Config) -> list[tuple[Triple, Triple]]:
+    if wanted.tile and wanted.warp_tile:
+        return [(wanted.tile, wanted.warp_tile)]
+    if wanted.tile:
+        m, n, k = wanted.tile
+        # The whole tile stands in where no warp tile divides it, for the rules to refuse.
+        sides = ([side for side in (16, 32, 48, 64) if extent % side == 0] or [extent] for extent in (m, n))
+        return [(wanted.tile, (x, y, k)) for x, y in product(*sides)]
+    if wanted.warp_tile:
+        m, n, k = wanted.warp_tile
+        return [((warps * m, n, k), wanted.warp_tile) for warps in ((4, 8, 1) if m <= 256 else (1,))]
+    return [((m, n, depth), (x, y, depth)) for (m, x), (n, y) in product(_PIXELS, _FILTERS)]

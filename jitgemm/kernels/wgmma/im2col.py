@@ -1,0 +1,50 @@
+"""What changes in the Hopper family when TMA makes `a` out of images."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jitgemm.kernels.family import Sizes, ceil_div
+from jitgemm.kernels.wgmma.layout import LINE_BYTES
+from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.problem import FULL_ALIGNMENT, MAX_EXTENT, Traits
+from jitgemm.spec.target import Target
+from jitgemm.spec.window import Window
+
+# The tensor map holds a stride in 3 bits, and the windows' bounds and a tap's place in 8.
+_MAX_STRIDE = 8
+_MAX_REACH = 127
+
+
+def refusal(traits: Traits, window: Window) -> str | None:
+    if traits.align_a < FULL_ALIGNMENT:
+        return f"TMA reads only pixels whose size, address and strides are multiples of {FULL_ALIGNMENT} bytes"
+    if traits.layout_b != "col":
+        return "TMA reads only filters whose channels are contiguous"
+    if max(window.stride) > _MAX_STRIDE or max(*window.padding, *window.span) > _MAX_REACH:
+        return f"TMA takes a stride of up to {_MAX_STRIDE}, and padding and a dilated filter of up to {_MAX_REACH}"
+    if _padded_k(traits, window) > MAX_EXTENT:
+        return f"with each tap padded to {LINE_BYTES} bytes, a filter has more than {MAX_EXTENT} elements"
+    return None
+
+
+def padded(traits: Traits, sizes: Sizes) -> Sizes:
+    """The sizes as the kernel counts them."""
+    return sizes._replace(k=_padded_k(traits, traits.window)) if traits.window else sizes
+
+
+def model_for(traits: Traits, window: Window, target: Target) -> Callable[[Any, Any], Any]:
+    from jitgemm.kernels.wgmma import cost  # imports NumPy
+
+    k = _padded_k(traits, window)
+
+    def microseconds(columns: Any, workload: Any) -> Any:
+        workload = workload._replace(k=0 * workload.k + k)
+        return cost.microseconds(cost.Features(*columns), workload, target.sm_count, distinct_a=window.distinct_share)
+
+    return microseconds
+
+
+def _padded_k(traits: Traits, window: Window) -> int:
+    """Each tap takes whole lines."""
+    line = LINE_BYTES // DTYPES[traits.dtype].bytes
+    return window.taps * ceil_div(window.channels, line) * line
