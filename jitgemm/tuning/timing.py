@@ -17,6 +17,7 @@ _ROTATED_BYTES = 200 << 20
 _MOST_COPIES = 256
 
 TURN_US = 1500
+BYTES_PER_US = 3.0e6
 
 # About the most that an H100 sustains, in T(FL)OP/s.
 _PEAK = {"bf16": 800, "fp16": 800, "tf32": 400, "fp32": 55, "fp64": 60, "int8": 1600, "e4m3": 1600, "e5m2": 1600}
@@ -37,7 +38,11 @@ def rotating_weights(n: int, k: int, dtype: Any) -> list[Any]:
 def roofline_us(m: int, n: int, k: int, dtype: str = "bf16", tf32: bool = False) -> float:
     """A GEMM's floor on an H100, at the dtype's peak and 3.0 TB/s."""
     moved = (m + n) * k * DTYPES[dtype].bytes + m * n * DTYPES[result_dtype(dtype, None)].bytes
-    return max(2 * m * n * k / (_PEAK["tf32" if tf32 else dtype] * 1e6), moved / 3.0e6)
+    return max(arithmetic_us(m, n, k, dtype, tf32), moved / BYTES_PER_US)
+
+
+def arithmetic_us(m: int, n: int, k: int, dtype: str, tf32: bool) -> float:
+    return 2 * m * n * k / (_PEAK["tf32" if tf32 else dtype] * 1e6)
 
 
 def race(

@@ -1,0 +1,95 @@
+import pytest
+
+import jitgemm
+from jitgemm import Config
+from tests.gpu.exact_convolution import check, drawn
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_a_random_layer_matches_torch(seed):
+    check(**drawn(seed))
+
+
+@pytest.mark.parametrize("kernel", ["patch", "mma"])
+@pytest.mark.parametrize(
+    ("tile", "warp_tile"),
+    [
+        ((128, 16, 16), (128, 16, 16)),
+        ((128, 16, 16), (32, 16, 16)),
+        ((128, 32, 16), (32, 32, 16)),
+        ((128, 32, 16), (64, 32, 16)),
+    ],
+)
+def test_narrow_tiles_are_right_on_a_video_frame(kernel, tile, warp_tile):
+    check((1, 540, 960, 16), (16, 3, 3, 16), padding=1, config=Config(kernel=kernel, tile=tile, warp_tile=warp_tile))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        Config(kernel="wgmma", tile=(128, 64, 64), cluster=(1, 2), swap_ab=False),
+        Config(kernel="wgmma", tile=(128, 64, 64), cluster=(2, 1), swap_ab=True),
+        Config(kernel="wgmma", tile=(64, 64, 64), cluster=(2, 2)),
+        Config(kernel="wgmma", tile=(384, 64, 64), cluster=(1, 1)),
+        Config(kernel="wgmma", tile=(64, 32, 128), split_k=3),
+        Config(kernel="mma", split_k=3),
+        Config(kernel="mma", stream_k=True),
+        Config(kernel="patch", tile=(64, 16, 16), stages=4),
+    ],
+    ids=repr,
+)
+def test_clusters_tall_tiles_and_shared_k_are_right(config):
+    check((3, 23, 17, 64), (136, 3, 3, 64), padding=1, config=config, sm_count=12)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"stride": (8, 7), "padding": (127, 120), "dilation": (63, 60)},
+        {"stride": 9, "padding": 1},
+        {"stride": 5, "padding": (128, 0), "dilation": (64, 1)},
+    ],
+    ids=repr,
+)
+def test_steps_at_and_beyond_the_limits_of_tma_are_right(steps):
+    check((2, 30, 31, 64), (32, 3, 3, 64), **steps)
+
+
+def test_the_stem_of_resnet_is_right():
+    check((4, 224, 224, 3), (64, 7, 7, 3), stride=2, padding=3)
+
+
+@pytest.mark.parametrize("spare", [(0, 0, 0), (1, 1, 0)])
+def test_a_pointwise_filter_is_right_on_whole_and_cropped_images(spare):
+    check((2, 9, 11, 64), (40, 1, 1, 64), spare=spare)
+
+
+def test_instructions_of_older_gpus_are_right():
+    check((2, 20, 20, 8), (16, 3, 3, 8), config=Config(kernel="patch", instruction=(16, 8, 8)))
+
+
+@pytest.mark.parametrize(("kernel", "channels"), [("patch", 3), ("mma", 3), ("wgmma", 24)])
+def test_a_nan_reaches_only_the_windows_that_cover_it(torch, kernel, channels):
+    x = torch.ones(1, 20, 20, channels, device="cuda", dtype=torch.float16)
+    x[0, 9, 9, 0] = torch.nan
+    config = Config(kernel=kernel, tile=(64, 32, 128) if kernel == "wgmma" else None)
+    result = jitgemm.conv2d(x, torch.ones_like(x[:, :3, :3]).repeat(8, 1, 1, 1), padding=1, config=config)
+    expected = torch.zeros_like(result, dtype=torch.bool)
+    expected[0, 8:11, 8:11] = True
+    assert torch.equal(result.isnan(), expected)
+
+
+@pytest.mark.parametrize("channels", [16, 64])
+def test_an_image_has_the_same_bits_in_any_batch_and_under_any_cap(torch, channels):
+    x = torch.randn(40, 28, 28, channels, device="cuda", dtype=torch.float16)
+    weight = torch.randn(32, 3, 3, channels, device="cuda", dtype=torch.float16)
+    whole = jitgemm.conv2d(x, weight, padding=1, batch_invariant=True)
+    assert torch.equal(jitgemm.conv2d(x[7:8], weight, padding=1, batch_invariant=True, sm_count=3), whole[7:8])
+
+
+def test_a_broadcast_batch_and_swiglu_are_right(torch):
+    x = torch.randn(1, 12, 12, 64, device="cuda", dtype=torch.float16).expand(3, -1, -1, -1)
+    weight = torch.randn(64, 3, 3, 64, device="cuda", dtype=torch.float16) / 24
+    gate, up = torch.conv2d(*(each.cpu().double().permute(0, 3, 1, 2) for each in (x, weight))).chunk(2, 1)
+    result = jitgemm.conv2d(x, weight, activation="swiglu").cpu().double().permute(0, 3, 1, 2)
+    torch.testing.assert_close(result, torch.nn.functional.silu(gate) * up, rtol=2e-3, atol=2e-3)
