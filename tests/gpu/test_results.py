@@ -125,13 +125,27 @@ def test_results_repeat_bit_for_bit(torch, name):
     assert differences == 0
 
 
-@pytest.mark.parametrize(("dtype", "k"), [("bf16", 4096), ("bf16", 1001), ("fp32", 1024), ("fp64", 1024)])
-def test_batch_invariant_rows_do_not_depend_on_their_company(torch, dtype, k):
-    x, weight = (torch.randn(rows, k, device="cuda", dtype=dtype_of(dtype)) for rows in (4096, 512))
+@pytest.mark.parametrize(
+    ("dtype", "n", "k"),
+    [("bf16", 512, 4096), ("bf16", 6144, 1024), ("bf16", 512, 1001), ("fp32", 512, 1024), ("fp64", 512, 1024)],
+)
+def test_batch_invariant_rows_do_not_depend_on_their_company(torch, dtype, n, k):
+    x, weight = (torch.randn(rows, k, device="cuda", dtype=dtype_of(dtype)) for rows in (4096, n))
     options = {"batch_invariant": True, "out_dtype": "fp64" if dtype == "fp64" else "fp32"}
     whole = jitgemm.linear(x, weight, **options)
-    for m, sm_count in itertools.product((1, 31, 33, 129), (None, 7)):
-        assert torch.equal(jitgemm.linear(x[5 : 5 + m], weight, sm_count=sm_count, **options), whole[5 : 5 + m])
+    for m, sm_count in itertools.product((1, 2, 31, 32, 33, 129, 777), (None, 7, 112)):
+        rows = slice(5 * m % 97, 5 * m % 97 + m)  # so that a row falls at another place in its tile
+        assert torch.equal(jitgemm.linear(x[rows], weight, sm_count=sm_count, **options), whole[rows])
+
+
+@pytest.mark.parametrize("name", ["decode", "wide", "some-owners", "1x2-swapped"])
+def test_weights_that_are_read_ahead_give_the_same_result(torch, name):
+    x, weights = integers(8, 8192), [integers(20000, 8192) for _ in range(2)]
+    expected = [x.float() @ weight.float().T for weight in weights]
+    options = {"config": SPREAD[name], "dynamic": "mnk", "out_dtype": "fp32", "constant_b": True}
+    torch.cuda.synchronize()
+    results = [jitgemm.linear(x, weights[turn % 2], **options) for turn in range(20)]
+    assert all(torch.equal(result, expected[turn % 2]) for turn, result in enumerate(results))
 
 
 @pytest.mark.parametrize(("n", "with_c"), [(65536, False), (65537, True)], ids=["by-tma", "by-threads"])

@@ -1,3 +1,4 @@
+import itertools
 import statistics
 import time
 from dataclasses import replace
@@ -11,7 +12,8 @@ from jitgemm import Config, Problem
 from jitgemm.inputs.request import Request
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.family import Workload
-from jitgemm.planning.resolve import kernels_for, resolve
+from jitgemm.planning.ranking import ranked
+from jitgemm.planning.resolve import kernels_for, resolve, workload_of
 from jitgemm.spec.config import chosen_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS, parse_target, target_of
@@ -112,3 +114,14 @@ def test_planning_is_quick():
 
     assert statistics.median(seconds(16, 4096, 4096 + 8 * step) for step in range(9)) < 0.05
     assert statistics.median(seconds(m, 4096, 4096) for m in range(100, 200)) < 0.001
+
+
+@pytest.mark.parametrize("weight", [(4096, 4096), (7168, 2048), (1280, 8192)])
+def test_some_member_of_the_set_fits_each_cap_that_servers_use(weight):
+    losses = []
+    for m, sm_count in itertools.product((16, 200, 777, 2048, 4096), range(100, 132, 3)):
+        problem, options = Problem(m, *weight), Options(sm_count=sm_count)
+        best = min(time for config, time in ranked(problem, H100, options).items() if config.kernel == "wgmma")
+        losses.append(kernels_for(problem, H100, options).microseconds(workload_of(problem, H100, options)) / best)
+    assert sum(losses) / len(losses) < 1.03
+    assert max(losses) < 1.2

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+import jitgemm
+from jitgemm import Problem
+from jitgemm.inputs.request import fields_of, request_for_call
+from jitgemm.spec.options import Options
+from tests.unit.arrays import integers
+
+
+@pytest.mark.parametrize("half", [24, 5])
+def test_the_result_has_half_the_columns(gpu, half):
+    x, weight, bias = integers(3, 16), integers(2 * half, 16), integers(2 * half)
+    sums = x.astype(float) @ weight.astype(float).T + bias.astype(float)
+    expected = sums[:, :half] / (1 + np.exp(-sums[:, :half])) * sums[:, half:]
+    result = jitgemm.linear(x, weight, bias, activation="swiglu", out_dtype="fp32")
+    np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("fields", "family"), [({"n": 96}, "wgmma"), ({"n": 88}, "mma"), ({"n": 96, "layout_b": "row"}, "mma")]
+)
+def test_weights_that_tma_cannot_interleave_go_to_the_portable_kernels(fields, family):
+    assert jitgemm.plan(Problem(m=8, k=64, activation="swiglu", **fields), target="h100").config.kernel == family
+
+
+def test_an_odd_n_and_a_full_width_out_are_refused():
+    with pytest.raises(jitgemm.ArgumentError, match="even N"):
+        Problem(8, 7, 8, activation="swiglu")
+    with pytest.raises(jitgemm.ArgumentError, match="weight has N = 7"):
+        jitgemm.linear(integers(2, 8), integers(7, 8), activation="swiglu")
+    with pytest.raises(jitgemm.ArgumentError, match=r"shape \[2, 4\], not \[2, 8\]"):
+        jitgemm.linear(integers(2, 8), integers(8, 8), activation="swiglu", out=integers(2, 8))
+
+
+def test_a_result_dtype_that_the_epilogue_needs_is_kept_when_a_call_is_written_down():
+    problem = Problem(8, 16, 16, "int8", out_dtype="fp32", activation="swiglu")
+    assert fields_of(request_for_call(problem, Options()))["out_dtype"] == "fp32"
