@@ -13,6 +13,7 @@ from jitgemm.compiler.nvrtc import Compiled
 from jitgemm.compiler.ptxas_log import Report
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import array
+from jitgemm.spec.dtypes import DTYPES
 from tests.unit.fake_driver import FakeDriver
 
 
@@ -79,3 +80,23 @@ def on_host(tmp_path_factory):
         return ctypes.CDLL(str(path))
 
     return library
+
+
+@pytest.fixture
+def host_tensors(gpu, monkeypatch):
+    """torch, whose CPU tensors pass for those of the fake GPU."""
+    torch = pytest.importorskip("torch")
+    from jitgemm.runtime.arrays import library_of
+
+    def describe(tensor, name, stream):
+        address = tensor.data_ptr()
+        return address, (tensor.shape, tensor.stride(), tensor.dtype, 0, address & 15, tensor.requires_grad)
+
+    def empty(packed, stream):
+        tensor = torch.empty(packed.shape, dtype=getattr(torch, DTYPES[packed.dtype].long_name))
+        return tensor.fill_(torch.nan), tensor.data_ptr()
+
+    library = library_of(torch.empty(0))
+    for name, stand_in in (("describe", describe), ("empty", empty), ("current_stream", lambda device: 0)):
+        monkeypatch.setattr(library, name, stand_in)
+    return torch

@@ -1,12 +1,14 @@
 import json
+import sys
 
 import pytest
 
 from jitgemm import Config
 from jitgemm.cli import main
 from jitgemm.spec.config import chosen_fields
-from jitgemm.tuning import report
-from jitgemm.tuning.suites import Case, suites
+from jitgemm.spec.options import Options
+from jitgemm.tuning import method, report
+from jitgemm.tuning.suites import suites
 from tools.measure_configs import WEIGHTS
 
 
@@ -47,3 +49,63 @@ def test_the_cost_model_is_fitted_to_no_weight_that_it_is_judged_on():
     judged = {(case.n, case.k) for cases in suites().values() for case in cases}
     assert len(suites()["unseen"]) == 30
     assert not judged & set(WEIGHTS)
+
+
+def small(suite, **changes):
+    """Each kind of case in the suite, at a size for the fake driver."""
+    return list({case.name: case._replace(m=20, n=136, k=256, **changes) for case in suites()[suite]}.values())
+
+
+SMALL = [
+    *(case for suite in ("fp8-block-decode", "fp8-tensor", "fp8-row") for case in small(suite)),
+    *(case for suite in ("grouped-bf16", "grouped-fp8") for case in small(suite, groups=3)),
+]
+
+
+@pytest.fixture
+def operands_of(host_tensors, monkeypatch):
+    from jitgemm.tuning.operands import CaseOperands
+
+    monkeypatch.setattr(method, "_MOST_COPIES", 2)
+    return lambda case: CaseOperands(case, "cpu")
+
+
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: f"{case.suite} {case.name}")
+def test_a_scaled_or_grouped_case_passes_its_check_and_only_if_it_is_right(operands_of, case):
+    from jitgemm.tuning.operands import TOLERANCE
+
+    operands = operands_of(case)
+    assert operands.error_of(operands.ours(**vars(Options()))) <= TOLERANCE
+    assert operands.error_of(operands.ours(alpha=1.01)) > TOLERANCE
+    assert not operands.error_of(lambda weight: None) <= TOLERANCE
+
+
+def test_a_peer_that_is_absent_or_wrong_is_missing(operands_of, monkeypatch):
+    from jitgemm.tuning import peers
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", None)
+    monkeypatch.setitem(peers.CALLS, "cuBLAS", lambda operands, weight: operands.out.zero_())
+    usable, missing = peers.usable_peers(operands_of(SMALL[0]))
+    assert (usable, missing) == ({}, {"DeepGEMM": "not installed", "cuBLAS": "its result is wrong, by a relative 1"})
+
+
+def test_the_fastest_peer_counts_and_missing_ones_are_named(tmp_path, capsys):
+    config, absent = Config(kernel="wgmma"), {"DeepGEMM": "not installed"}
+    rows = [
+        report.row(SMALL[0], config, report.Times(2.0, {"DeepGEMM": 3.0, "cuBLAS": 5.0}, {})),
+        report.row(SMALL[-1], config, report.Times(2.0, {}, absent)),
+    ]
+    (path := tmp_path / "results.json").write_text(json.dumps({"gpu": "H100", "shapes": rows}))
+    assert report.load(path)["suites"] == {
+        "fp8-block-decode": {"geomean": pytest.approx(1.5), "worst": 1.5, "best": 1.5}
+    }
+    assert main(["bench", "--load", str(path)]) == 0
+    assert "DeepGEMM is missing from 1 of the shapes: not installed" in capsys.readouterr().out
+
+
+def test_groups_are_uneven_and_the_same_in_every_run():
+    for case in (*suites()["grouped-bf16"], *suites()["grouped-fp8"]):
+        sizes = [len(rows) for rows in case.group_rows()]
+        assert len(set(sizes)) > 2
+        assert sizes == [len(rows) for rows in case.group_rows()]
+        assert all(rows.start % case.alignment == 0 and rows.stop <= case.rows for rows in case.group_rows())
