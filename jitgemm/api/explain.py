@@ -17,6 +17,7 @@ def configs(
     config: Config | None = None,
     sm_count: int | None = None,
     batch_invariant: bool = False,
+    expected_m: int | None = None,
 ) -> list[Config]:
     """The legal configs that the planner weighs for `problem`, from every family, with the fastest estimate first.
 
@@ -27,7 +28,7 @@ def configs(
         ranked(
             _checked(problem),
             _target(target),
-            Options(sm_count=sm_count, config=config, batch_invariant=batch_invariant),
+            Options(sm_count=sm_count, config=config, batch_invariant=batch_invariant, expected_m=expected_m),
         )
     )
 
@@ -41,13 +42,19 @@ def explain(
     constant_b: bool = False,
     batch_invariant: bool = False,
     dynamic: str = "m",
+    expected_m: int | None = None,
 ) -> Explanation:
     """What `plan` chooses with the same arguments, why, and how that fills the GPU. With a `target`, none is needed.
 
     The kernel is compiled, or read from the cache, to count its registers.
     """
     options = Options(
-        sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
+        sm_count=sm_count,
+        config=config,
+        constant_b=constant_b,
+        batch_invariant=batch_invariant,
+        dynamic=dynamic,
+        expected_m=expected_m,
     )
     return explanation_of(_checked(problem), _target(target), options)
 

@@ -28,6 +28,7 @@ def tune(
     device: Any = None,
     m: range | Literal["all"] | None = None,
     tp: int | Iterable[int] | None = None,
+    ep: int | Iterable[int] | None = None,
     max_tokens: int | None = None,
     jobs: int | None = None,
     **options: Any,
@@ -37,7 +38,7 @@ def tune(
     Each winner is stored as soon as it is known, so an interrupt loses none. It may compile even after `freeze`.
 
     Args:
-        problems: As for `warm`, like `m`, `tp`, `max_tokens` and `jobs`. A range of M is tuned at a ladder of values.
+        problems: As for `warm`, like `m`, `tp`, `ep`, `max_tokens` and `jobs`. A range is tuned at a ladder of M.
         budget: Seconds after which no more races are begun. Time that is left over goes to further configs. Without
             one, each problem gets one heat of the cost model's best few dozen.
         exhaustive: Races every legal config.
@@ -50,7 +51,7 @@ def tune(
 
     names = [field.name for field in dataclasses.fields(Options)]
     of_calls = Options(**{name: options.pop(name) for name in names if name in options})
-    requests = requests_of(problems, of_calls, options, m=m, tp=tp, max_tokens=max_tokens)
+    requests = requests_of(problems, of_calls, options, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
     tuner = Tuner(
         requests,
         budget=checked_budget("budget", budget),

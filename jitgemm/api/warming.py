@@ -35,6 +35,7 @@ def warm(
     batch_invariant: bool = False,
     dynamic: str = "m",
     tp: int | Iterable[int] | None = None,
+    ep: int | Iterable[int] | None = None,
     max_tokens: int | None = None,
     jobs: int | None = None,
     dry_run: bool = False,
@@ -50,6 +51,7 @@ def warm(
         target: A card such as "h100", or "sm_90a:114". With one, no GPU is needed. Defaults to the current GPU.
         sm_count: Covers this cap alone. By default every cap is covered.
         tp: The tensor-parallel size, or several, of the models among `problems`.
+        ep: Their expert-parallel size, or several.
         max_tokens: Narrows "every M" to those up to this.
         jobs: Compiles at a time. Defaults to what the container's CPUs and memory allow.
         dry_run: Only counts what is `cached` and `missing`.
@@ -58,7 +60,8 @@ def warm(
     options = Options(
         sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
     )
-    requests, jobs = requests_of(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens), checked_jobs(jobs)
+    requests = requests_of(problems, options, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
+    jobs = checked_jobs(jobs)
     kernels = kernels_to_warm(
         requests, driver.device(driver.current_device()).target if target is None else parse_target(target)
     )
@@ -84,6 +87,7 @@ def preload(
     batch_invariant: bool = False,
     dynamic: str = "m",
     tp: int | Iterable[int] | None = None,
+    ep: int | Iterable[int] | None = None,
     max_tokens: int | None = None,
     jobs: int | None = None,
     **fields: Any,
@@ -96,7 +100,7 @@ def preload(
     options = Options(
         sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
     )
-    requests = requests_of(problems, options, fields, m=m, tp=tp, max_tokens=max_tokens)
+    requests = requests_of(problems, options, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
     return report_of(load_all(requests, ordinal_of(device), checked_jobs(jobs)))
 
 

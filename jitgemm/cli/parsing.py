@@ -22,13 +22,19 @@ from jitgemm.spec import checks
 from jitgemm.spec.config import KERNELS, Config
 from jitgemm.spec.errors import ArgumentError, DriverError
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import ACTIVATIONS, LAYOUTS, Problem
+from jitgemm.spec.problem import ACTIVATIONS, GROUPINGS, LAYOUTS, SCALINGS, Problem
 from jitgemm.spec.target import CARDS, Target, parse_target
 
 # What a flag needs beyond its field's name and type.
 _DETAILS: dict[str, dict[str, Any]] = {
-    "dtype": {"help": "bf16 (default), fp16, fp32, fp64 or int8"},
-    "out_dtype": {"help": "bf16, fp16, fp32, fp64 or int32 (default: --dtype; int32 for int8)"},
+    "dtype": {"help": "bf16 (default), fp16, fp32, fp64, int8, e4m3 or e5m2"},
+    "b_dtype": {"help": "e4m3 or e5m2, where b is the other kind of FP8"},
+    "out_dtype": {"help": "bf16, fp16, fp32, fp64 or int32 (default: --dtype; int32 for int8; bf16 for FP8)"},
+    "batch": {"help": "matrices in a batch, or with --grouping, groups (default: 1)"},
+    "scaling": {"choices": SCALINGS},
+    "fast_accumulation": {"help": "leave FP8 sums in the tensor cores' own precision"},
+    "grouping": {"choices": GROUPINGS},
+    "expected_m": {"help": "rows in a typical group; warming covers every value"},
     "tf32": {"help": "let fp32 inputs be rounded to tf32"},
     "bias_dtype": {"help": "add a bias of this dtype"},
     "c_dtype": {"help": "add a c of this dtype"},
@@ -58,6 +64,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     ):
         inputs.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
     inputs.add_argument("--tp", action="append", type=int, help="the models' tensor-parallel size (default: 1)")
+    inputs.add_argument("--ep", action="append", type=int, help="the models' expert-parallel size (default: 1)")
     inputs.add_argument("--max-tokens", type=int, metavar="M", help="narrow every M to those up to this")
     _add_call_flags(parser, "cover this cap alone (default: any)")
 
@@ -67,7 +74,7 @@ def requests_named(arguments: argparse.Namespace) -> list[Request]:
     if not arguments.shape and not files:
         raise ArgumentError("name some problems with --shape, --model or --manifest")
     sources = [*map(parse_shape, arguments.shape), *files]
-    return requests_from(sources, _given(arguments), tp=arguments.tp, max_tokens=arguments.max_tokens)
+    return requests_from(sources, _given(arguments), tp=arguments.tp, ep=arguments.ep, max_tokens=arguments.max_tokens)
 
 
 def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:

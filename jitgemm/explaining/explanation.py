@@ -13,10 +13,18 @@ from jitgemm.kernels.family import Kernel, ceil_div, times
 from jitgemm.planning.grid import clusters_to_launch
 from jitgemm.planning.resolve import Launch, resolve
 from jitgemm.spec.config import Config
+from jitgemm.spec.dtypes import FP8
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
+
+_GROUPINGS = {
+    "offsets": "by offsets, sharing the rows of",
+    "indices": "by indices, sharing the rows of",
+    "counts": "by counts, each at most",
+    "k": "sharing the K of",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +85,7 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
     free_sms = max(0, target.sm_count - busiest)
 
     senders = _multicast_roles(kernel)
-    roof = roofline(problem, target, launch.sm_cap or target.sm_count)
+    roof = roofline(problem, target, launch.sm_cap or target.sm_count, options.expected_m)
     reasons = choice.reasons(problem, target, options, launch.config)
     warnings = choice.split_warnings(problem, target, options)
     unit = "cluster" if kernel.cluster_size > 1 else "CTA"
@@ -133,7 +141,11 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
 
 def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
     batch = f"{problem.batch} of " * (problem.batch > 1)
-    dtype = "tf32" if problem.traits.tf32 else problem.dtype
+    if problem.grouping:
+        batch = f"{counted(problem.batch, 'group')} {_GROUPINGS[problem.grouping]} "
+    dtype = "tf32" if problem.traits.tf32 else " by ".join(filter(None, (problem.dtype, problem.b_dtype)))
+    dtype += f" with {problem.scaling} scales" * bool(problem.scaling)
+    dtype += ", accumulated fast," * (problem.dtype in FP8 and problem.fast_accumulation)
     cap = f", capped at {counted(sm_cap, 'SM')}" if sm_cap else ""
     return f"{batch}{times((problem.m, problem.n, problem.k))} in {dtype} on {target}{cap}"
 
@@ -141,6 +153,8 @@ def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
 def _work_line(launch: Launch) -> str:
     schedule = launch.schedule
     line = f"{counted(schedule.tiles, 'tile')} of {times(launch.kernel.cluster_tile)}"
+    if launch.kernel.traits.ragged:
+        line = f"at most {line}; the GPU counts them, so the waves below are a bound too"
     if schedule.parts:
         line += f"; the K of {schedule.shared_tiles:,} of them is cut into {schedule.parts:,} parts in all"
     return line

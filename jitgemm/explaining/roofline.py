@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import Problem
+from jitgemm.spec.dtypes import DTYPES, FP8
+from jitgemm.spec.problem import SCALE_BLOCK, Problem
 from jitgemm.spec.target import Target
 
 
@@ -42,7 +42,7 @@ class Roofline(NamedTuple):
         return "memory" if self.memory_us >= self.arithmetic_us else "arithmetic"
 
 
-def roofline(problem: Problem, target: Target, sms: int) -> Roofline | None:
+def roofline(problem: Problem, target: Target, sms: int, expected_m: int | None = None) -> Roofline | None:
     """The least time for each, on `sms` of the target's SMs. None for an architecture that has no figures."""
     card = _CARDS.get(target.capability)
     if card is None:
@@ -50,19 +50,35 @@ def roofline(problem: Problem, target: Target, sms: int) -> Roofline | None:
     traits = problem.traits
     # Smaller cards of a kind have less of both. A cap on SMs leaves the whole memory system in use.
     bytes_per_us = card.gb_per_second * 1e3 * target.sm_count / card.sm_count
-    operations_per_us = getattr(card, "tf32" if traits.tf32 else traits.dtype) * 1e6 * sms / card.sm_count
-    operations = 2 * problem.batch * problem.m * problem.n * problem.k
-    return Roofline(card.name, _least_bytes(problem) / bytes_per_us, operations / operations_per_us)
+    rate = "tf32" if traits.tf32 else "int8" if traits.dtype in FP8 else traits.dtype  # FP8 runs as fast as int8
+    operations_per_us = getattr(card, rate) * 1e6 * sms / card.sm_count
+    count, m, k = _products(problem, expected_m)
+    operations = 2 * count * m * problem.n * k
+    return Roofline(card.name, _least_bytes(problem, count, m, k) / bytes_per_us, operations / operations_per_us)
 
 
-def _least_bytes(problem: Problem) -> int:
+def _products(problem: Problem, expected_m: int | None) -> tuple[int, float, float]:
+    """How many separate products there are, and the M and K of an average one."""
+    count, m, k = problem.batch, problem.m, problem.k
+    if problem.grouping == "k":
+        return count, m, k / count
+    if not problem.grouping:
+        return count, m, k
+    if problem.traits.stacked:
+        count = min(count, m)
+    most = m / count if problem.traits.stacked else m
+    return count, most if expected_m is None else min(most, max(1, expected_m)), k
+
+
+def _least_bytes(problem: Problem, count: int, m: float, k: float) -> float:
     """With every element moved once."""
 
     def size(dtype: str | None) -> int:
         return DTYPES[dtype].bytes if dtype else 0
 
-    m, n, k, traits = problem.m, problem.n, problem.k, problem.traits
+    n, traits = problem.n, problem.traits
     each = (m + n) * k * size(traits.dtype) + m * (
         problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype)
     )
-    return problem.batch * each + n * size(traits.bias_dtype)
+    scales = {None: 0, "tensor": 2, "row": m + n, "block": (m + n / SCALE_BLOCK) * k / SCALE_BLOCK}[traits.scaling]
+    return count * (each + scales * size("fp32")) + n * size(traits.bias_dtype)

@@ -9,7 +9,7 @@ from typing import Any
 from jitgemm.inputs import models
 from jitgemm.inputs.files import check_version, parsed, read_text, within
 from jitgemm.inputs.request import FIELDS, Request, check_names
-from jitgemm.inputs.scope import Scope, tp_sizes
+from jitgemm.inputs.scope import Scope, parallel_sizes
 from jitgemm.inputs.shapes import parse_shape
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
@@ -30,7 +30,7 @@ def shipped() -> dict[str, Path]:
 def requests_in(text: str, path: Path, scope: Scope) -> Iterator[Request]:
     document = parsed(text, "TOML", tomllib.loads)
     check_version(document.get("version", FORMAT_VERSION), FORMAT_VERSION)  # first: a newer one may have new fields
-    top, defaults = _split(document, ("version", "problem", "model", "tp", "max_tokens"))
+    top, defaults = _split(document, ("version", "problem", "model", "tp", "ep", "max_tokens"))
     scope = _inner(scope, top, defaults)
     if not top.get("problem") and not top.get("model"):
         raise ArgumentError('it names nothing; add a [[problem]] with a shape, such as shape = "allx4096x4096"')
@@ -53,7 +53,7 @@ def _problem(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Ite
 
 
 def _model(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Iterator[Request]:
-    own, fields = _split(table, ("config", "name", "tp", "max_tokens"))
+    own, fields = _split(table, ("config", "name", "tp", "ep", "max_tokens"))
     scope = _inner(scope, own, fields)
     config, name = own.get("config"), str(own.get("name", place))
     if isinstance(config, dict):
@@ -69,7 +69,9 @@ def _model(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Itera
 def _inner(scope: Scope, own: dict[str, Any], fields: dict[str, Any]) -> Scope:
     """What a table says wins over what lies around it."""
     if "tp" in own:
-        scope = scope._replace(tp=tp_sizes(own["tp"]))
+        scope = scope._replace(tp=parallel_sizes("tp", own["tp"]))
+    if "ep" in own:
+        scope = scope._replace(ep=parallel_sizes("ep", own["ep"]))
     if "max_tokens" in own:
         scope = scope._replace(max_tokens=checks.integer("max_tokens", own["max_tokens"], 1, MAX_EXTENT))
     return scope._replace(fields={**scope.fields, **fields})

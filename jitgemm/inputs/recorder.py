@@ -81,10 +81,11 @@ recorder_for = functools.cache(Recorder)
 
 
 def _kind_of(request: Request) -> Hashable:
-    """Calls of one kind share a set of kernels. M's power of two counts too, to show which sizes a run met."""
-    problem, options = request.problem, replace(request.options, sm_count=None)
+    """Calls of one kind share a set of kernels. Powers of two of the rows count too, to show the sizes a run met."""
+    problem, options = request.problem, replace(request.options, sm_count=None, expected_m=None)
+    magnitudes = problem.m.bit_length(), (request.options.expected_m or 0).bit_length()
     sizes = tuple(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk")
-    return problem.traits, sizes, problem.m.bit_length(), tuple(option_fields(options).items())
+    return problem.traits, sizes, magnitudes, tuple(option_fields(options).items())
 
 
 def _without_blocking(path: str, flags: int) -> int:

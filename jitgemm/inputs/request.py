@@ -32,6 +32,7 @@ class Request(NamedTuple):
     name: str = ""  # for listings and errors
     layer: "Layer | None" = None  # if it came from a model
     recording: Path | None = None  # if it came from one, and so stands for all the calls that share its kernels
+    optional: bool = False  # if a model implied it, and a GPU that cannot run it serves the model another way
 
     @property
     def shape(self) -> Shape:

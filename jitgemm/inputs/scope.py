@@ -8,8 +8,8 @@ from jitgemm.inputs.shapes import EVERY_M, Shape
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError
 
-_MAX_TP = 1024
-_MAX_TP_SIZES = 16
+_MAX_RANKS = 1024
+_MAX_SIZES = 16
 
 
 class Scope(NamedTuple):
@@ -17,6 +17,7 @@ class Scope(NamedTuple):
     ms: range | None = None  # in place of each input's own
     max_tokens: int | None = None
     tp: tuple[int, ...] = (1,)
+    ep: tuple[int, ...] = (1,)
 
     def request(self, shape: Shape, own: Fields, name: str = "") -> Request:
         ms = self.ms or shape.ms
@@ -25,9 +26,9 @@ class Scope(NamedTuple):
         )
 
 
-def tp_sizes(tp: Any) -> tuple[int, ...]:
-    sizes = tp if isinstance(tp, Iterable) and not isinstance(tp, str) else [tp]
-    distinct = tuple(dict.fromkeys(checks.integer("tp", size, 1, _MAX_TP) for size in sizes))
-    if not 0 < len(distinct) <= _MAX_TP_SIZES:
-        raise ArgumentError(f"tp must name from 1 to {_MAX_TP_SIZES} sizes, not {len(distinct)}")
+def parallel_sizes(name: str, given: Any) -> tuple[int, ...]:
+    sizes = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    distinct = tuple(dict.fromkeys(checks.integer(name, size, 1, _MAX_RANKS) for size in sizes))
+    if not 0 < len(distinct) <= _MAX_SIZES:
+        raise ArgumentError(f"{name} must name from 1 to {_MAX_SIZES} sizes, not {len(distinct)}")
     return distinct

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from jitgemm.inputs import manifest, models, recording
 from jitgemm.inputs.files import parsed, read_text, within
 from jitgemm.inputs.request import PROBLEM_FIELDS, Fields, Request
-from jitgemm.inputs.scope import Scope, tp_sizes
+from jitgemm.inputs.scope import Scope, parallel_sizes
 from jitgemm.inputs.shapes import Shape, is_shape, parse_shape, range_of_m
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
@@ -21,14 +21,15 @@ Item = TypeVar("Item")
 
 
 def requests_from(
-    sources: Any, fields: Fields, *, m: Any = None, tp: Any = None, max_tokens: Any = None
+    sources: Any, fields: Fields, *, m: Any = None, tp: Any = None, ep: Any = None, max_tokens: Any = None
 ) -> list[Request]:
     """The distinct requests in one source or several. `fields` fill in what a source leaves unsaid."""
     scope = Scope(
         fields,
         None if m is None else range_of_m(m),
         None if max_tokens is None else checks.integer("max_tokens", max_tokens, 1, MAX_EXTENT),
-        tp_sizes(1 if tp is None else tp),
+        parallel_sizes("tp", 1 if tp is None else tp),
+        parallel_sizes("ep", 1 if ep is None else ep),
     )
     is_many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Mapping)
     sources = _limited(sources if is_many else [sources])
@@ -52,6 +53,8 @@ def _check_scope_applies(scope: Scope, sources: list[Any], requests: list[Reques
     """A setting that changed nothing would leave a cache that looks warm and is not."""
     if scope.tp != (1,) and not any(request.layer for request in requests):
         raise ArgumentError("tp shards a model's layers, but no input is a model; give shapes as one rank sees them")
+    if scope.ep != (1,) and not any(request.layer and request.layer.kind == "expert" for request in requests):
+        raise ArgumentError("ep shares out a model's experts, but no input is a model that has any; leave it out")
     if scope.fields and all(request.recording for request in requests):
         raise ArgumentError(f"a recording says how each call was made, so {', '.join(scope.fields)} cannot apply to it")
     unused = [name for name in scope.fields if name in PROBLEM_FIELDS]

@@ -10,12 +10,14 @@ from jitgemm.runtime.frame import Frame
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.matrix import Operands
 
+pdl_allowed = True  # DeepGEMM's set_pdl changes it
+
 
 def pdl_enabled() -> bool:
     value = os.environ.get("JITGEMM_PDL", "").strip().lower()
     if value not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
         raise ArgumentError(f"JITGEMM_PDL must be 0 or 1, not {value!r}")
-    return value not in ("0", "off", "false", "no")
+    return pdl_allowed and value not in ("0", "off", "false", "no")
 
 
 class Launcher:

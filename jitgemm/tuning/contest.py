@@ -56,7 +56,7 @@ class Contest:
         if self._final:
             return self._final[self.untuned] / self._final[self.winner]
         problem, options = self.request.problem, self.request.options
-        roof = roofline(problem, self._target, workload_of(problem, self._target, options).sms)
+        roof = roofline(problem, self._target, workload_of(problem, self._target, options).sms, options.expected_m)
         return self.rough_us / max(roof.memory_us, roof.arithmetic_us) if roof else math.inf
 
     def launches(self, config: Config, any_size: bool = False) -> tuple[Launch, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jitgemm.inputs.request import Request
+from jitgemm.inputs.shapes import EVERY_M
 from jitgemm.spec.errors import ArgumentError
 
 MAX_PROBLEMS = 5000
@@ -13,6 +14,7 @@ MAX_PROBLEMS = 5000
 _RUNGS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _LARGEST_END = 65536  # a range that goes further stands for "any size"
 _FEW = 8
+_MOST_MASKED_ROWS = 32768  # of all groups together, or many experts would not fit in memory
 
 
 def rungs_of(ms: range) -> list[int]:
@@ -27,7 +29,10 @@ def single_calls(requests: Iterable[Request]) -> list[Request]:
     calls: dict[object, Request] = {}
     for request in requests:
         problem, options = request.problem, request.options
-        for m in () if problem.is_empty else rungs_of(request.ms):
+        ms = request.ms
+        if problem.grouping == "counts" and ms == EVERY_M:
+            ms = ms[: max(1, _MOST_MASKED_ROWS // max(1, problem.batch))]
+        for m in () if problem.is_empty else rungs_of(ms):
             call = Request(replace(problem, m=m), range(m, m + 1), options, request.name)
             calls.setdefault((call.problem, options), call)
         if len(calls) > MAX_PROBLEMS:

@@ -65,11 +65,11 @@ class DeviceMatrix:
 
 
 class RandomMatrix(DeviceMatrix):
-    """Normally distributed: one block is uploaded, and doubled on the device until it fills the memory."""
+    """Normally distributed, or for scales about 1. One block is uploaded, and doubled until it fills the memory."""
 
-    def __init__(self, matrix: Matrix, device: int, seed: int, copies: int = 1) -> None:
+    def __init__(self, matrix: Matrix, device: int, seed: int, copies: int = 1, is_scale: bool = False) -> None:
         super().__init__(matrix, device, copies)
-        self._block = _block(matrix.dtype, seed)
+        self._block = _block(matrix.dtype, seed, is_scale)
         filled = min(self._block.nbytes, self._bytes)
         driver.call("cuMemcpyHtoD", self.address, self._block.ctypes.data, filled)
         while filled < self._bytes:
@@ -82,13 +82,20 @@ class RandomMatrix(DeviceMatrix):
         return from_bits(bits, self.matrix.dtype).astype(np.float64)
 
 
+def uploaded(integers: list[int], device: int) -> DeviceMatrix:
+    vector, host = DeviceMatrix(laid_out("int32", 1, 1, len(integers)), device), np.array(integers, np.int32)
+    driver.call("cuMemcpyHtoD", vector.address, host.ctypes.data, host.nbytes)
+    return vector
+
+
 def _offsets(matrix: Matrix, batch: int, rows: Any, columns: Any) -> Any:
     return batch * matrix.batch_stride + rows * matrix.row_stride + columns * matrix.column_stride
 
 
 @functools.lru_cache(maxsize=8)
-def _block(dtype: str, seed: int) -> NDArray[Any]:
-    values = np.random.default_rng(seed).standard_normal(_PERIOD)
+def _block(dtype: str, seed: int, is_scale: bool) -> NDArray[Any]:
+    generator = np.random.default_rng(seed)
+    values = generator.uniform(0.5, 1.5, _PERIOD) if is_scale else generator.standard_normal(_PERIOD)
     if DTYPES[dtype].is_integer:
         values = np.clip(np.rint(values * INTEGER_DEVIATION), -128, 127)
     return to_bits(values, dtype)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jitgemm.kernels.arguments import TERMS
+from jitgemm.kernels.family import ceil_div
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import driver
 from jitgemm.runtime.launcher import Launcher
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.matrix import Operands
-from jitgemm.spec.problem import Problem
+from jitgemm.spec.dtypes import DTYPES, FP8
+from jitgemm.spec.matrix import Groups, Matrix, Operands
+from jitgemm.spec.problem import FULL_ALIGNMENT, SCALE_BLOCK, Problem
 from jitgemm.tuning import method
 from jitgemm.tuning.random_memory import (
     INTEGER_DEVIATION,
@@ -21,7 +22,9 @@ from jitgemm.tuning.random_memory import (
     Values,
     laid_out,
     span_bytes,
+    uploaded,
 )
+from jitgemm.tuning.specimen_groups import grouped
 
 Call = Callable[[int, int], None]  # takes the number of a copy of the weight, and a stream
 
@@ -46,20 +49,28 @@ _ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
 class Specimen:
     """The device's context must be current for as long as this is used."""
 
-    def __init__(self, problem: Problem, device: int, workspace_bytes: int) -> None:
+    def __init__(self, problem: Problem, device: int, workspace_bytes: int, expected_m: int | None = None) -> None:
         self._problem, self._device = problem, device
         traits, batch, m, n, k = problem.traits, problem.batch, problem.m, problem.n, problem.k
-        a = laid_out(traits.dtype, batch, m, k, traits.layout_a, traits.align_a)
-        b = laid_out(traits.dtype, batch, k, n, traits.layout_b, traits.align_b)
-        out = laid_out(traits.out_dtype, batch, m, problem.out_columns, traits.layout_out, traits.align_out)
-        c = laid_out(traits.c_dtype, batch, m, n, traits.layout_out) if traits.c_dtype else None
+        # Groups share or cut up some operands, of which there is then only one.
+        of_out = 1 if traits.stacked else batch
+        of_a, of_b = (1, 1) if traits.grouping == "k" else (of_out, batch)
+        a = laid_out(traits.dtype, of_a, m, k, traits.layout_a, traits.align_a)
+        b = laid_out(traits.b_dtype, of_b, k, n, traits.layout_b, traits.align_b)
+        out = laid_out(traits.out_dtype, of_out, m, problem.out_columns, traits.layout_out, traits.align_out)
+        c = laid_out(traits.c_dtype, of_out, m, n, traits.layout_out) if traits.c_dtype else None
         bias = laid_out(traits.bias_dtype, 1, 1, n) if traits.bias_dtype else None
-        self.operands = Operands(a, b, out, c, bias)
+        scale_a, scale_b = _scales(problem, of_a, of_b)
+        groups = grouped(problem, expected_m) if traits.grouping else None
+        self.operands = Operands(a, b, out, c, bias, scale_a, scale_b, groups and Groups(1, groups.alignment))
         self.copies = method.copies_of(span_bytes(b))
 
         self._a, self._b = RandomMatrix(a, device, seed=0), RandomMatrix(b, device, seed=1, copies=self.copies)
-        self._c = RandomMatrix(c, device, seed=2) if c else None
-        self._bias = RandomMatrix(bias, device, seed=3) if bias else None
+        self._c, self._bias, self._scale_a, self._scale_b = (
+            RandomMatrix(term, device, seed, is_scale=seed > 3) if term else None
+            for seed, term in enumerate((c, bias, scale_a, scale_b), 2)
+        )
+        self._groups = uploaded(groups.vector, device) if groups else None
         self._out = DeviceMatrix(out, device)
         self._workspace = DeviceMatrix(laid_out("int8", 1, 1, workspace_bytes), device)
         driver.call("cuStreamSynchronize", 0)
@@ -67,13 +78,17 @@ class Specimen:
         # Sums of about 1 overflow no dtype, bend in every activation, and do not drown c or the bias.
         deviation = math.sqrt(max(1, k)) * (INTEGER_DEVIATION**2 if DTYPES[traits.dtype].is_integer else 1)
         self._alpha = 1.0 if DTYPES[traits.out_dtype].is_integer else 1 / deviation
-        self._rows, self._columns = _sample(m, _SAMPLED_ROWS), _sample(problem.out_columns, _SAMPLED_COLUMNS)
-        self._expected = {int(index): self._reference(int(index)) for index in _sample(batch, _SAMPLED_BATCHES)}
+        self._columns = _sample(problem.out_columns, _SAMPLED_COLUMNS)
+        self._expected = []
+        for index in _sample(len(groups.pieces) if groups else batch, _SAMPLED_BATCHES).tolist():
+            group, rows, depth = groups.pieces[index] if groups else (index, slice(0, m), slice(0, k))
+            sampled = rows.start + _sample(rows.stop - rows.start, _SAMPLED_ROWS)
+            self._expected.append((group, sampled, self._reference(group, sampled, depth)))
 
     def call_of(self, launches: Sequence[Launch]) -> Call:
         launchers = [Launcher(launch, self.operands, self._device) for launch in launches]
-        c, bias = (term.address if term else 0 for term in (self._c, self._bias))
-        terms = TERMS.pack(self._workspace.address, self._alpha, _BETA, c, bias)
+        extras = (self._c, self._bias, self._scale_a, self._scale_b, self._groups)
+        terms = TERMS.pack(self._workspace.address, self._alpha, _BETA, *(x.address if x else 0 for x in extras))
 
         def call(copy: int, stream: int) -> None:
             for launcher in launchers:
@@ -87,13 +102,13 @@ class Specimen:
         self._workspace.poison()
         call(0, 0)
         driver.call("cuStreamSynchronize", 0)
-        for batch, expected in self._expected.items():
-            found = self._out.download(batch, self._rows, self._columns)
+        for batch, rows, expected in self._expected:
+            found = self._out.download(batch, rows, self._columns)
             right = np.abs(found - expected) <= self._tolerance * (1 + np.abs(expected))  # false for a NaN
             if not right.all():
                 row, column = np.argwhere(~right)[0]
                 return (
-                    f"its result is wrong: out[{batch}, {self._rows[row]}, {self._columns[column]}] is "
+                    f"its result is wrong: out[{batch}, {rows[row]}, {self._columns[column]}] is "
                     f"{found[row, column]:.6g}, and should be {expected[row, column]:.6g}"
                 )
         return None
@@ -102,28 +117,43 @@ class Specimen:
     def _tolerance(self) -> float:
         traits = self._problem.traits
         slack = _TF32_SLACK if traits.tf32 else _SLACK.get(traits.out_dtype, _USUAL_SLACK)
+        if traits.dtype in FP8:  # the tensor cores' sums are short, and lose more the longer they run unpromoted
+            slack *= 2 if traits.promotes else max(2, self._problem.k / 512)
         return _ROUNDING.get(traits.out_dtype, 0) + slack * (_GATED_SLACK if traits.gated else 1)
 
-    def _reference(self, batch: int) -> Values:
+    def _reference(self, batch: int, rows: Indices, depth: slice) -> Values:
         problem = self._problem
-        values = self._before_activation(batch, self._columns)
+        values = self._before_activation(batch, rows, self._columns, depth)
         if problem.traits.gated:
-            return _ACTIVATIONS["silu"](values) * self._before_activation(batch, self._columns + problem.out_columns)
+            up = self._before_activation(batch, rows, self._columns + problem.out_columns, depth)
+            return _ACTIVATIONS["silu"](values) * up
         return _ACTIVATIONS[problem.activation](values) if problem.activation else values
 
-    def _before_activation(self, batch: int, columns: Indices) -> Values:
-        rows, k = self._rows, self._problem.k
+    def _before_activation(self, batch: int, rows: Indices, columns: Indices, depth: slice) -> Values:
         values = np.zeros((len(rows), len(columns)))
-        for start in range(0, k, _K_AT_A_TIME):
-            ks = np.arange(start, min(k, start + _K_AT_A_TIME))
-            # Not `@`: BLAS's threads would go on spinning through the race.
-            values += np.einsum("ik,kj->ij", self._a.values(batch, rows, ks), self._b.values(batch, ks, columns))
+        for start in range(depth.start, depth.stop, _K_AT_A_TIME):
+            ks = np.arange(start, min(depth.stop, start + _K_AT_A_TIME))
+            a, b = self._a.values(batch, rows, ks), self._b.values(batch, ks, columns)
+            if self._scale_a and self._scale_b:  # whose strides are 0 along what they do not vary with
+                across = SCALE_BLOCK if self._problem.scaling == "block" else 1
+                a *= self._scale_a.values(batch, rows, ks // SCALE_BLOCK)
+                b *= self._scale_b.values(batch, ks // SCALE_BLOCK, columns // across)
+            values += np.einsum("ik,kj->ij", a, b)  # not `@`: BLAS's threads would go on spinning through the race
         values *= self._alpha
         if self._c:
             values += _BETA * self._c.values(batch, rows, columns)
         if self._bias:
             values += self._bias.values(0, rows, columns)
         return values
+
+
+def _scales(problem: Problem, of_a: int, of_b: int) -> tuple[Matrix | None, Matrix | None]:
+    """Laid out as servers have them."""
+    if problem.scaling is None:
+        return None, None
+    m, n = (1, 1) if problem.scaling == "tensor" else (problem.m, problem.n)
+    blocks, n = (ceil_div(problem.k, SCALE_BLOCK), ceil_div(n, SCALE_BLOCK)) if problem.scaling == "block" else (1, n)
+    return laid_out("fp32", of_a, m, blocks, "col", FULL_ALIGNMENT), laid_out("fp32", of_b, blocks, n, "col")
 
 
 def _sample(extent: int, count: int) -> Indices:

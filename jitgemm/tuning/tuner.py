@@ -27,6 +27,7 @@ from jitgemm.tuning.specimen import Specimen
 from jitgemm.tuning.storing import store
 from jitgemm.tuning.tune_report import TuneReport
 from jitgemm.warming.compiling import fetch_all
+from jitgemm.warming.kernels import servable
 from jitgemm.warming.limits import default_jobs
 
 Field = dict[Config, tuple[Launch, ...]]
@@ -64,7 +65,7 @@ class Tuner:
         self._device, self._target = device, driver.device(device).target
         self._stores, self._jobs = stores, jobs or default_jobs()
         self._contests = []
-        for request in single_calls(requests):
+        for request in single_calls(servable(requests, self._target)):
             with within(request.name):
                 self._contests.append(Contest(request, self._target, exhaustive))
         # Kernels that take every size as an argument let several weights share their heats' compiles.
@@ -173,7 +174,8 @@ class Tuner:
         workspace_bytes = max(launch.workspace_bytes for launches in field.values() for launch in launches)
         with driver.on_device(self._device):
             try:
-                specimen = Specimen(contest.request.problem, self._device, workspace_bytes)
+                problem, options = contest.request.problem, contest.request.options
+                specimen = Specimen(problem, self._device, workspace_bytes, options.expected_m)
             except DriverError as error:  # most likely, it does not fit in the free memory
                 self._abandoned.add(contest)
                 self._failures[f"{flags_of(contest.request)}: cannot make its operands: {error}"] = None

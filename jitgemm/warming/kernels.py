@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 
+from jitgemm.cache.folder import warn_once
 from jitgemm.cache.key import key_of
 from jitgemm.inputs.command import flags_of
 from jitgemm.inputs.files import within
 from jitgemm.inputs.request import Request, is_alike_at_every_m
 from jitgemm.inputs.shapes import EVERY_M
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.resolve import kernels_for, resolve, workload_of
+from jitgemm.planning.families import choose_family
+from jitgemm.planning.resolve import kernels_for, resolve, traits_of, wishes, workload_of
 from jitgemm.planning.snapshot import variants_of
-from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.errors import ArgumentError, ConfigError, UnsupportedError
 from jitgemm.spec.problem import FULL_ALIGNMENT
 from jitgemm.spec.target import Target
 
@@ -27,18 +29,35 @@ _MAX_STATIC_MS = 256
 def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel, Request]:
     """Each distinct kernel, with the first request that needs it."""
     found: dict[str, tuple[Kernel, Request]] = {}
-    for request, variant in product(requests, variants_of(target)):
+    for request, variant in product(servable(requests, target), variants_of(target)):
         with within(request.name):
             for kernel in _kernels(request, variant):
                 found.setdefault(key_of(kernel), (kernel, request))
     return dict(found.values())
 
 
+def servable(requests: Iterable[Request], target: Target) -> Iterator[Request]:
+    """Leaves out the optional requests that no kernel serves on this target."""
+    for request in requests:
+        try:
+            if request.optional:
+                choose_family(traits_of(request.problem, request.options), target, wishes(request.options))
+        except (ConfigError, UnsupportedError):
+            warn_once(f"leaving out the model's {_kind_of(request)} calls, which no kernel serves as asked on {target}")
+        else:
+            yield request
+
+
+def _kind_of(request: Request) -> str:
+    problem = request.problem
+    return f"{problem.scaling}-scaled {problem.dtype}" if problem.scaling else f"grouped {problem.dtype}"
+
+
 def covering_command(kernel: Kernel, request: Request, target: Target) -> str:
     """The command that warms a kernel of the request. Where it can, it takes in every M, since the next may miss."""
     if request.recording:
         return shlex.join(["jitgemm", "warm", "--target", str(target), "--manifest", str(request.recording.absolute())])
-    problem, options = request.problem, replace(request.options, sm_count=None)
+    problem, options = request.problem, replace(request.options, sm_count=None, expected_m=None)
     ms = range(request.ms[0], request.ms[-1] + 1)
     if kernel.sizes.m is not None:
         problem, ms = replace(problem, m=kernel.sizes.m), range(kernel.sizes.m, kernel.sizes.m + 1)

@@ -79,3 +79,12 @@ def test_a_training_step_under_autocast_matches_torchs(torch, ours):
         outcomes.append([result, *(each.grad for each in model.parameters())])
     assert [each.dtype for each in outcomes[0]] == [each.dtype for each in outcomes[1]]
     assert_near(outcomes[0], [each.double() for each in outcomes[1]])
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_grouped_gradients_are_exact(torch, is_compiled):
+    from jitgemm.integrations.torch import grouped_gemm
+
+    function = torch.compile(grouped_gemm, backend="aot_eager", fullgraph=True) if is_compiled else grouped_gemm
+    for found, expected in reference.grouped_gradients(function, "cuda", bias_shape=(3, 16)):
+        assert found.equal(expected)

@@ -218,3 +218,22 @@ def test_a_changed_bundle_gives_the_right_entry_or_a_refusal(tmp_path, changes):
     (tmp_path / "changed.zip").write_bytes(bytes(changes.get(offset, byte) for offset, byte in enumerate(SMALL)))
     with contextlib.suppress(jitgemm.ArgumentError), contextlib.closing(Bundle(tmp_path / "changed.zip")) as opened:
         assert [(member.name, opened.read(member)) for member in opened.members] == [GOOD]
+
+
+def test_export_of_an_empty_cache_is_refused_and_leaves_the_bundle(folder, bundle, capsys):
+    bundle.write_bytes(before := RELEASED.read_bytes())
+    assert main(["cache", "export", str(bundle)]) == 2
+    assert "cache import" in capsys.readouterr().err
+    assert (bundle.read_bytes(), list(bundle.parent.glob("*.tmp"))) == (before, [])
+
+
+@pytest.mark.parametrize("content", [b'{"model_type": "llama"}', b"PK\x05\x06" + bytes(18)], ids=["json", "zip"])
+def test_export_overwrites_nothing_but_a_bundle(folder, bundle, capsys, content):
+    cache_command(capsys, "import", RELEASED)
+    bundle.write_bytes(content)
+    assert main(["cache", "export", str(bundle)]) == 2
+    assert ("not a bundle" in capsys.readouterr().err, bundle.read_bytes()) == (True, content)
+    for replaceable in (b"", RELEASED.read_bytes()[:100]):
+        bundle.write_bytes(replaceable)
+        cache_command(capsys, "export", bundle)
+        assert bundle.read_bytes() == RELEASED.read_bytes()

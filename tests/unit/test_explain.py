@@ -6,13 +6,13 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.cli import main, output
+from jitgemm.cli import main
 from jitgemm.explaining.occupancy import ctas_by_resource
 from jitgemm.explaining.roofline import roofline
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.families import choose_family
-from jitgemm.spec.target import CARDS
+from jitgemm.spec.target import CARDS, output, parse_target
 from tests.unit.conftest import forget_driver
 
 pytestmark = pytest.mark.usefixtures("fake_compiler")
@@ -207,3 +207,21 @@ def test_sass_without_nvdisasm_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setattr("shutil.which", lambda *arguments, **options: None)
     assert main(["explain", *H100, "--shape", "8x64x64", "--show", "sass"]) == 1
     assert "pip install nvidia-cuda-nvdisasm" in capsys.readouterr().err
+
+
+def test_groups_that_share_rows_count_them_once_in_the_roofline():
+    target = parse_target("h100")
+    dense = roofline(Problem(4096, 4096, 4096), target, 132)
+    stacked = roofline(Problem(4096, 4096, 4096, "e4m3", scaling="block", grouping="offsets", batch=8), target, 132)
+    masked = roofline(Problem(4096, 4096, 4096, grouping="counts", batch=8), target, 132, expected_m=512)
+    along_k = roofline(Problem(4096, 4096, 4096, grouping="k", batch=8), target, 132)
+    times = [2 * stacked.arithmetic_us, masked.arithmetic_us, along_k.arithmetic_us]
+    assert times == pytest.approx([dense.arithmetic_us] * 3, rel=1e-3)
+
+
+def test_a_grouped_problem_is_explained_for_the_rows_that_are_expected(fake_compiler):
+    problem = Problem(4096, 4096, 2048, "e4m3", scaling="block", grouping="counts", batch=8)
+    few, many = (jitgemm.explain(problem, target="h100", expected_m=m) for m in (4, 4096))
+    assert (few.bound, many.bound) == ("memory", "arithmetic")
+    assert few.config.tile[0] < many.config.tile[0]
+    assert "8 groups by counts, each at most 4096x4096x2048 in e4m3 with block scales" in str(few)

@@ -147,7 +147,7 @@ def test_the_dtype_is_the_callers_or_else_the_configs_and_the_bias_follows_it(ch
 
 @pytest.mark.parametrize(
     ("change", "warning"),
-    [({"quantization_config": {"quant_method": "fp8"}}, "quantised (fp8)"), ({"torch_dtype": "float32"}, "in fp32")],
+    [({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"), ({"torch_dtype": "float32"}, "in fp32")],
 )
 def test_a_model_that_may_be_served_otherwise_says_so(caplog, change, warning):
     assert len(requests_from(LLAMA | change, {})) == 8

@@ -226,3 +226,23 @@ def test_a_range_is_tuned_at_its_ends_and_a_ladder_between():
     assert rungs_of(range(20, 101)) == [20, 32, 48, 64, 96, 100]
     assert rungs_of(range(10, 101, 10)) == [10, 20, 40, 50, 70, 100]
     assert (len(rungs_of(EVERY_M)), rungs_of(EVERY_M)[-1]) == (17, 8192)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dtype": "e4m3", "scaling": "block"},
+        {"dtype": "e5m2", "b_dtype": "e4m3", "scaling": "tensor", "fast_accumulation": True},
+        {"dtype": "e4m3", "scaling": "row", "grouping": "offsets", "batch": 5},
+        {"dtype": "e4m3", "scaling": "block", "grouping": "counts", "batch": 3, "expected_m": 20},
+        {"grouping": "indices", "batch": 2},
+        {"grouping": "k", "batch": 3, "out_dtype": "fp32", "c_dtype": "fp32", "dynamic": "k"},
+    ],
+    ids=lambda fields: " ".join(map(str, fields.values())),
+)
+def test_scales_and_groups_are_checked_raced_and_stored(gpu, fields):
+    report = jitgemm.tune("200x256x256", **fields)
+    assert (len(report.results), report.failures) == (1, ())
+    assert [each.result.problem for each in snapshot.stored()] == [report.results[0].problem]
+    gpu.is_idle = lambda kernel: True
+    assert "its result is wrong" in jitgemm.tune("200x256x256", **fields).failures[0]

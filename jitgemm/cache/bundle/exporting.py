@@ -15,6 +15,8 @@ from jitgemm.cache.folder import Folder
 from jitgemm.cache.sizes import format_size
 from jitgemm.spec.errors import ArgumentError, Error
 
+_FIRST_NAME_OFFSET = 30  # in a ZIP file
+
 
 class Exported(NamedTuple):
     counts: dict[str, int]  # by the label of each kind
@@ -29,6 +31,8 @@ def export_bundle(roots: Sequence[Path], path: Path) -> Exported:
         raise ArgumentError(f"cannot write {path}: there is no folder {target.parent}")
     if path.exists() and not path.is_file():
         raise ArgumentError(f"{path} is not a regular file; name the bundle to write, such as kernels.zip")
+    if path.exists() and not _is_replaceable(path):
+        raise ArgumentError(f"{path} exists and is not a bundle, so it is left alone; name another file, or delete it")
     folders = [Folder(root) for root in roots]
     counts, size = {kind.label: 0 for kind in format.KINDS}, 0
     skipped: list[str] = []
@@ -45,9 +49,30 @@ def export_bundle(roots: Sequence[Path], path: Path) -> Exported:
                             "and the cache has more; shrink it with `jitgemm cache prune --limit SIZE`"
                         )
                     _add(archive, name, data)
+            if not any(counts.values()):  # raised here, so that the file is not replaced
+                causes = "".join(f"; left out {reason}" for reason in skipped[:3])
+                raise ArgumentError(
+                    f"there is nothing to export in {', '.join(map(str, roots))}{causes}. Fill the cache with `jitgemm "
+                    "warm`, or to fill it from a bundle, use `jitgemm cache import`"
+                )
     except OSError as error:
         raise Error(f"cannot export to {path}: {error}") from error
     return Exported(counts, target.stat().st_size, skipped)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """An earlier bundle is, even one cut short, and so is an empty file such as `mktemp` makes."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_FIRST_NAME_OFFSET + len(format.HEADER_NAME))
+        if not start or start[_FIRST_NAME_OFFSET:] == format.HEADER_NAME.encode():
+            return True
+        with zipfile.ZipFile(path) as archive:  # one that was packed again, in another order
+            return format.HEADER_NAME in archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
+    except OSError as error:
+        raise Error(f"cannot export to {path}: {error}") from error
 
 
 def _whole_files(folders: Sequence[Folder], kind: format.Kind, skipped: list[str]) -> Iterator[tuple[str, bytes]]:

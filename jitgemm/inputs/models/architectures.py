@@ -9,50 +9,50 @@ from jitgemm.spec.dtypes import dtype_name
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 
 
-def _llama(config: ModelConfig, tp: int) -> Iterator[Layer]:
+def _llama(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     bias = config.flag("attention_bias")
     yield from attention(config, tp, bias, bias)
     yield from mlp(config, tp, config.flag("mlp_bias"))
 
 
-def _qwen2(config: ModelConfig, tp: int) -> Iterator[Layer]:
+def _qwen2(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     yield from attention(config, tp, qkv_bias=True)
     yield from mlp(config, tp)
 
 
-def _mixtral(config: ModelConfig, tp: int) -> Iterator[Layer]:
+def _mixtral(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     yield from attention(config, tp)
-    yield from experts(config, tp, config.size("num_local_experts"), "intermediate_size")
+    yield from experts(config, tp, ep, config.size("num_local_experts"), "intermediate_size")
 
 
-def _qwen2_moe(config: ModelConfig, tp: int) -> Iterator[Layer]:
+def _qwen2_moe(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     yield from attention(config, tp, qkv_bias=config.flag("qkv_bias"))
-    yield from _qwen_experts(config, tp)
+    yield from _qwen_experts(config, tp, ep)
     if config.count("shared_expert_intermediate_size"):
         width, hidden = config.share("shared_expert_intermediate_size", tp), config.size("hidden_size")
         yield from gated_mlp(Layer("shared_expert.", width, hidden), tp)
-        yield Layer("shared_expert_gate", 1, hidden)
+        yield Layer("shared_expert_gate", 1, hidden, "unquantised")
 
 
-def _qwen3_moe(config: ModelConfig, tp: int) -> Iterator[Layer]:
+def _qwen3_moe(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     bias = config.flag("attention_bias")
     yield from attention(config, tp, bias, bias)
-    yield from _qwen_experts(config, tp)
+    yield from _qwen_experts(config, tp, ep)
 
 
-def _qwen_experts(config: ModelConfig, tp: int) -> Iterator[Layer]:
+def _qwen_experts(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     count = config.count("num_local_experts") or config.size("num_experts")  # transformers 5 saves the first
-    yield from experts(config, tp, count, "moe_intermediate_size")
+    yield from experts(config, tp, ep, count, "moe_intermediate_size")
     if config.get("mlp_only_layers") or config.size("decoder_sparse_step", 1) > 1:
         yield from mlp(config, tp)
 
 
-def _deepseek(config: ModelConfig, tp: int) -> Iterator[Layer]:
+def _deepseek(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     hidden = config.size("hidden_size")
     yield from latent_attention(config, tp)
     if config.count("first_k_dense_replace") or config.size("moe_layer_freq", 1) > 1:
         yield from mlp(config, tp)
-    yield from experts(config, tp, config.size("n_routed_experts"), "moe_intermediate_size")
+    yield from experts(config, tp, ep, config.size("n_routed_experts"), "moe_intermediate_size")
     if shared := config.count("n_shared_experts"):
         yield from gated_mlp(Layer("shared_experts.", shared * config.share("moe_intermediate_size", tp), hidden), tp)
         if tp > 1:  # sequence parallelism leaves them whole
@@ -60,12 +60,12 @@ def _deepseek(config: ModelConfig, tp: int) -> Iterator[Layer]:
                 Layer("whole shared_experts.", shared * config.size("moe_intermediate_size"), hidden), 1
             )
     if config.count("num_nextn_predict_layers"):
-        yield Layer("eh_proj", hidden, 2 * hidden)
+        yield Layer("eh_proj", hidden, 2 * hidden, "unquantised")
 
 
 class Architecture(NamedTuple):
     class_stem: str  # of the names under "architectures"
-    layers: Callable[[ModelConfig, int], Iterator[Layer]]
+    layers: Callable[[ModelConfig, int, int], Iterator[Layer]]
     # transformers' defaults. It leaves a field out of a nested config when it has that value.
     defaults: Mapping[str, Any] = {}
     nested_defaults: Mapping[str, Any] = {}
@@ -116,8 +116,8 @@ class Model(NamedTuple):
     config: ModelConfig  # of the language model
     levels: tuple[Mapping[str, Any], ...]  # the file's top, and its text_config if it has one
 
-    def layers(self, tp: int) -> list[Layer]:
-        return [*self.architecture.layers(self.config, tp), *head(self.config, tp)]
+    def layers(self, tp: int, ep: int = 1) -> list[Layer]:
+        return [*self.architecture.layers(self.config, tp, ep), *head(self.config, tp)]
 
     def dtype(self) -> str:
         stated = ((name, level.get(name)) for level in self.levels for name in ("dtype", "torch_dtype"))
@@ -130,9 +130,9 @@ class Model(NamedTuple):
                 "as in --dtype bf16"
             ) from None
 
-    def quantisation(self) -> str | None:
+    def quantisation(self) -> Mapping[str, Any] | None:
         scheme = next(filter(None, (level.get("quantization_config") for level in self.levels)), None)
-        return str(scheme.get("quant_method", "by an unnamed method")) if isinstance(scheme, Mapping) else None
+        return scheme if isinstance(scheme, Mapping) else None
 
 
 def describe(fields: Any) -> Model:

@@ -9,7 +9,7 @@ from jitgemm.spec.errors import ArgumentError
 # vLLM and SGLang pad the vocabulary to a multiple of this before they shard it.
 _VOCABULARY_PADDING = 64
 
-Kind = Literal["dense", "expert", "router", "head", "per_head"]
+Kind = Literal["dense", "unquantised", "expert", "router", "head", "per_head"]
 
 
 class Layer(NamedTuple):
@@ -66,10 +66,16 @@ def gated_mlp(up: Layer, tp: int) -> Iterator[Layer]:
     yield from _summed_over_ranks(up._replace(name=f"{up.name}down_proj", n=up.k, k=up.n), tp)
 
 
-def experts(config: ModelConfig, tp: int, count: int, width_field: str) -> Iterator[Layer]:
-    hidden = config.size("hidden_size")
+def experts(config: ModelConfig, tp: int, ep: int, count: int, width_field: str) -> Iterator[Layer]:
+    """`ep` ranks share the experts out. Where `tp` is a multiple of that, the factor left over cuts each of them."""
+    if ep > count or (tp % ep and ep % tp):
+        raise ArgumentError(
+            f"ep = {ep} must be at most the model's {count} experts, and divide tp = {tp} or be a multiple of it"
+        )
+    hidden, cuts = config.size("hidden_size"), max(1, tp // ep)
     yield Layer("router", count, hidden, "router")
-    yield from gated_mlp(Layer("experts.", config.share(width_field, tp), hidden, "expert", groups=count), tp)
+    up = Layer("experts.", config.share(width_field, cuts), hidden, "expert", groups=-(-count // ep))
+    yield from gated_mlp(up, cuts)
 
 
 def head(config: ModelConfig, tp: int) -> Iterator[Layer]:

@@ -1,11 +1,12 @@
-"""`linear` and `gemm`, as torch's own functions behave."""
+"""`linear`, `gemm` and `grouped_gemm`, as torch's own functions behave."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jitgemm.integrations.torch import gradients
+from jitgemm.integrations.torch import gradients, grouped_gradients
+from jitgemm.integrations.torch.ops import FP8
 
 
 def linear(
@@ -15,6 +16,10 @@ def linear(
     *,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scaling: str | None = None,
+    fast_accumulation: bool = False,
     sm_count: int | None = None,
     constant_b: bool = False,
     batch_invariant: bool = False,
@@ -25,7 +30,10 @@ def linear(
         original = weight
         x, weight, bias = _autocast(x, weight, bias)
         constant_b = constant_b and weight is original  # a cast is queued work that writes the weight
-    return gradients.linear(x, weight, bias, activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
+    options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
+    if scale_a is None and scale_b is None and scaling is None and x.dtype not in FP8:
+        return gradients.linear(x, weight, bias, *options)
+    return gradients.scaled_linear(x, weight, bias, scale_a, scale_b, scaling, fast_accumulation, *options)
 
 
 def gemm(
@@ -38,6 +46,10 @@ def gemm(
     bias: Tensor | None = None,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scaling: str | None = None,
+    fast_accumulation: bool = False,
     sm_count: int | None = None,
     constant_b: bool = False,
     batch_invariant: bool = False,
@@ -49,12 +61,41 @@ def gemm(
         a, b, bias, c = _autocast(a, b, bias, c)
         constant_b = constant_b and b is original
     options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
-    return gradients.gemm(a, b, bias, c, alpha, beta, *options)
+    if scale_a is None and scale_b is None and scaling is None and a.dtype not in FP8:
+        return gradients.gemm(a, b, bias, c, alpha, beta, *options)
+    return gradients.scaled_gemm(a, b, bias, c, scale_a, scale_b, scaling, fast_accumulation, alpha, beta, *options)
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    offsets: Tensor | None = None,
+    counts: Tensor | None = None,
+    axis: str = "m",
+    expected_m: int | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scaling: str | None = None,
+    fast_accumulation: bool = False,
+    sm_count: int | None = None,
+    batch_invariant: bool = False,
+    dynamic: str | None = None,
+) -> Tensor:
+    """`jitgemm.grouped_gemm`, with all that `linear` adds. Only unscaled `offsets` along M have a backward pass."""
+    if torch.is_autocast_enabled("cuda"):
+        a, b, bias = _autocast(a, b, bias)
+    inputs = (a, b, bias, offsets, counts, scale_a, scale_b, scaling, fast_accumulation, axis, expected_m)
+    dynamic = ("k" if axis == "k" else "m") if dynamic is None else dynamic
+    return grouped_gradients.grouped_gemm(*inputs, activation, out_dtype, sm_count, False, batch_invariant, dynamic)
 
 
 def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
     """What a GPU tensor of this dtype is multiplied in, here and now."""
-    is_cast = torch.is_autocast_enabled("cuda") and dtype.is_floating_point and dtype is not torch.float64
+    is_cast = torch.is_autocast_enabled("cuda") and dtype.is_floating_point and dtype not in (torch.float64, *FP8)
     return torch.get_autocast_dtype("cuda") if is_cast else dtype
 
 

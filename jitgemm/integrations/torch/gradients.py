@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from jitgemm.integrations.torch import ops
 from jitgemm.integrations.torch.routing import route
+from jitgemm.spec.errors import UnsupportedError
 
 # The gradient of a is M x K summed over N, and that of b is K x N summed over M: a dynamic M becomes a dynamic K.
-_FOR_A, _FOR_B, _TRANSPOSED = (str.maketrans("mnk", letters) for letters in ("mkn", "knm", "nmk"))
+FOR_A, FOR_B, TRANSPOSED = (str.maketrans("mnk", letters) for letters in ("mkn", "knm", "nmk"))
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     activation: str | None
     out_dtype: Any
     sm_count: int | None
@@ -32,13 +33,25 @@ def gemm(*inputs: Any) -> Tensor:
     return route(inputs[:4], ops.gemm, _recorded_gemm, ops.run_gemm)(*inputs)
 
 
+def scaled_linear(*inputs: Any) -> Tensor:
+    return route(inputs[:5], ops.scaled_linear, ops.scaled_linear, ops.run_scaled_linear)(*inputs)
+
+
+def scaled_gemm(*inputs: Any) -> Tensor:
+    return route(inputs[:6], ops.scaled_gemm, ops.scaled_gemm, ops.run_scaled_gemm)(*inputs)
+
+
+def _no_backward(ctx: Any, grad: Tensor) -> NoReturn:
+    raise UnsupportedError("a GEMM with FP8 or scales has no backward pass; call it under torch.no_grad(), or detach")
+
+
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _save_gemm(ctx, (*inputs[:3], None, 1.0, 1.0, *inputs[3:]), output)
 
 
 def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, bias, c, ctx.alpha, ctx.beta, *options = inputs
-    ctx.options = _Options(*options)
+    ctx.options = Options(*options)
     ctx.c_shape = None if c is None else c.shape
     # The rest is saved only if it will be read, so that the caller may otherwise change it in place.
     if ctx.options.activation is None:
@@ -51,7 +64,7 @@ def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, *rest = ctx.saved_tensors
-    grad = _as_rows(_through_activation(ctx, grad, rest, lambda bias, _, options: linear(x, weight, bias, *options)))
+    grad = _as_rows(through_activation(ctx, grad, rest, lambda bias, _, options: linear(x, weight, bias, *options)))
     needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
     narrow = grad.to(x.dtype)
     return (
@@ -64,7 +77,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, *rest = ctx.saved_tensors
-    grad = _through_activation(
+    grad = through_activation(
         ctx, grad, rest, lambda bias, c, options: gemm(a, b, bias, c, ctx.alpha, ctx.beta, *options)
     )
     needs_a, needs_b, needs_bias, needs_c = ctx.needs_input_grad[:4]
@@ -81,24 +94,24 @@ def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _for_a(ctx: Any, grad: Tensor, b: Tensor) -> Tensor:
-    return _product(ctx, grad, b.mT, ctx.options.dynamic.translate(_FOR_A), ctx.options.batch_invariant)
+    return _product(ctx, grad, b.mT, ctx.options.dynamic.translate(FOR_A), ctx.options.batch_invariant)
 
 
 def _for_b(ctx: Any, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Laid out as `b` is, which spares autograd a copy."""
-    dynamic = ctx.options.dynamic.translate(_FOR_B)
+    dynamic = ctx.options.dynamic.translate(FOR_B)
     if b.stride(-2) == 1:
-        return _product(ctx, grad.mT, a, dynamic.translate(_TRANSPOSED)).mT
+        return _product(ctx, grad.mT, a, dynamic.translate(TRANSPOSED)).mT
     return _product(ctx, a.mT, grad, dynamic)
 
 
 def _product(ctx: Any, a: Tensor, b: Tensor, dynamic: str, batch_invariant: bool = False) -> Tensor:
     # The caller's constant_b was about the forward pass, so it is not passed on.
-    options = _Options(None, None, ctx.options.sm_count, False, batch_invariant, dynamic)
+    options = Options(None, None, ctx.options.sm_count, False, batch_invariant, dynamic)
     return gemm(a, b, None, None, ctx.alpha, 1.0, *options)
 
 
-def _through_activation(ctx: Any, grad: Tensor, saved: list[Any], forward: Callable[..., Tensor]) -> Tensor:
+def through_activation(ctx: Any, grad: Tensor, saved: list[Any], forward: Callable[..., Tensor]) -> Tensor:
     """The gradient of the activation's input, packed: a broadcast one, as `sum` gives, would need a slow kernel."""
     activation = ctx.options.activation
     if activation is None:
@@ -127,7 +140,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _register(name: str, operator: Any, run: Any, save: Any, backward: Any) -> Any:
+def register(name: str, operator: Any, run: Any, save: Any, backward: Any) -> Any:
     """Gives the operator its backward, and returns a call that records the same one without the dispatcher."""
 
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -140,5 +153,7 @@ def _register(name: str, operator: Any, run: Any, save: Any, backward: Any) -> A
     return function.apply
 
 
-_recorded_linear = _register("JitgemmLinear", ops.linear, ops.run_linear, _save_linear, _linear_backward)
-_recorded_gemm = _register("JitgemmGemm", ops.gemm, ops.run_gemm, _save_gemm, _gemm_backward)
+_recorded_linear = register("JitgemmLinear", ops.linear, ops.run_linear, _save_linear, _linear_backward)
+_recorded_gemm = register("JitgemmGemm", ops.gemm, ops.run_gemm, _save_gemm, _gemm_backward)
+for _operator in (ops.scaled_linear, ops.scaled_gemm):
+    torch.library.register_autograd(_operator, _no_backward, lib=ops.library)
