@@ -251,6 +251,8 @@ def forget() -> None:
 
 
 def views_of(names: tuple[str, ...], signatures: tuple[Signature | None, ...]) -> Views:
+    if (groups := signatures[-1]) and not str(groups[2]).endswith("int32"):
+        raise ArgumentTypeError(f"{names[-1]} is {groups[2]}, but must be int32; convert it")
     a, b, *rest = (signature and view_of(name, signature) for name, signature in zip(names, signatures, strict=True))
     if not a or not b:
         raise ArgumentTypeError(f"{names[0]} and {names[1]} must be arrays, not None")

@@ -14,7 +14,7 @@ from jitgemm.runtime import streams
 from jitgemm.runtime.arrays.library import Library
 from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD, View
 from jitgemm.runtime.launcher import Launcher
-from jitgemm.spec.dtypes import epilogue_dtype
+from jitgemm.spec.dtypes import DTYPES, epilogue_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
 from jitgemm.spec.options import Options
@@ -47,7 +47,9 @@ class Prepared:
         self.workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
         self._arithmetic = epilogue_dtype(out.dtype)
         views = [view for view in product.views if view]
-        self.is_aligned = not any(view.address_offset for view in views)
+        self.is_aligned = not any(view.address_offset for view in (a, b, out))
+        # Kernels read the other operands element by element.
+        self.extra_masks = [DTYPES[view.dtype].bytes - 1 if view else 0 for view in extras]
         self.tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
         self._foreign = bool((a.flags | out.flags) & FOREIGN)
         self.zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))

@@ -78,12 +78,9 @@ def _strides_as(view: View, shape: Shape) -> Shape:
     """For a shape that only adds dimensions of size 1 to the view's, or splits some of its own."""
     if 0 in shape:
         return (0,) * len(shape)
-    steps = [(step, stride) for step, stride, extent in _dimensions(view) if extent > 1]
+    dimensions = zip(packed_strides(view.shape), view.strides, view.shape, strict=True)
+    steps = [(step, stride) for step, stride, extent in dimensions if extent > 1]
     return tuple(
         next(stride * (wanted // step) for step, stride in steps if step <= wanted) if extent > 1 else 0
         for extent, wanted in zip(shape, packed_strides(shape), strict=True)
     )
-
-
-def _dimensions(view: View) -> Iterator[tuple[int, int, int]]:
-    return zip(packed_strides(view.shape), view.strides, view.shape, strict=True)

@@ -118,8 +118,6 @@ def _group_alignment(grouping: str, alignment: int) -> int:
 def _grouped_shape(a: View, b: View, groups: View | None, grouping: str) -> tuple[int, ...]:
     if not groups:
         raise ArgumentTypeError("the groups must be an int32 array, not None")
-    if groups.dtype != "int32":
-        raise ArgumentTypeError(f"{groups.name} is {groups.dtype}, but must be int32; convert it")
     way = "axis='k'" if grouping == "k" else grouping
     for view, axes in (
         (a, "GMK" if grouping == "counts" else "MK"),

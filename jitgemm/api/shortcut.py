@@ -4,6 +4,7 @@ Every frame and look-up here costs a fiftieth of a launch, so the plainest call 
 """
 
 from collections.abc import Callable, Sequence
+from operator import and_
 from typing import Any
 
 from jitgemm.api.prepared import NO_EXTRAS, ONE, PLAIN_TERMS, Prepared
@@ -21,13 +22,14 @@ def never(*arguments: Any) -> None:
 def shortcut_for(
     prepared: Prepared, library: Library, a: Any, b: Any, out: Any, extras: Sequence[Any] | None
 ) -> Shortcut:
-    """For a call that has just run. A guard does not see addresses, so only fully aligned calls get a shortcut."""
+    """For a call that has just run. A guard does not see addresses, so a, b and out must be fully aligned."""
     arrays = [array for array in (a, b, out, *(extras or ())) if array is not None]
     guard = library.guard(arrays) if prepared.is_aligned and prepared.launchers else None
     if not guard or not prepared.launchers:
         return never
     allocates, absent = out is None, extras and [array is None for array in extras]
     packed, tracked, (a_low, a_high, b_low, b_high) = prepared.out, prepared.tracked, prepared.zones
+    masks = prepared.extra_masks
     is_plain = not extras and not prepared.workspace_bytes
     launch, device = prepared.launchers[0].launch, packed.device
 
@@ -45,9 +47,8 @@ def shortcut_for(
             ):
                 return None
             addresses = [0 if array is None else array.data_ptr() for array in extras]
-            for address in addresses:
-                if address & 15:
-                    return None
+            if any(map(and_, addresses, masks)):
+                return None
         a, b = a.data_ptr(), b.data_ptr()
         if allocates:
             out, address = library.empty(packed, stream)

@@ -4,10 +4,11 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
+from jitgemm.api.scales import scale_shapes
 from jitgemm.kernels.family import ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import FULL_ALIGNMENT, LAYOUTS, Problem
+from jitgemm.spec.problem import FULL_ALIGNMENT, LAYOUTS, LEAST_INDEXED_BLOCK, Problem
 
 CASES_PER_KERNEL = 8
 
@@ -43,6 +44,8 @@ class Case(NamedTuple):
     out: Placement
     c: Placement | None  # None if there is no c, or if it is `out` itself
     seed: int  # of the values
+    scales: tuple[Placement, Placement] | None = None
+    groups: tuple[int, ...] = ()
 
 
 def cases_of(subject: Subject, sm_count: int, random: Random) -> list[Case]:
@@ -67,6 +70,8 @@ def _sized(subject: Subject, random: Random, large: bool) -> Problem:
     # K goes round any ring of stages, and is long enough for stream-K to share out.
     m, n, k = extent(tile_m, 3), extent(tile_n, 3), extent(tile_k, 20 if large else random.choice((4, 20)))
     batch = 1 if large else random.choice((1, 1, 2, 3))
+    if subject.problem.grouping:
+        batch = random.choice((1, 3, 5, 5, 35)) if subject.dynamic == "mnk" else 3
     while batch * m * n > _MOST_ELEMENTS:
         m, n = (m * 3 // 4, n) if m > n else (m, n * 3 // 4)
     k = min(k, 2 * _MOST_ELEMENTS // (batch * max(m, n)))
@@ -100,7 +105,37 @@ def _case(subject: Subject, problem: Problem, sm_count: int, random: Random) -> 
         _placed((batch, m, n), traits.out_dtype, traits.layout_out, traits.align_out, random),
         c,
         random.getrandbits(32),
+        _scales(problem, random),
+        _groups(problem, random),
     )
+
+
+def _scales(problem: Problem, random: Random) -> tuple[Placement, Placement] | None:
+    if not problem.scaling:
+        return None
+    of_a, of_b = (
+        _broadcast(_placed((problem.batch, *shape), "fp32", random.choice(LAYOUTS), 4, random), 0, 0.25, random)
+        for shape in scale_shapes(problem.scaling, (problem.m,), problem.n, problem.k)
+    )
+    return of_a, of_b
+
+
+def _groups(problem: Problem, random: Random) -> tuple[int, ...]:
+    """Uneven, often with empty groups, and now and then with an entry that is out of range."""
+    if not problem.grouping:
+        return ()
+    if problem.grouping == "indices":
+        indices: list[int] = []
+        while len(indices) < problem.m:
+            indices += [random.randint(-1, problem.batch)] * LEAST_INDEXED_BLOCK * random.choice((1, 3, 16))
+        return tuple(indices[: problem.m])
+    most = problem.k if problem.grouping == "k" else problem.m
+    entries = [random.choice((0, most, *(random.randint(0, most) for _ in range(4)))) for _ in range(problem.batch)]
+    if problem.grouping != "counts":
+        entries.sort()
+    if random.random() < 0.2:
+        entries[random.randrange(problem.batch)] = random.choice((-1, most + 1, 2**31 - 1, -(2**31)))
+    return tuple(entries)
 
 
 def _placed(shape: tuple[int, int, int], dtype: str, layout: str, alignment: int, random: Random) -> Placement:

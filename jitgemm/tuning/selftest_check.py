@@ -6,9 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import jitgemm
+from jitgemm.api.scales import scale_shapes
 from jitgemm.runtime import driver
+from jitgemm.runtime.arrays.array import Array
 from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.problem import LEAST_INDEXED_BLOCK, SCALE_BLOCK
 from jitgemm.tuning.selftest_cases import Case, Placement
+from jitgemm.tuning.selftest_groups import groups_of
 from jitgemm.tuning.selftest_memory import NAN, UNWRITTEN, Buffer, from_bits, to_bits
 
 # The largest input, by the result's dtype. Every sum stays exact, in any order; the wider ranges show up a sum that
@@ -33,32 +37,59 @@ def fault_in(case: Case, device: int) -> str | None:
 
     # A plan keeps to the kernel that was drawn. `gemm` would read a vector in another layout, and compile again.
     plan = jitgemm.plan(problem, config=case.config, sm_count=case.sm_count, dynamic=case.dynamic)
-    a = Buffer((batch, m, k), traits.dtype, case.a, NAN, device)
-    b = Buffer((batch, k, n), traits.dtype, case.b, NAN, device)
-    out = Buffer((batch, m, n), traits.out_dtype, case.out, UNWRITTEN, device)
-    expected = np.zeros((batch, m, n))
-    expected += case.alpha * (filled(a) @ filled(b))
-    c = bias = workspace = None
+    # The groups cut up some operands, which are then single matrices.
+    cuts_k = problem.grouping == "k"
+    of_a, of_b, of_out = (1 if is_cut else batch for is_cut in (traits.stacked or cuts_k, cuts_k, traits.stacked))
+    a = Buffer((of_a, m, k), traits.dtype, case.a, NAN, device)
+    b = Buffer((of_b, k, n), traits.b_dtype, case.b, NAN, device)
+    out = Buffer((of_out, m, n), traits.out_dtype, case.out, UNWRITTEN, device)
+    left, right, terms = filled(a), filled(b), np.zeros((batch, 1, n))
+    c = bias = workspace = scale_a = scale_b = groups = None
+    if case.scales:
+        shape_a, shape_b = scale_shapes(problem.scaling, (m,), n, k)
+        scale_a = Buffer((of_a, *shape_a), "fp32", case.scales[0], NAN, device)
+        scale_b = Buffer((of_b, *shape_b), "fp32", case.scales[1], NAN, device)
+        by_block = problem.scaling == "block"
+        left = left * _filled_scales(scale_a, random, {2: k} if by_block else {})
+        right = right * _filled_scales(scale_b, random, {1: k, 2: n} if by_block else {})
     if traits.c_dtype:
-        c = Buffer((batch, m, n), traits.c_dtype, case.c, NAN, device) if case.c else out
+        c = Buffer((of_out, m, n), traits.c_dtype, case.c, NAN, device) if case.c else out
         if case.beta:  # otherwise it stays poison, and must not be read
-            expected += case.beta * filled(c)
+            terms = terms + case.beta * filled(c)
     if traits.bias_dtype:
         bias = Buffer((1, 1, n), traits.bias_dtype, _PACKED, NAN, device)
-        expected += filled(bias)
-    if traits.activation:
-        np.maximum(expected, 0, out=expected)
+        terms = terms + filled(bias)
+    pieces = [(index, slice(m), slice(k)) for index in range(batch)]
+    if problem.grouping:
+        groups = Buffer((1, 1, len(case.groups)), "int32", _PACKED, NAN, device)
+        groups.fill(np.array(case.groups))
+        alignment = LEAST_INDEXED_BLOCK if problem.grouping == "indices" else 1
+        pieces = groups_of(problem.grouping, case.groups, batch, m, k, alignment)
+
+    expected = out.bits  # rows of no group stay as they are
+    left, right = np.broadcast_to(left, (batch, m, k)), np.broadcast_to(right, (batch, k, n))
+    terms = np.broadcast_to(terms, (batch, m, n))
+    for index, rows, depth in pieces:
+        sums = case.alpha * (left[index, rows, depth] @ right[index, depth]) + terms[index, rows]
+        expected[index % of_out, rows] = to_bits(np.maximum(sums, 0) if traits.activation else sums, out.dtype)
     if plan.workspace_bytes:
         workspace = Buffer((1, 1, plan.workspace_bytes), "int8", _PACKED, NAN, device)
 
-    for buffer in {a, b, out, c, bias, workspace}:
+    for buffer in {a, b, out, c, bias, workspace, scale_a, scale_b, groups}:
         if buffer:
             buffer.upload()
+
+    def passed(buffer: Buffer | None, is_cut: bool) -> Array | None:
+        return buffer and (buffer.matrix if is_cut else buffer.array)
+
     plan(
-        a.array,
-        b.array,
-        out.array,
-        c=c.array if c else None,
+        passed(a, traits.stacked or cuts_k),
+        passed(b, cuts_k),
+        passed(out, traits.stacked),
+        c=passed(c, traits.stacked),
+        scale_a=passed(scale_a, traits.stacked or cuts_k),
+        scale_b=passed(scale_b, cuts_k),
+        groups=groups.array.pointer if groups else None,
         bias=bias.array.pointer if bias else None,
         workspace=workspace.array.pointer if workspace else None,
         alpha=case.alpha,
@@ -69,11 +100,20 @@ def fault_in(case: Case, device: int) -> str | None:
 
     bits, strays = out.download()
     faults = (
-        _mismatch(bits, to_bits(expected, out.dtype), out.dtype),
+        _mismatch(bits, expected, out.dtype),
         _trespass("out", strays),
         workspace and _trespass("the workspace", workspace.download()[1]),
     )
     return "; ".join(fault for fault in faults if fault) or None
+
+
+def _filled_scales(buffer: Buffer, random: np.random.Generator, extents: dict[int, int]) -> NDArray[np.float64]:
+    """Powers of two, which keep the sums exact. Each is repeated to fill its block along the axes in `extents`."""
+    values: NDArray[np.float64] = 2.0 ** random.integers(-1, 2, buffer.stored)
+    buffer.fill(values)
+    for axis, extent in extents.items():
+        values = values.take(np.arange(extent) // SCALE_BLOCK, axis)
+    return values
 
 
 def _mismatch(bits: NDArray[Any], expected: NDArray[Any], dtype: str) -> str | None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import Array, allocate
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.dtypes import DTYPES, FP8
 from jitgemm.tuning.selftest_cases import Placement
 
 _GUARD_BYTES = 16 << 10
@@ -20,7 +20,10 @@ UNWRITTEN = 0xA5
 
 
 def to_bits(values: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """Finite values, rounded to the nearest and ties to even."""
+    """Finite values, rounded to the nearest and ties to even. FP8 takes only values that it holds exactly."""
+    if dtype in FP8:  # each is some of an fp16's bits; the division makes up for e4m3's smaller exponent bias
+        half = (values / (256 if dtype == "e4m3" else 1)).astype(np.float16).view(np.uint16)
+        return (half >> 8 & 0x80 | half >> (7 if dtype == "e4m3" else 8) & 0x7F).astype(np.uint8)
     if dtype != "bf16":
         return values.astype(DTYPES[dtype].long_name).view(f"u{DTYPES[dtype].bytes}")
     wide = values.astype(np.float32).view(np.uint32)
@@ -44,6 +47,17 @@ class Buffer:
         self._host = np.full(self._start + span * self._size + _GUARD_BYTES, poison, np.uint8)
         self._memory = allocate(self._host.shape, "int8", device)
         self.array = Array(self._memory.pointer + self._start, shape, dtype, strides=self._strides, device=device)
+
+    @property
+    def matrix(self) -> Array:
+        """The first of the batch."""
+        array = self.array
+        return Array(array.pointer, array.shape[1:], self.dtype, strides=array.strides[1:], device=array.device)
+
+    @property
+    def bits(self) -> NDArray[Any]:
+        """The elements as they are uploaded."""
+        return self._elements(self._host).copy()
 
     def fill(self, values: NDArray[Any]) -> None:
         self._elements(self._host)[...] = to_bits(values, self.dtype)

@@ -9,16 +9,25 @@ from typing import NamedTuple
 from jitgemm.kernels.family import Family, Menu
 from jitgemm.planning.families import able_families, menu_of
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES, RESULT_DTYPES, TERM_DTYPES, epilogue_dtype
+from jitgemm.spec.dtypes import DTYPES, FP8, RESULT_DTYPES, TERM_DTYPES, epilogue_dtype
 from jitgemm.spec.errors import ConfigError, UnsupportedError
-from jitgemm.spec.problem import FULL_ALIGNMENT, LAYOUTS, Problem
+from jitgemm.spec.problem import FULL_ALIGNMENT, GROUPINGS, LAYOUTS, Problem
 from jitgemm.spec.target import Target
 from jitgemm.tuning.selftest_cases import Case, Subject, cases_of
 
 Triple = tuple[int, int, int]
 
 # Each dtype of a and b, with tf32 or without.
-_INPUTS = (("bf16", False), ("fp16", False), ("fp32", True), ("fp32", False), ("fp64", False), ("int8", False))
+_INPUTS = (
+    ("bf16", False),
+    ("fp16", False),
+    ("fp32", True),
+    ("fp32", False),
+    ("fp64", False),
+    ("int8", False),
+    ("e4m3", False),
+    ("e5m2", False),
+)
 
 # Tiles and warp tiles that people ask about. Each must be right, or be refused with a reason.
 _PAIRS: tuple[tuple[str, Triple, Triple], ...] = (
@@ -123,8 +132,14 @@ def _random_problem(random: Random) -> Problem:
         less = random.choice((size, random.choice([each for each in (1, 2, 4, 8) if each >= size])))
         return FULL_ALIGNMENT if random.random() < chance_of_full else less
 
-    return replace(
+    is_fp8, scalings = dtype in FP8, ("tensor", "row") if epilogue_dtype(out_dtype) == "fp32" else ()
+    scaling = random.choice((None, *scalings, "block", "block") if is_fp8 else (*[None] * 8, *scalings))
+    problem = replace(
         _aligned(dtype, tf32),
+        b_dtype=random.choice(FP8) if is_fp8 else None,
+        scaling=scaling,
+        fast_accumulation=is_fp8 and scaling != "block" and random.random() < 0.3,
+        grouping=random.choice(GROUPINGS) if random.random() < 0.35 else None,
         out_dtype=out_dtype,
         layout_a=random.choice(LAYOUTS),
         layout_b=random.choice(LAYOUTS),
@@ -136,6 +151,9 @@ def _random_problem(random: Random) -> Problem:
         bias_dtype=random.choice((None, None, *terms)),
         activation=random.choice((None, None, "relu")),  # the others have no exact reference
     )
+    if is_fp8 and (scaling == "block" or random.random() < 0.5):  # the only operands that wgmma takes
+        return replace(problem, layout_a="row", layout_b="col", align_a=FULL_ALIGNMENT, align_b=FULL_ALIGNMENT)
+    return problem
 
 
 def _random_menu(family: Family, problem: Problem, target: Target, random: Random) -> Menu:

@@ -1,5 +1,7 @@
 """Calls that between them use every kind of option that changes a kernel."""
 
+import numpy as np
+
 import jitgemm
 from jitgemm import Config, Problem
 from tests.unit.arrays import integers
@@ -17,6 +19,16 @@ def _planned(gpu):
     a, b, out = (gpu.array(array) for array in (integers(24, 256), integers(256, 64), integers(24, 64)))
     jitgemm.plan(Problem(24, 64, 256, "fp16", layout_b="row"), sm_count=7)(a, b, out)
 
+
+def _grouped(a, b, **options):
+    return lambda gpu: jitgemm.grouped_gemm(a, b, **options)
+
+
+def _scales(scaling, of_a, of_b):
+    return {"scaling": scaling, "scale_a": np.ones(of_a, np.float32), "scale_b": np.ones(of_b, np.float32)}
+
+
+_SIZES = np.array([5, 5, 24], np.int32)
 
 CALLS = {
     "plain": _linear(dtype="bf16"),
@@ -38,4 +50,10 @@ CALLS = {
     "empty dynamic k": _gemm(integers(8, 24).T[:, :0], integers(8, 72)[:0], dynamic="k"),
     "batched": _gemm(integers(3, 24, 64), integers(3, 64, 64)),
     "planned": _planned,
+    "block scales": _linear(dtype="e4m3", **_scales("block", (24, 2), (1, 2))),
+    "fast row scales": _linear(dtype="e5m2", fast_accumulation=True, **_scales("row", 24, 64)),
+    "mixed fp8": _gemm(integers(24, 64, dtype="e5m2"), integers(64, 64, dtype="e4m3").T),
+    "offsets": _grouped(integers(24, 64), integers(3, 64, 64), offsets=_SIZES),
+    "counts": _grouped(integers(3, 200, 64), integers(3, 64, 64), counts=_SIZES, expected_m=8),
+    "groups of k": _grouped(integers(24, 64).T, integers(24, 64), offsets=_SIZES, axis="k"),
 }

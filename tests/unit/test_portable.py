@@ -159,6 +159,7 @@ BROKEN = {
     "registers": ({"tile": (128, 128, 32), "warp_tile": (128, 64, 32)}, r"256 \+ 96 exceeds the 255"),
     "no-slices-if-invariant": ({"tile": (64, 64, 32), "warp_tile": (32, 32, 16)}, "it makes 2 slices"),
     "no-cluster": (TILE | {"cluster": (2, 1)}, r"they are \(2, 1\) and False"),
+    "no-sharing-if-grouped": (TILE | {"split_k": 2}, "they are 2 and"),
     "one-way-to-share-k": (TILE | {"split_k": 2, "stream_k": True}, "split_k is 2 with stream_k on"),
 }
 
@@ -168,7 +169,7 @@ def test_each_rule_refuses_by_name_with_its_arithmetic(name):
     fields, arithmetic = BROKEN[name]
     with pytest.raises(jitgemm.ConfigError, match=f"(?s){name}: .*{arithmetic}.*nearest legal") as caught:
         planned(
-            Problem(512, 512, 512),
+            Problem(512, 512, 512, grouping="offsets" if "grouped" in name else None),
             "a100",
             config=Config(**{"kernel": "mma"} | fields),
             batch_invariant="invariant" in name,

@@ -7,6 +7,7 @@ import pytest
 
 from jitgemm.cli import selftest as command
 from jitgemm.kernels import FAMILIES
+from jitgemm.spec.problem import GROUPINGS, SCALINGS
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning import selftest, selftest_sample
 from jitgemm.tuning.selftest_memory import from_bits, to_bits
@@ -81,11 +82,20 @@ def test_a_case_depends_on_the_seed_and_not_on_the_count():
 def test_the_sample_reaches_the_awkward_cases():
     cases = sample(H100, 0, 800).cases
     assert {case.config.kernel for case in cases} == set(FAMILIES)
+    assert {case.problem.scaling for case in cases} == {None, *SCALINGS}
+    assert {case.problem.grouping for case in cases} == {None, *GROUPINGS}
+    assert any(case.problem.b_dtype for case in cases)
     assert any(case.problem.k == 1 for case in cases)
     assert any(case.problem.batch > 1 and case.b.strides[0] == 0 for case in cases)
     assert any(case.out.offset == 1 and max(case.out.strides[1:]) % 2 for case in cases)
     assert any(case.problem.c_dtype and not case.c for case in cases)
     assert any((case.config.split_k or 1) > 1 and case.config.swizzle and case.sm_count for case in cases)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("e4m3", ml_dtypes.float8_e4m3fn), ("e5m2", ml_dtypes.float8_e5m2)])
+def test_small_integers_have_the_fp8_bits_that_ml_dtypes_gives(name, dtype):
+    values = np.arange(-8.0, 9.0)
+    assert (to_bits(values, name) == values.astype(dtype).view(np.uint8)).all()
 
 
 def test_bf16_rounds_as_ml_dtypes_does():

@@ -1,0 +1,37 @@
+"""FP8 and grouped kernels compile with no spills and no serialised wgmma."""
+
+import pytest
+
+from jitgemm import Problem
+from jitgemm.planning.resolve import resolve
+from jitgemm.spec.options import Options
+from jitgemm.spec.target import CARDS
+from tests.nvrtc.test_kernels import flawless
+
+BLOCK = {"dtype": "e4m3", "scaling": "block"}
+KERNELS = {
+    "block": ("h100", 4096, BLOCK),
+    "block-decode": ("h100", 16, BLOCK | {"activation": "swiglu"}),
+    "row-mixed": ("h100", 512, {"dtype": "e5m2", "b_dtype": "e4m3", "scaling": "row", "bias_dtype": "bf16"}),
+    "tensor-fast": ("h100", 4096, {"dtype": "e4m3", "scaling": "tensor", "fast_accumulation": True}),
+    "offsets": ("h100", 16384, {"grouping": "offsets"}),
+    "indices-block": ("h100", 16384, BLOCK | {"grouping": "indices"}),
+    "counts-block": ("h100", 32, BLOCK | {"grouping": "counts"}),
+    "k": (
+        "h100",
+        4096,
+        {"grouping": "k", "layout_a": "col", "layout_b": "row", "out_dtype": "fp32", "c_dtype": "fp32"},
+    ),
+    "ada-row": ("l40s", 4096, {"dtype": "e4m3", "scaling": "row"}),
+    "turing-offsets": ("t4", 4096, {"dtype": "fp16", "grouping": "offsets"}),
+    "ampere-counts": ("a100", 512, {"grouping": "counts"}),
+    "ampere-k": ("a100", 512, {"grouping": "k"}),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_planners_choice_is_flawless(name):
+    card, m, fields = KERNELS[name]
+    problem = Problem(m, 4096, 7168, batch=8 if "grouping" in fields else 1, **fields)
+    options = Options(dynamic="k" if problem.grouping == "k" else "m")
+    assert flawless(resolve(problem, CARDS[card], options)[0].kernel)
