@@ -114,8 +114,8 @@ def _scales(problem: Problem, random: Random) -> tuple[Placement, Placement] | N
     if not problem.scaling:
         return None
     of_a, of_b = (
-        _broadcast(_placed((problem.batch, *shape), "fp32", random.choice(LAYOUTS), 4, random), 0, 0.25, random)
-        for shape in scale_shapes(problem.scaling, (problem.m,), problem.n, problem.k)
+        _broadcast(_placed((problem.batch, rows, columns), "fp32", random.choice(LAYOUTS), 4, random), 0, 0.25, random)
+        for rows, columns in scale_shapes(problem.scaling, (problem.m,), problem.n, problem.k)
     )
     return of_a, of_b
 

@@ -46,9 +46,9 @@ def fault_in(case: Case, device: int) -> str | None:
     left, right, terms = filled(a), filled(b), np.zeros((batch, 1, n))
     c = bias = workspace = scale_a = scale_b = groups = None
     if case.scales:
-        shape_a, shape_b = scale_shapes(problem.scaling, (m,), n, k)
-        scale_a = Buffer((of_a, *shape_a), "fp32", case.scales[0], NAN, device)
-        scale_b = Buffer((of_b, *shape_b), "fp32", case.scales[1], NAN, device)
+        (rows_a, columns_a), (rows_b, columns_b) = scale_shapes(problem.scaling, (m,), n, k)
+        scale_a = Buffer((of_a, rows_a, columns_a), "fp32", case.scales[0], NAN, device)
+        scale_b = Buffer((of_b, rows_b, columns_b), "fp32", case.scales[1], NAN, device)
         by_block = problem.scaling == "block"
         left = left * _filled_scales(scale_a, random, {2: k} if by_block else {})
         right = right * _filled_scales(scale_b, random, {1: k, 2: n} if by_block else {})
@@ -80,7 +80,7 @@ def fault_in(case: Case, device: int) -> str | None:
             buffer.upload()
 
     def passed(buffer: Buffer | None, is_cut: bool) -> Array | None:
-        return buffer and (buffer.matrix if is_cut else buffer.array)
+        return (buffer.matrix if is_cut else buffer.array) if buffer else None
 
     plan(
         passed(a, traits.stacked or cuts_k),
@@ -109,7 +109,7 @@ def fault_in(case: Case, device: int) -> str | None:
 
 def _filled_scales(buffer: Buffer, random: np.random.Generator, extents: dict[int, int]) -> NDArray[np.float64]:
     """Powers of two, which keep the sums exact. Each is repeated to fill its block along the axes in `extents`."""
-    values: NDArray[np.float64] = 2.0 ** random.integers(-1, 2, buffer.stored)
+    values = random.choice(np.array([0.5, 1, 2]), buffer.stored)
     buffer.fill(values)
     for axis, extent in extents.items():
         values = values.take(np.arange(extent) // SCALE_BLOCK, axis)

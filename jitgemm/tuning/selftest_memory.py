@@ -23,7 +23,7 @@ def to_bits(values: NDArray[Any], dtype: str) -> NDArray[Any]:
     """Finite values, rounded to the nearest and ties to even. FP8 takes only values that it holds exactly."""
     if dtype in FP8:  # each is some of an fp16's bits; the division makes up for e4m3's smaller exponent bias
         half = (values / (256 if dtype == "e4m3" else 1)).astype(np.float16).view(np.uint16)
-        return (half >> 8 & 0x80 | half >> (7 if dtype == "e4m3" else 8) & 0x7F).astype(np.uint8)
+        return np.asarray(half >> 8 & 0x80 | half >> (7 if dtype == "e4m3" else 8) & 0x7F, np.uint8)
     if dtype != "bf16":
         return values.astype(DTYPES[dtype].long_name).view(f"u{DTYPES[dtype].bytes}")
     wide = values.astype(np.float32).view(np.uint32)

@@ -122,5 +122,5 @@ def test_fast_accumulation_fails_that_bound():
 
 def test_fp8_travels_by_dlpack(torch):
     x = integers(32, 64, dtype="fp32").to(torch.float8_e4m3fn)
-    array = jitgemm.Array(x.data_ptr(), tuple(x.shape), "e4m3", owner=x)
+    array = jitgemm.Array(x.data_ptr(), tuple(x.shape), "e4m3", device=0, owner=x)
     assert torch.equal(torch.from_dlpack(array).float(), x.float())

@@ -7,7 +7,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from tests.gpu.exact import integers
+from tests.gpu.exact import SENTINEL, integers
 from tests.gpu.exact_call import Call, check, wgmma
 
 BF16 = {"dtype": "bf16", "out_dtype": "bf16"}
@@ -145,6 +145,7 @@ def test_sizes_may_change_between_replays_of_a_graph(torch, grouping, name):
         call.run()
     for groups in (call.groups // 3, call.groups * 0, call.groups.clone()):
         call.groups.copy_(groups)
+        call.out.fill_(SENTINEL)
         graph.replay()
         call.verify()
 

@@ -35,7 +35,7 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x * np.vectorize(math.erfc)(-x * 0.5**0.5) / 2,
     "gelu_tanh": lambda x: x / (1 + np.exp(-1.5957691216 * x - 0.0713548163 * x**3)),
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
     "swiglu": lambda x: ACTIVATIONS["silu"](np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
 }
 
@@ -205,6 +205,9 @@ class FakeDriver:
         extents, strides, box = ([int(value) for value in values] for values in (extents, strides, box))
         if not address or address % 16 or any(s % 16 for s in strides) or 0 in extents or max(box) > 256:
             return INVALID, None
+        if rank == 5:  # a gated b, whose lines are (line of a run, half, run)
+            assert strides[1:3] == [strides[0] * extents[1] * extents[3], strides[0] * extents[1]]
+            extents[1:4], strides[1:3] = [math.prod(extents[1:4])], []
         tensor_map = real.CUtensorMap()
         ctypes.memmove(tensor_map.getPtr(), MAP.pack(address, *extents, *strides), MAP.size)
         return OK, tensor_map

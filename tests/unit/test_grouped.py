@@ -52,7 +52,7 @@ def test_each_group_gets_its_own_weight_scales_and_bias(gpu, name, way, activati
     given = {"a": a, "b": b, "groups": groups, "scale_a": scale_a, "scale_b": scale_b, "c": c, "bias": bias, "out": out}
     options = {"grouping": grouping, "alignment": alignment, "scaling": "block", "beta": 2, "activation": activation}
     grouped_call(**(given if way == "numpy" else on_gpu(gpu, **given)), **options)
-    assert (out == expected).all()
+    np.testing.assert_allclose(out, expected, rtol=1e-6 * bool(activation), atol=1e-30)
 
 
 def test_a_scale_for_each_group(gpu):

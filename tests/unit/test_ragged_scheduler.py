@@ -58,7 +58,8 @@ static void run_lane(int me) {
     for (Scheduler s(arguments, seats[cta % CLUSTER_SIZE], cta / CLUSTER_SIZE, clusters); !s.done(); s.advance()) {
       const Work w = s.work();
       const int last = s.on_last_tile();
-      seen[me].insert(seen[me].end(), {cta, w.group, w.m0, w.rows, w.n0, w.k_begin, w.k_end, w.first_step, w.end_step, last});
+      seen[me].insert(seen[me].end(),
+                      {cta, w.group, w.m0, w.rows, w.n0, w.k_begin, w.k_end, w.first_step, w.end_step, last});
     }
 }
 
@@ -69,7 +70,8 @@ extern "C" int walk(const char* packed, const Seat* all_seats, int cluster_count
   seats = all_seats, clusters = cluster_count;
   for (int i = 0; i < 32; ++i) {
     getcontext(&fibers[i]);
-    fibers[i].uc_stack.ss_sp = stacks[i], fibers[i].uc_stack.ss_size = sizeof stacks[i], fibers[i].uc_link = &fibers[i + 1];
+    fibers[i].uc_stack.ss_sp = stacks[i], fibers[i].uc_stack.ss_size = sizeof stacks[i];
+    fibers[i].uc_link = &fibers[i + 1];
     makecontext(&fibers[i], (void (*)())run_lane, 1, i);
     seen[i].clear(), turns[i] = 0;
   }
@@ -128,7 +130,8 @@ def test_every_live_tile_is_visited_once_and_nothing_else_is(on_host, grouping, 
         expected[group, rows] = 1
     for _, group, m0, end, n0, k_begin, k_end, first_step, end_step, _ in visits.tolist():
         assert 0 <= group < count
-        assert m0 >= 0 < end <= m
+        assert m0 >= 0
+        assert 0 < end <= m
         assert slice(k_begin, k_end) == depths[group]
         assert set(range(first_step, end_step)) == {each // TILE[2] for each in range(k_begin, k_end)}
         if n0 < n:

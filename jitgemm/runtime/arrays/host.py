@@ -27,8 +27,8 @@ def numpy_dtype(dtype: str) -> Any:
 
 def upload(host: Any, device: int) -> Array:
     """A copy whose lines are padded to the alignment of the fastest kernels. A transposed matrix stays transposed."""
-    transposed = host.ndim == 2 and host.strides[0] == host.itemsize != host.strides[1]
-    lines = host.T if transposed else host
+    transposed = host.ndim > 1 and host.strides[-2] == host.itemsize != host.strides[-1]
+    lines = host.swapaxes(-1, -2) if transposed else host
     if host.ndim > 1 and (padding := -lines.shape[-1] % (FULL_ALIGNMENT // host.itemsize)):
         padded = np.zeros((*lines.shape[:-1], lines.shape[-1] + padding), host.dtype)
         padded[..., :-padding] = lines
@@ -38,7 +38,7 @@ def upload(host: Any, device: int) -> Array:
     if padded.size:
         with driver.on_device(device):
             driver.call("cuMemcpyHtoD", memory.pointer, padded.ctypes.data, padded.nbytes)
-    strides = memory.strides[::-1] if transposed else memory.strides
+    strides = (*memory.strides[:-2], *memory.strides[:-3:-1]) if transposed else memory.strides
     # A copy from pageable memory may still be under way, on the default stream.
     return Array(memory.pointer, host.shape, memory.dtype, strides=strides, device=device, owner=memory, stream=0)
 

@@ -56,6 +56,9 @@ class Torch(PooledLibrary):
         # It compares type, dispatch keys (so also lazy negation), dtype, device, requires_grad, sizes and strides.
         if not all(isinstance(array, _Tensor) for array in arrays):
             return None
+        if len(set(map(id, arrays))) < len(arrays):  # it refuses a tensor that comes twice, as with c=out
+            guards = [self.guard([array]) for array in arrays]
+            return lambda *others: all(guard and guard(other) for guard, other in zip(guards, others, strict=True))
         try:
             return _TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
         except (TypeError, RuntimeError):  # a torch in which it takes other arguments
