@@ -5,7 +5,7 @@ python -m tools.write_rule_tables
 
 from pathlib import Path
 
-from jitgemm.kernels import FAMILIES
+from jitgemm.kernels import EVERY_FAMILY
 
 PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
 
@@ -29,7 +29,7 @@ def page() -> str:
     tables = (
         f"\n## {name}\n\n| Rule | Statement |\n|---|---|\n"
         + "".join(f"| `{rule.name}` | {rule.statement} |\n" for rule in family.RULES)
-        for name, family in FAMILIES.items()
+        for name, family in EVERY_FAMILY.items()
     )
     return INTRODUCTION + "".join(tables)
 

@@ -1,4 +1,4 @@
-"""Race cuBLAS, torch and DeepGEMM on the shapes of real models. Needs a GPU and torch."""
+"""Race cuBLAS, cuDNN, torch and DeepGEMM on the shapes of real models. Needs a GPU and torch."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 import jitgemm
 from jitgemm.cli import output, parsing
+from jitgemm.inputs.convolutions import STEPS, parse_convolution
 from jitgemm.inputs.shapes import parse_shape
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite", action="append", choices=list(suites()), help=f"repeatable (default: {', '.join(DEFAULT_SUITES)})"
     )
     parser.add_argument("--shape", action="append", metavar="MxNxK", help="a shape of your own; repeatable")
+    parsing.add_convolution_flag(parser, "a convolution of your own; repeatable", with_steps=True)
     parser.add_argument(
         "--dtype", default="bf16", help=f"{', '.join(_PLAIN_DTYPES)}, where the suite fixes none (default: bf16)"
     )
@@ -94,13 +96,18 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _cases(arguments: argparse.Namespace) -> list[Case]:
-    names = arguments.suite or (() if arguments.shape else DEFAULT_SUITES)
+    names = arguments.suite or (() if arguments.shape or arguments.conv else DEFAULT_SUITES)
     cases = [case for name in names for case in suites()[name]]
     for text in arguments.shape or ():
         shape = parse_shape(text)
         if shape.first_m != shape.last_m:
             raise jitgemm.ArgumentError(f"bench takes one M for each --shape, not the range in {text}")
         cases.append(Case("custom", "", shape.first_m, shape.n, shape.k))
+    steps = {name: text for name in STEPS if (text := getattr(arguments, name)) is not None}
+    if steps and not arguments.conv:
+        raise jitgemm.ArgumentError(f"--{next(iter(steps))} describes a --conv, and there is none")
+    for shapes in arguments.conv:
+        cases.append(Case.of_convolution("custom", " ".join(shapes), parse_convolution(shapes[0], shapes[1], steps)))
     return cases
 
 

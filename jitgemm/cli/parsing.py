@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jitgemm.inputs.command import flag_of
+from jitgemm.inputs.convolutions import STEPS, Flattened, flattened
 from jitgemm.inputs.request import (
     CONFIG_FIELDS,
     FIELDS,
@@ -42,6 +43,9 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "dynamic": {"help": "the dimensions that stay arguments (default: m)"},
     "kernel": {"choices": KERNELS},
     "cluster": {"metavar": "MxN"},
+    "window": {"metavar": "HxW", "help": "a convolution's filter; --conv sets it"},
+    "image": {"metavar": "HxW", "help": "a convolution's input; --conv sets it"},
+    **{name: {"metavar": "HxW", "help": "of a convolution; one number stands for both"} for name in STEPS},
     **{name: {"metavar": "MxNxK"} for name in ("tile", "warp_tile", "instruction")},
     **{
         name: {"choices": LAYOUTS, "help": f"(default: {FIELDS[name].default})"}
@@ -63,6 +67,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
         ("--manifest", "PATH", "a TOML manifest, a recording, or the name of a shipped manifest"),
     ):
         inputs.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    add_convolution_flag(inputs, "a convolution; an input of all stands for every batch and size of image")
     inputs.add_argument("--tp", action="append", type=int, help="the models' tensor-parallel size (default: 1)")
     inputs.add_argument("--ep", action="append", type=int, help="the models' expert-parallel size (default: 1)")
     inputs.add_argument("--max-tokens", type=int, metavar="M", help="narrow every M to those up to this")
@@ -71,19 +76,31 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
 
 def requests_named(arguments: argparse.Namespace) -> list[Request]:
     files = [*arguments.model, *arguments.manifest]
-    if not arguments.shape and not files:
-        raise ArgumentError("name some problems with --shape, --model or --manifest")
-    sources = [*map(parse_shape, arguments.shape), *files]
+    if not (arguments.shape or arguments.conv or files):
+        raise ArgumentError("name some problems with --shape, --conv, --model or --manifest")
+    sources = [*map(parse_shape, arguments.shape), *_convolutions(arguments), *files]
     return requests_from(sources, _given(arguments), tp=arguments.tp, ep=arguments.ep, max_tokens=arguments.max_tokens)
 
 
 def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:
     """All that describes a single call."""
-    parser.add_argument("--shape", action="append", required=True, metavar="MxNxK")
+    problem = parser.add_mutually_exclusive_group(required=True)
+    problem.add_argument("--shape", action="append", metavar="MxNxK")
+    add_convolution_flag(problem, "a convolution, as in 1x540x960x16 16x3x3x16")
     _add_call_flags(parser, "the most SMs to use (default: all)")
 
 
+def add_convolution_flag(parser: Any, text: str, with_steps: bool = False) -> None:
+    parser.add_argument("--conv", action="append", default=[], nargs=2, metavar=("NxHxWxC", "KxRxSxC"), help=text)
+    for name in STEPS if with_steps else ():
+        parser.add_argument(flag_of(name), **_DETAILS[name])
+
+
 def one_problem_from(arguments: argparse.Namespace) -> Problem:
+    if convolutions := _convolutions(arguments):
+        if len(convolutions) > 1 or len(convolutions[0].shape.ms) > 1:
+            raise ArgumentError("this command takes one --conv, with one size of input")
+        return request_of(convolutions[0].shape, {**_given(arguments), **convolutions[0].fields}).problem
     shape, *others = map(parse_shape, arguments.shape)
     if others or len(shape.ms) > 1:
         raise ArgumentError(f"this command takes one --shape with one M, not {' and '.join(arguments.shape)}")
@@ -129,6 +146,12 @@ def _add_fields(parser: argparse.ArgumentParser, title: str, description: str, n
             group.add_argument(flag_of(name), action=action, default=None, **details)
         else:
             group.add_argument(flag_of(name), type=int if field.type in (int, int | None) else str, **details)
+
+
+def _convolutions(arguments: argparse.Namespace) -> list[Flattened]:
+    if arguments.conv and (arguments.window or arguments.image):
+        raise ArgumentError("--conv sets --window and --image, which are for --shape; leave them out")
+    return [flattened(x, weight, _given(arguments)) for x, weight in arguments.conv]
 
 
 def _given(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _pair(pair: Pair, states: dict[int, str]) -> dict[str, Any]:
     state = next((states[number] for number in pair.cases if states[number] != "right"), "right")
-    shapes = {"dtype": pair.dtype, "tile": pair.tile, "warp_tile": pair.warp_tile}
+    shapes = {"dtype": pair.dtype, "tile": pair.tile, "warp_tile": pair.warp_tile, "convolves": pair.convolves}
     return shapes | {"state": "refused" if pair.refusal else state, "reason": pair.refusal}
 
 
@@ -79,7 +79,8 @@ def _failure(result: Result, case: Case, command: str) -> dict[str, Any]:
 
 def _print(report: dict[str, Any], cases: dict[int, Case]) -> None:
     for pair in report["pairs"]:
-        print(f"{pair['dtype']} {times(pair['tile'])} / {times(pair['warp_tile'])}: {pair['state']}")
+        kind = pair["dtype"] + " conv2d" * pair["convolves"]
+        print(f"{kind} {times(pair['tile'])} / {times(pair['warp_tile'])}: {pair['state']}")
         if pair["reason"]:
             print(textwrap.indent(pair["reason"], "    "))
     for failure in report["failures"]:

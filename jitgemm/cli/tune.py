@@ -106,7 +106,7 @@ def _print_tables(report: TuneReport, arguments: argparse.Namespace) -> None:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    if arguments.shape or arguments.model or arguments.manifest or arguments.target:
+    if arguments.shape or arguments.conv or arguments.model or arguments.manifest or arguments.target:
         raise ArgumentError("--list shows every stored result, and takes no problems or target")
     facts, rows = [], []
     for root, name, result in sorted(snapshot.stored(), key=_listing_order):

@@ -143,6 +143,10 @@ def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
     batch = f"{problem.batch} of " * (problem.batch > 1)
     if problem.grouping:
         batch = f"{counted(problem.batch, 'group')} {_GROUPINGS[problem.grouping]} "
+    if (window := problem.convolution) and problem.image:
+        x, weight = (problem.images, *problem.image, window.channels), (problem.n, *window.size, window.channels)
+        steps = ", ".join(f"{name} {times(getattr(window, name))}" for name in ("stride", "padding", "dilation"))
+        batch = f"{times(x)} convolved with {times(weight)} ({steps}), as "
     dtype = "tf32" if problem.traits.tf32 else " by ".join(filter(None, (problem.dtype, problem.b_dtype)))
     dtype += f" with {problem.scaling} scales" * bool(problem.scaling)
     dtype += ", accumulated fast," * (problem.dtype in FP8 and problem.fast_accumulation)
@@ -153,6 +157,8 @@ def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
 def _work_line(launch: Launch) -> str:
     schedule = launch.schedule
     line = f"{counted(schedule.tiles, 'tile')} of {times(launch.kernel.cluster_tile)}"
+    if launch.kernel.patch:
+        line += f", each a patch of {times(launch.kernel.patch)} pixels"
     if launch.kernel.traits.ragged:
         line = f"at most {line}; the GPU counts them, so the waves below are a bound too"
     if schedule.parts:

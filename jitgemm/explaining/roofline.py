@@ -77,7 +77,8 @@ def _least_bytes(problem: Problem, count: int, m: float, k: float) -> float:
         return DTYPES[dtype].bytes if dtype else 0
 
     n, traits = problem.n, problem.traits
-    each = (m + n) * k * size(traits.dtype) + m * (
+    distinct = traits.window.distinct_share if traits.window else 1
+    each = (distinct * m + n) * k * size(traits.dtype) + m * (
         problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype)
     )
     scales = {None: 0, "tensor": 2, "row": m + n, "block": (m + n / SCALE_BLOCK) * k / SCALE_BLOCK}[traits.scaling]

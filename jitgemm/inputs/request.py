@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
 def request_of(shape: Shape, fields: Fields, name: str = "") -> Request:
     check_names(fields, FIELDS)
-    problem = Problem(shape.first_m, shape.n, shape.k, **_among(fields, PROBLEM_FIELDS))
+    problem = Problem(shape.first_m, shape.n, shape.k, **_parsed(fields, PROBLEM_FIELDS))
     return Request(problem, shape.ms, options_of(fields), name)
 
 
@@ -55,11 +55,15 @@ def options_of(fields: Fields) -> Options:
 
 
 def config_of(fields: Fields) -> Config:
-    chosen = _among(fields, CONFIG_FIELDS)
+    return Config(**_parsed(fields, CONFIG_FIELDS))
+
+
+def _parsed(fields: Fields, names: Collection[str]) -> dict[str, Any]:
+    chosen = _among(fields, names)
     for name, value in chosen.items():
         if isinstance(value, str) and takes_extents(name):
             chosen[name] = parse_extents(value, name)
-    return Config(**chosen)
+    return chosen
 
 
 def takes_extents(name: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jitgemm.inputs import manifest, models, recording
+from jitgemm.inputs.convolutions import Flattened
 from jitgemm.inputs.files import parsed, read_text, within
 from jitgemm.inputs.request import PROBLEM_FIELDS, Fields, Request
 from jitgemm.inputs.scope import Scope, parallel_sizes
@@ -66,6 +67,8 @@ def _requests(source: Any, scope: Scope) -> Iterator[Request]:
     if isinstance(source, Problem):
         shape = Shape(range(source.m, source.m + 1), source.n, source.k)
         yield scope.request(shape, {name: getattr(source, name) for name in PROBLEM_FIELDS})
+    elif isinstance(source, Flattened):
+        yield scope.request(*source)
     elif isinstance(source, Shape):
         yield scope.request(source, {})
     elif isinstance(source, str) and is_shape(source):

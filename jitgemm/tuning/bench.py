@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 import jitgemm
+from jitgemm.inputs.convolutions import Convolution
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.options import Options
 from jitgemm.tuning import companions, timing
+from jitgemm.tuning.bench_convolution import ConvolutionOperands
 from jitgemm.tuning.operands import TOLERANCE, CaseOperands
 from jitgemm.tuning.peers import usable_peers
 from jitgemm.tuning.report import Times
@@ -24,6 +26,7 @@ _TOLERANCES = {
     "fp64": (1e-14, 1e-15),
     "int8": (0.0, 0.0),
 }
+_PEER_TOLERANCE = 6e-3
 
 
 def against_peers(case: Case, problem: jitgemm.Problem, options: Options, rounds: int) -> Times:
@@ -35,6 +38,8 @@ def against_peers(case: Case, problem: jitgemm.Problem, options: Options, rounds
             f"{problem.m}x{problem.n}x{problem.k}"
         )
     try:
+        if case.convolution:
+            return _race_convolution(case.convolution, problem, options, rounds)
         if case.scaling or case.grouping:
             return _race_scaled_or_grouped(case, options, rounds)
         times = _race(problem, options, rounds, case.held_sms)
@@ -54,6 +59,19 @@ def _race_scaled_or_grouped(case: Case, options: Options, rounds: int) -> Times:
     peers, missing = usable_peers(operands)
     times = timing.race({**peers, **contenders}, operands.weights, operands.rough_us, rounds)
     return Times(times["jitgemm"], {name: times[name] for name in peers}, missing, times.get("default"))
+
+
+def _race_convolution(layer: Convolution, problem: jitgemm.Problem, options: Options, rounds: int) -> Times:
+    operands = ConvolutionOperands(layer, problem.dtype, problem.traits.tf32)
+    torch.cuda.synchronize()  # constant_b promises that the weights are written
+    contenders = {}
+    for name, each in _variants(options).items():
+        contenders[name] = operands.ours(**{key: value for key, value in vars(each).items() if key != "expected_m"})
+        # cuDNN has errors of its own, which are larger where it picks Winograd's method.
+        if not (error := operands.error_of(contenders[name])) <= _PEER_TOLERANCE:
+            raise _wrong(f"{problem.dtype} result for {layer}", error)
+    times = timing.race({"cuDNN": operands.cudnn, **contenders}, operands.inputs, operands.rough_us, rounds)
+    return Times(times["jitgemm"], {"cuDNN": times["cuDNN"]}, {}, times.get("default"))
 
 
 def _variants(options: Options) -> dict[str, Options]:

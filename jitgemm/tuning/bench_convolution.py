@@ -5,18 +5,18 @@ from typing import Any
 import torch
 
 import jitgemm
+from jitgemm.inputs.convolutions import Convolution
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.tuning import timing
-from jitgemm.tuning.layers import Layer
 
 
-class LayerOperands:
+class ConvolutionOperands:
     """It is the images that are rotated past the L2. The filters are small, and stay there as they would in use."""
 
-    def __init__(self, layer: Layer, dtype: str, tf32: bool) -> None:
+    def __init__(self, layer: Convolution, dtype: str, tf32: bool) -> None:
         kind = getattr(torch, DTYPES[dtype].long_name)
         problem = layer.problem(dtype, tf32=tf32)
-        self._steps = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
+        self._steps = layer.steps
         self._tf32 = tf32
         pixels = layer.x[0] * layer.x[1] * layer.x[2]
         self.inputs = [each.view(layer.x) for each in timing.rotating_weights(pixels, layer.x[3], kind)]

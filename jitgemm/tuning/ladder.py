@@ -32,6 +32,8 @@ def single_calls(requests: Iterable[Request]) -> list[Request]:
         ms = request.ms
         if problem.grouping == "counts" and ms == EVERY_M:
             ms = ms[: max(1, _MOST_MASKED_ROWS // max(1, problem.batch))]
+        if problem.window and len(ms) > _FEW:
+            raise ArgumentError("a convolution is tuned for one size of input at a time; give its batch and its image")
         for m in () if problem.is_empty else rungs_of(ms):
             call = Request(replace(problem, m=m), range(m, m + 1), options, request.name)
             calls.setdefault((call.problem, options), call)

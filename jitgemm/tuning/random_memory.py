@@ -78,8 +78,10 @@ class RandomMatrix(DeviceMatrix):
 
     def values(self, batch: int, rows: Indices, columns: Indices) -> Values:
         """What `download` would give for the first copy."""
-        bits = self._block[_offsets(self.matrix, batch, rows[:, None], columns) % _PERIOD]
-        return from_bits(bits, self.matrix.dtype).astype(np.float64)
+        return self.values_at(_offsets(self.matrix, batch, rows[:, None], columns))
+
+    def values_at(self, offsets: Indices) -> Values:
+        return from_bits(self._block[offsets % _PERIOD], self.matrix.dtype).astype(np.float64)
 
 
 def uploaded(integers: list[int], device: int) -> DeviceMatrix:

@@ -12,6 +12,7 @@ from jitgemm.runtime.arrays.array import Array
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import LEAST_INDEXED_BLOCK, SCALE_BLOCK
 from jitgemm.tuning.selftest_cases import Case, Placement
+from jitgemm.tuning.selftest_convolutions import as_images, convolved, lines_of
 from jitgemm.tuning.selftest_groups import groups_of
 from jitgemm.tuning.selftest_memory import NAN, UNWRITTEN, Buffer, from_bits, to_bits
 
@@ -40,7 +41,7 @@ def fault_in(case: Case, device: int) -> str | None:
     # The groups cut up some operands, which are then single matrices.
     cuts_k = problem.grouping == "k"
     of_a, of_b, of_out = (1 if is_cut else batch for is_cut in (traits.stacked or cuts_k, cuts_k, traits.stacked))
-    a = Buffer((of_a, m, k), traits.dtype, case.a, NAN, device)
+    a = Buffer(lines_of(problem) if problem.window else (of_a, m, k), traits.dtype, case.a, NAN, device)
     b = Buffer((of_b, k, n), traits.b_dtype, case.b, NAN, device)
     out = Buffer((of_out, m, n), traits.out_dtype, case.out, UNWRITTEN, device)
     left, right, terms = filled(a), filled(b), np.zeros((batch, 1, n))
@@ -67,10 +68,12 @@ def fault_in(case: Case, device: int) -> str | None:
         pieces = groups_of(problem.grouping, case.groups, batch, m, k, alignment)
 
     expected = out.bits  # rows of no group stay as they are
-    left, right = np.broadcast_to(left, (batch, m, k)), np.broadcast_to(right, (batch, k, n))
+    if not problem.window:
+        left, right = np.broadcast_to(left, (batch, m, k)), np.broadcast_to(right, (batch, k, n))
     terms = np.broadcast_to(terms, (batch, m, n))
     for index, rows, depth in pieces:
-        sums = case.alpha * (left[index, rows, depth] @ right[index, depth]) + terms[index, rows]
+        sums = convolved(problem, left, right) if problem.window else left[index, rows, depth] @ right[index, depth]
+        sums = case.alpha * sums + terms[index, rows]
         expected[index % of_out, rows] = to_bits(np.maximum(sums, 0) if traits.activation else sums, out.dtype)
     if plan.workspace_bytes:
         workspace = Buffer((1, 1, plan.workspace_bytes), "int8", _PACKED, NAN, device)
@@ -82,11 +85,12 @@ def fault_in(case: Case, device: int) -> str | None:
     def passed(buffer: Buffer | None, is_cut: bool) -> Array | None:
         return (buffer.matrix if is_cut else buffer.array) if buffer else None
 
+    arrays = [passed(a, traits.stacked or cuts_k), passed(b, cuts_k), *(passed(x, traits.stacked) for x in (out, c))]
+    if problem.window:
+        arrays = as_images(problem, a.array, b.array, *arrays[2:])
     plan(
-        passed(a, traits.stacked or cuts_k),
-        passed(b, cuts_k),
-        passed(out, traits.stacked),
-        c=passed(c, traits.stacked),
+        *arrays[:3],
+        c=arrays[3],
         scale_a=passed(scale_a, traits.stacked or cuts_k),
         scale_b=passed(scale_b, cuts_k),
         groups=groups.array.pointer if groups else None,

@@ -14,6 +14,7 @@ from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.problem import FULL_ALIGNMENT, GROUPINGS, LAYOUTS, Problem
 from jitgemm.spec.target import Target
 from jitgemm.tuning.selftest_cases import Case, Subject, cases_of
+from jitgemm.tuning.selftest_convolutions import convolution_case, convolution_cases, random_convolution
 
 Triple = tuple[int, int, int]
 
@@ -42,6 +43,11 @@ _PAIRS: tuple[tuple[str, Triple, Triple], ...] = (
 )
 _PAIRS_FAMILY = "mma"
 
+# The first few are also asked about for this layer, which has few channels.
+_FRAME, _FILTERS = (1, 540, 960, 16), (16, 3, 3, 16)
+_CONVOLVED_PAIRS = _PAIRS[:4]
+_CONVOLUTIONS_SHARE = 0.2
+
 _MOST_DRAWS = 1000
 
 
@@ -51,6 +57,7 @@ class Pair(NamedTuple):
     warp_tile: Triple
     cases: range  # their numbers in the sample
     refusal: str | None
+    convolves: bool = False
 
 
 class Sample(NamedTuple):
@@ -66,25 +73,33 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
     random = Random(seed)
     cases: list[Case] = []
     pairs = []
-    for dtype, tile, warp_tile in _PAIRS:
-        start, refusal = len(cases), None
-        problem, wanted = _aligned(dtype, False), Config(kernel=_PAIRS_FAMILY, tile=tile, warp_tile=warp_tile)
+    layer = Problem.conv2d(_FRAME, _FILTERS, "fp16", padding=1)
+    for problem, kernel, tile, warp_tile in (
+        *((_aligned(dtype, False), _PAIRS_FAMILY, *shapes) for dtype, *shapes in _PAIRS),
+        *((layer, "patch", *shapes) for _, *shapes in _CONVOLVED_PAIRS),
+    ):
+        start, refusal, wanted = len(cases), None, Config(kernel=kernel, tile=tile, warp_tile=warp_tile)
         try:
             (family,) = able_families(problem.traits, target, wanted)
             menu = menu_of(family, problem.traits, target, wanted)
         except (ConfigError, UnsupportedError) as error:
             refusal = str(error)
         else:
-            cases += cases_of(_subject(problem, menu, random.randrange(len(menu))), target.sm_count, random)
-        pairs.append(Pair(dtype, tile, warp_tile, range(start, len(cases)), refusal))
+            subject = _subject(problem, menu, random.randrange(len(menu)))
+            cases += [convolution_case(subject, random)] if problem is layer else _cases(subject, target, random)
+        pairs.append(Pair(problem.dtype, tile, warp_tile, range(start, len(cases)), refusal, problem is layer))
 
     if count is None:
         for subject in _every_subject(target):
-            cases += cases_of(subject, target.sm_count, random)
+            cases += _cases(subject, target, random)
     else:
         while len(cases) < count:
-            cases += cases_of(_random_subject(target, random), target.sm_count, random)[: count - len(cases)]
+            cases += _cases(_random_subject(target, random), target, random)[: count - len(cases)]
     return Sample(cases, pairs)
+
+
+def _cases(subject: Subject, target: Target, random: Random) -> list[Case]:
+    return convolution_cases(subject, random) if subject.problem.window else cases_of(subject, target.sm_count, random)
 
 
 def _aligned(dtype: str, tf32: bool) -> Problem:
@@ -93,19 +108,27 @@ def _aligned(dtype: str, tf32: bool) -> Problem:
 
 
 def _subject(problem: Problem, menu: Menu, index: int) -> Subject:
-    return Subject(problem, menu.config(index), menu.subset([index]).smallest_cluster)
+    return Subject(problem, menu.config(index), menu.subset([index]).smallest_cluster, "m" if problem.window else "mnk")
 
 
 def _families(problem: Problem, target: Target) -> list[Family]:
     try:
-        return able_families(problem.traits, target, Config())
+        able = able_families(problem.traits, target, Config())
     except UnsupportedError:
         return []
+    return [family for family in able if _has_a_menu(family, problem, target)]
+
+
+def _has_a_menu(family: Family, problem: Problem, target: Target) -> bool:
+    try:
+        return bool(menu_of(family, problem.traits, target, Config()))
+    except ConfigError:  # a large filter leaves no room for a patch
+        return False
 
 
 def _every_subject(target: Target) -> Iterator[Subject]:
-    for dtype, tf32 in _INPUTS:
-        problem = _aligned(dtype, tf32)
+    layers = (Problem.conv2d((1, 8, 8, size), (72, 3, 3, size), "fp16", padding=1) for size in (3, 64))
+    for problem in (*(_aligned(dtype, tf32) for dtype, tf32 in _INPUTS), *layers):
         for family in _families(problem, target):
             menu = menu_of(family, problem.traits, target, Config())
             yield from (_subject(problem, menu, index) for index in range(len(menu)))
@@ -113,12 +136,13 @@ def _every_subject(target: Target) -> Iterator[Subject]:
 
 def _random_subject(target: Target, random: Random) -> Subject:
     for _ in range(_MOST_DRAWS):
-        problem = _random_problem(random)
+        problem = random_convolution(random) if random.random() < _CONVOLUTIONS_SHARE else _random_problem(random)
         if families := _families(problem, target):
             family = random.choice((families[0], *families))  # the preferred one is what most calls get
             menu = _random_menu(family, problem, target, random)
             dynamic = random.choice(("m", "m", "k", "")) if random.random() < 0.2 else "mnk"
-            return _subject(problem, menu, random.randrange(len(menu)))._replace(dynamic=dynamic)
+            subject = _subject(problem, menu, random.randrange(len(menu)))
+            return subject if problem.window else subject._replace(dynamic=dynamic)
     raise UnsupportedError(f"no kernel family runs on {target}, so there is nothing to test")
 
 

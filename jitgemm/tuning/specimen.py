@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -25,8 +26,9 @@ from jitgemm.tuning.random_memory import (
     uploaded,
 )
 from jitgemm.tuning.specimen_groups import grouped
+from jitgemm.tuning.specimen_images import RandomImages
 
-Call = Callable[[int, int], None]  # takes the number of a copy of the weight, and a stream
+Call = Callable[[int, int], None]  # takes the number of a copy of the weight or the images, and a stream
 
 _SAMPLED_BATCHES, _SAMPLED_ROWS, _SAMPLED_COLUMNS = 3, 32, 48
 _K_AT_A_TIME = 8192
@@ -63,9 +65,14 @@ class Specimen:
         scale_a, scale_b = _scales(problem, of_a, of_b)
         groups = grouped(problem, expected_m) if traits.grouping else None
         self.operands = Operands(a, b, out, c, bias, scale_a, scale_b, groups and Groups(1, groups.alignment))
-        self.copies = method.copies_of(span_bytes(b))
+        images = RandomImages(problem, traits.window, device) if traits.window else None
+        if images:
+            self.operands = self.operands._replace(a=images.windows, images=images.images)
 
-        self._a, self._b = RandomMatrix(a, device, seed=0), RandomMatrix(b, device, seed=1, copies=self.copies)
+        self._a = images or RandomMatrix(a, device, seed=0)
+        self._b = RandomMatrix(b, device, seed=1, copies=1 if images else method.copies_of(span_bytes(b)))
+        self._inputs = list(product(self._a.addresses, self._b.addresses))
+        self.copies = len(self._inputs)
         self._c, self._bias, self._scale_a, self._scale_b = (
             RandomMatrix(term, device, seed, is_scale=seed > 3) if term else None
             for seed, term in enumerate((c, bias, scale_a, scale_b), 2)
@@ -92,7 +99,7 @@ class Specimen:
 
         def call(copy: int, stream: int) -> None:
             for launcher in launchers:
-                launcher.launch(self._a.address, self._b.addresses[copy], self._out.address, terms, stream)
+                launcher.launch(*self._inputs[copy], self._out.address, terms, stream)
 
         return call
 

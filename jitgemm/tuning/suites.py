@@ -5,7 +5,9 @@ import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitgemm.inputs.convolutions import Convolution
 from jitgemm.spec.problem import Problem
+from jitgemm.tuning.conv_suites import SUITES as CONVOLUTIONS
 
 DEFAULT_SUITES = ("decode", "mid", "prefill")
 
@@ -28,9 +30,17 @@ class Case(NamedTuple):
     grouping: str | None = None  # with one, `m` is the rows that a group has on average
     groups: int = 1
     alignment: int = 1  # of each group's first row
+    convolution: Convolution | None = None
+
+    @classmethod
+    def of_convolution(cls, suite: str, name: str, layer: Convolution, dtype: str | None = None) -> "Case":
+        problem = layer.problem("fp16")
+        return cls(suite, name, problem.m, problem.n, problem.k, dtype, convolution=layer)
 
     @property
     def peers(self) -> tuple[str, ...]:
+        if self.convolution:
+            return ("cuDNN",)
         if self.scaling == "block":
             return ("DeepGEMM",) if self.grouping else ("DeepGEMM", "cuBLAS")
         return ("torch._scaled_mm",) if self.scaling else ("torch._grouped_mm",) if self.grouping else ("cuBLAS",)
@@ -43,6 +53,8 @@ class Case(NamedTuple):
     def problem(self, dtype: str = "bf16", tf32: bool = False) -> Problem:
         """The arguments are for a case that fixes no dtype."""
         dtype, tf32 = (self.dtype, self.tf32) if self.dtype else (dtype, tf32)
+        if self.convolution:
+            return self.convolution.problem(dtype, tf32=tf32)
         terms: dict[str, Any] = {"activation": self.activation, "scaling": self.scaling, "grouping": self.grouping}
         return Problem(self.rows, self.n, self.k, dtype, tf32=tf32, batch=self.groups, **terms)
 
@@ -123,4 +135,6 @@ def suites() -> dict[str, list[Case]]:
     found: dict[str, list[Case]] = {}
     for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES):
         found.setdefault(case.suite, []).append(case)
+    for suite, named in CONVOLUTIONS.items():
+        found[suite] = [Case.of_convolution(suite, name, layer, "fp16") for name, layer in named.items()]
     return found

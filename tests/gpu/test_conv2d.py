@@ -93,3 +93,23 @@ def test_a_broadcast_batch_and_swiglu_are_right(torch):
     gate, up = torch.conv2d(*(each.cpu().double().permute(0, 3, 1, 2) for each in (x, weight))).chunk(2, 1)
     result = jitgemm.conv2d(x, weight, activation="swiglu").cpu().double().permute(0, 3, 1, 2)
     torch.testing.assert_close(result, torch.nn.functional.silu(gate) * up, rtol=2e-3, atol=2e-3)
+
+
+def test_a_channels_last_layer_trains_as_torch_does(torch):
+    from jitgemm.integrations.torch import conv2d
+
+    shapes = ((2, 16, 13, 11), (24, 16, 3, 3))
+    exact = [torch.randint(-1, 2, shape).double().to(memory_format=torch.channels_last) for shape in shapes]
+    results = []
+    for function, leaves in ((conv2d, [each.to("cuda", torch.float32) for each in exact]), (torch.conv2d, exact)):
+        result = function(*(each.requires_grad_() for each in leaves), None, 2, 1)
+        results.append([each.cpu().double() for each in (result, *torch.autograd.grad(result.sum(), leaves))])
+    torch.testing.assert_close(*results, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("channels", [3, 64])
+def test_tuning_checks_and_races_a_convolution(channels, cache_dir):
+    problem = jitgemm.Problem.conv2d((4, 40, 30, channels), (32, 3, 3, channels), "fp16", stride=2, padding=1)
+    report = jitgemm.tune(problem, config=Config(tile=(64, 32, 16 if channels == 3 else 64), split_k=1))
+    assert not report.failures
+    assert len(report.results[0].timings) > 1

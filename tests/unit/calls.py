@@ -15,6 +15,10 @@ def _gemm(a, b, out=None, **options):
     return lambda gpu: jitgemm.gemm(gpu.array(a), gpu.array(b), out=None if out is None else gpu.array(out), **options)
 
 
+def _conv2d(x, weight, **options):
+    return lambda gpu: jitgemm.conv2d(gpu.array(x), gpu.array(weight), **options)
+
+
 def _planned(gpu):
     a, b, out = (gpu.array(array) for array in (integers(24, 256), integers(256, 64), integers(24, 64)))
     jitgemm.plan(Problem(24, 64, 256, "fp16", layout_b="row"), sm_count=7)(a, b, out)
@@ -50,6 +54,9 @@ CALLS = {
     "empty dynamic k": _gemm(integers(8, 24).T[:, :0], integers(8, 72)[:0], dynamic="k"),
     "batched": _gemm(integers(3, 24, 64), integers(3, 64, 64)),
     "planned": _planned,
+    "few channels": _conv2d(integers(2, 9, 8, 3), integers(8, 3, 2, 3), stride=(2, 1), padding=1, dilation=(1, 2)),
+    "wide convolution": _conv2d(integers(1, 6, 6, 64), integers(16, 3, 3, 64), padding=(0, 1)),
+    "cropped pointwise": _conv2d(integers(2, 6, 6, 9)[:, :5, :5, 1:], integers(16, 1, 1, 8)),
     "block scales": _linear(dtype="e4m3", **_scales("block", (24, 2), (1, 2))),
     "fast row scales": _linear(dtype="e5m2", fast_accumulation=True, **_scales("row", 24, 64)),
     "mixed fp8": _gemm(integers(24, 64, dtype="e5m2"), integers(64, 64, dtype="e4m3").T),

@@ -27,6 +27,7 @@ INVALID = real.CUresult.CUDA_ERROR_INVALID_VALUE
 NO_CONTEXT = real.CUresult.CUDA_ERROR_INVALID_CONTEXT
 DTYPES = {name: numpy_dtype(name) for name in dtypes.DTYPES}
 MAP = struct.Struct("6Q")  # address, three extents, two strides
+IM2COL_MAP = struct.Struct("8Q6q")  # address, four extents, three strides, two corners, two steps
 
 # Measured on an H100 at one CTA per SM, by cluster size.
 RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
@@ -212,6 +213,18 @@ class FakeDriver:
         ctypes.memmove(tensor_map.getPtr(), MAP.pack(address, *extents, *strides), MAP.size)
         return OK, tensor_map
 
+    def cuTensorMapEncodeIm2col(self, dtype, rank, address, extents, strides, lower, upper, run, pixels, steps, *rest):
+        extents, strides, steps = ([int(value) for value in values] for values in (extents, strides, steps))
+        in_range = all(-128 <= corner <= 127 for corner in lower + upper) and max(steps) <= 8 and 0 < pixels <= 1024
+        if not address or any(each % 16 for each in (address, *strides)) or 0 in extents or not in_range:
+            return INVALID, None
+        tensor_map, packed = (
+            real.CUtensorMap(),
+            IM2COL_MAP.pack(address, *extents, *strides, *lower, *upper, *steps[1:3]),
+        )
+        ctypes.memmove(tensor_map.getPtr(), packed, len(packed))
+        return OK, tensor_map
+
     def cuTensorMapReplaceAddress(self, tensor_map, address):
         if address % 16 or tensor_map.getPtr() % 64:
             return (INVALID,)
@@ -244,7 +257,7 @@ class FakeDriver:
             return (self.launch_status,)
         start = ctypes.c_void_p.from_address(parameters).value
         *maps, struct_address = range(start, start + (kernel.maps + 1) * 128, 128)
-        fields = unpack_arguments(ctypes.string_at(struct_address, arguments.ARGUMENTS.size))
+        fields = unpack_arguments(ctypes.string_at(struct_address, layout_of(kernel.window)[1].size), kernel.window)
         self.launches.append(
             types.SimpleNamespace(
                 ctas=config.gridDimX, stream=int(config.hStream), device=self.contexts[-1], fields=fields, **attributes
@@ -264,9 +277,16 @@ def launch_attributes(config):
     return found
 
 
-def unpack_arguments(data):
-    values = iter(arguments.ARGUMENTS.unpack(data))
-    fields = {f.name: [next(values) for _ in range(3 if f.type == "Divisor" else 1)][0] for f in arguments.FIELDS}  # noqa: RUF015
+def layout_of(window):
+    if window:
+        return arguments.CONVOLUTION_FIELDS, arguments.CONVOLUTION_ARGUMENTS
+    return arguments.FIELDS, arguments.ARGUMENTS
+
+
+def unpack_arguments(data, window=None):
+    layout, packing = layout_of(window)
+    values = iter(packing.unpack(data))
+    fields = {f.name: [next(values) for _ in range(3 if f.type == "Divisor" else 1)][0] for f in layout}  # noqa: RUF015
     return types.SimpleNamespace(**fields)
 
 
@@ -295,6 +315,11 @@ def emulate(kernel, maps, fields):
         )
 
     def inputs(group):
+        if kernel.window and maps:
+            taps = [through_map(maps[2:4], "col", kernel.dtype, tap) for tap in range(math.prod(kernel.window[1]))]
+            return windows_through_map(kernel, maps[0:2])[:m], np.concatenate(taps)
+        if kernel.window:
+            return windows_through_pointer(kernel, fields, m), through_pointer("b", kernel.dtype, 0, k=k, n=n)
         if not maps:
             return through_pointer("a", kernel.dtype, group, m=m, k=k), through_pointer(
                 "b", kernel.b_dtype, group, k=k, n=n
@@ -341,6 +366,36 @@ def emulate(kernel, maps, fields):
             through_map(maps[4:], kernel.layout_out, kernel.out_dtype, index)[rows] = result
         else:
             through_pointer("out", kernel.out_dtype, group, m=m, n=result.shape[-1])[rows] = result
+
+
+def windows_through_map(kernel, maps):
+    (described,) = {IM2COL_MAP.unpack(ctypes.string_at(address, IM2COL_MAP.size)) for address in maps} - {(0,) * 14}
+    address, channels, width, height, count, *strides, left, top, right, bottom, across, down = described
+    images = strided(
+        address, (count, height, width, channels), (*strides[::-1], DTYPES[kernel.dtype].itemsize), kernel.dtype
+    )
+    return windows(kernel, images, np.arange(top, height + bottom, down), np.arange(left, width + right, across))
+
+
+def windows_through_pointer(kernel, fields, m):
+    channels, _, stride, padding, _ = kernel.window
+    shape = (-(-m // (fields.out_height * fields.out_width)), fields.height, fields.width, channels)
+    strides = np.array([fields.image_stride, fields.y_stride, fields.x_stride, 1]) * DTYPES[kernel.dtype].itemsize
+    ys, xs = (
+        np.arange(count) * stride[i] - padding[i] for i, count in enumerate((fields.out_height, fields.out_width))
+    )
+    return windows(kernel, strided(fields.a, shape, strides.tolist(), kernel.dtype), ys, xs)[:m]
+
+
+def windows(kernel, images, ys, xs):
+    """A row for each image and each first tap at (y, x)."""
+    channels, (taps_y, taps_x), _, _, (down, across) = kernel.window
+    y = ys[:, None, None, None] + np.arange(taps_y)[:, None] * down
+    x = xs[:, None, None] + np.arange(taps_x) * across
+    height, width = images.shape[1:3]
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    taps = np.where(inside[..., None], images[:, y % height, x % width].astype(float), 0)
+    return taps.reshape(-1, taps_y * taps_x * channels)
 
 
 def pieces(grouping, fields, m, k):

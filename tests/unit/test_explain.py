@@ -57,7 +57,7 @@ class Splitter:
 @pytest.fixture
 def splitter(monkeypatch):
     families = {"wgmma": FAMILIES["wgmma"], "simt": Splitter()}
-    monkeypatch.setattr("jitgemm.planning.families.FAMILIES", families)
+    monkeypatch.setattr("jitgemm.kernels.FAMILIES", families)
     choose_family.cache_clear()
     yield
     choose_family.cache_clear()

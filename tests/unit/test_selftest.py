@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jitgemm.cli import selftest as command
-from jitgemm.kernels import FAMILIES
+from jitgemm.kernels import EVERY_FAMILY, FAMILIES
 from jitgemm.spec.problem import GROUPINGS, SCALINGS
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning import selftest, selftest_sample
@@ -25,6 +25,7 @@ def _pairs_in_a_family_that_exists(monkeypatch):
 @pytest.fixture
 def run(gpu, monkeypatch, capsys):
     monkeypatch.setattr(selftest, "_CHILD", "tests.unit.selftest_child")
+    monkeypatch.setattr(selftest_sample, "_FRAME", (1, 20, 36, 16))  # the fake driver is slow
 
     def run(*flags, as_json=True):
         parser = argparse.ArgumentParser()
@@ -39,8 +40,8 @@ def run(gpu, monkeypatch, capsys):
 def test_right_kernels_pass(run):
     status, report = run("--cases", "300")
     assert (status, report["failures"], report["states"]) == (0, [], {"right": 300})
-    assert report["kernels"] <= 38
-    assert len(report["pairs"]) == 8
+    assert report["kernels"] <= 41
+    assert len(report["pairs"]) == 12
     assert all(pair["state"] == "right" or (pair["state"] == "refused" and pair["reason"]) for pair in report["pairs"])
 
 
@@ -81,7 +82,7 @@ def test_a_case_depends_on_the_seed_and_not_on_the_count():
 
 def test_the_sample_reaches_the_awkward_cases():
     cases = sample(H100, 0, 800).cases
-    assert {case.config.kernel for case in cases} == set(FAMILIES)
+    assert {case.config.kernel for case in cases} == set(EVERY_FAMILY)
     assert {case.problem.scaling for case in cases} == {None, *SCALINGS}
     assert {case.problem.grouping for case in cases} == {None, *GROUPINGS}
     assert any(case.problem.b_dtype for case in cases)

@@ -1,7 +1,8 @@
 """jitgemm for PyTorch: functions that autograd and `torch.compile` can see, a drop-in `Linear`, and `convert`."""
 
 from jitgemm.integrations.torch.conversion import convert
+from jitgemm.integrations.torch.convolution import conv2d
 from jitgemm.integrations.torch.functional import gemm, grouped_gemm, linear
 from jitgemm.integrations.torch.layer import Linear
 
-__all__ = ["Linear", "convert", "gemm", "grouped_gemm", "linear"]
+__all__ = ["Linear", "conv2d", "convert", "gemm", "grouped_gemm", "linear"]

@@ -28,7 +28,7 @@ def linear(
     """`jitgemm.linear`, with a backward pass, autocast, torch's tf32 switch and support for `torch.compile`."""
     if torch.is_autocast_enabled("cuda"):
         original = weight
-        x, weight, bias = _autocast(x, weight, bias)
+        x, weight, bias = autocast_all(x, weight, bias)
         constant_b = constant_b and weight is original  # a cast is queued work that writes the weight
     options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
     if scale_a is None and scale_b is None and scaling is None and x.dtype not in FP8:
@@ -58,7 +58,7 @@ def gemm(
     """`jitgemm.gemm`, with all that `linear` adds."""
     if torch.is_autocast_enabled("cuda"):
         original = b
-        a, b, bias, c = _autocast(a, b, bias, c)
+        a, b, bias, c = autocast_all(a, b, bias, c)
         constant_b = constant_b and b is original
     options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
     if scale_a is None and scale_b is None and scaling is None and a.dtype not in FP8:
@@ -87,7 +87,7 @@ def grouped_gemm(
 ) -> Tensor:
     """`jitgemm.grouped_gemm`, with all that `linear` adds. Only unscaled `offsets` along M have a backward pass."""
     if torch.is_autocast_enabled("cuda"):
-        a, b, bias = _autocast(a, b, bias)
+        a, b, bias = autocast_all(a, b, bias)
     inputs = (a, b, bias, offsets, counts, scale_a, scale_b, scaling, fast_accumulation, axis, expected_m)
     dynamic = ("k" if axis == "k" else "m") if dynamic is None else dynamic
     return grouped_gradients.grouped_gemm(*inputs, activation, out_dtype, sm_count, False, batch_invariant, dynamic)
@@ -99,7 +99,7 @@ def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if is_cast else dtype
 
 
-def _autocast(*tensors: Any) -> list[Any]:
+def autocast_all(*tensors: Any) -> list[Any]:
     return [
         each if each is None or autocast_dtype(each.dtype) == each.dtype else each.to(autocast_dtype(each.dtype))
         for each in tensors

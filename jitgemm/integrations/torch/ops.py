@@ -101,15 +101,15 @@ def _fake_result(a: Tensor, b: Tensor, leading: Any, rest: tuple[Any, ...]) -> T
     return a.new_empty((*leading, n // 2 if activation == "swiglu" else n), dtype=dtype)
 
 
-def _define(name: str, operands: str, run: Any, fake: Any) -> Any:
+def define(name: str, operands: str, run: Any, fake: Any) -> Any:
     library.define(f"{name}({operands}, {_OPTIONS}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
     library.impl(name, run, "CompositeExplicitAutograd")  # every device, so that a CPU tensor gets jitgemm's own error
     torch.library.register_fake(f"jitgemm::{name}", fake, lib=library)
     return getattr(torch.ops.jitgemm, name).default
 
 
-linear = _define("linear", "Tensor x, Tensor weight, Tensor? bias", run_linear, _fake_linear)
-gemm = _define("gemm", _GEMM, run_gemm, _fake_gemm)
-scaled_linear = _define("scaled_linear", _SCALED_LINEAR, run_scaled_linear, _fake_linear)
-scaled_gemm = _define("scaled_gemm", _SCALED_GEMM, run_scaled_gemm, _fake_gemm)
-grouped_gemm = _define("grouped_gemm", _GROUPED_GEMM, run_grouped_gemm, _fake_grouped_gemm)
+linear = define("linear", "Tensor x, Tensor weight, Tensor? bias", run_linear, _fake_linear)
+gemm = define("gemm", _GEMM, run_gemm, _fake_gemm)
+scaled_linear = define("scaled_linear", _SCALED_LINEAR, run_scaled_linear, _fake_linear)
+scaled_gemm = define("scaled_gemm", _SCALED_GEMM, run_scaled_gemm, _fake_gemm)
+grouped_gemm = define("grouped_gemm", _GROUPED_GEMM, run_grouped_gemm, _fake_grouped_gemm)

@@ -1,34 +1,14 @@
 """The convolutions that `jitgemm bench` races."""
 
-from typing import Any, NamedTuple
-
-from jitgemm.spec.problem import Problem
-from jitgemm.spec.window import Pair, window_of
-
-Shape = tuple[int, int, int, int]
+from jitgemm.inputs.convolutions import Convolution
+from jitgemm.spec.window import Pair
 
 
-class Layer(NamedTuple):
-    x: Shape
-    weight: Shape
-    stride: int | Pair = 1
-    padding: int | Pair = 0
-    dilation: int | Pair = 1
-
-    @property
-    def out_shape(self) -> Shape:
-        return self.x[0], *window_of(*self).results(self.x[1:3]), self.weight[0]
-
-    def problem(self, dtype: str, **fields: Any) -> Problem:
-        steps: dict[str, Any] = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
-        return Problem.conv2d(self.x, self.weight, dtype, **steps, **fields)
+def _same(batch: int, image: Pair, channels: int, filters: int, size: int, stride: int = 1) -> Convolution:
+    return Convolution((batch, *image, channels), (filters, size, size, channels), stride, size // 2)
 
 
-def _same(batch: int, image: Pair, channels: int, filters: int, size: int, stride: int = 1) -> Layer:
-    return Layer((batch, *image, channels), (filters, size, size, channels), stride, size // 2)
-
-
-def _resnet50(batch: int) -> dict[str, Layer]:
+def _resnet50(batch: int) -> dict[str, Convolution]:
     """Each distinct layer of torchvision's, under the name of its first use."""
     found = {_same(batch, (224, 224), 3, 64, 7, 2): "conv1"}
     side, channels = 56, 64
