@@ -75,8 +75,8 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
     pairs = []
     layer = Problem.conv2d(_FRAME, _FILTERS, "fp16", padding=1)
     for problem, kernel, tile, warp_tile in (
-        *((_aligned(dtype, False), _PAIRS_FAMILY, *shapes) for dtype, *shapes in _PAIRS),
-        *((layer, "patch", *shapes) for _, *shapes in _CONVOLVED_PAIRS),
+        *((_aligned(dtype, False), _PAIRS_FAMILY, tile, part) for dtype, tile, part in _PAIRS),
+        *((layer, "patch", tile, part) for _, tile, part in _CONVOLVED_PAIRS),
     ):
         start, refusal, wanted = len(cases), None, Config(kernel=kernel, tile=tile, warp_tile=warp_tile)
         try:

@@ -53,8 +53,8 @@ def conv2d(
 
 
 def _both(sides: Any) -> list[Any]:
-    sides = list(sides) if isinstance(sides, tuple | list) else [sides]
-    return sides * 2 if len(sides) == 1 else sides
+    given = list(sides) if isinstance(sides, tuple | list) else [sides]
+    return given * 2 if len(given) == 1 else given
 
 
 def _named_padding(name: str, weight: Tensor, stride: list[int], dilation: list[int]) -> list[int]:
