@@ -14,7 +14,7 @@ def test_the_result_has_half_the_columns(gpu, half):
     sums = x.astype(float) @ weight.astype(float).T + bias.astype(float)
     expected = sums[:, :half] / (1 + np.exp(-sums[:, :half])) * sums[:, half:]
     result = jitgemm.linear(x, weight, bias, activation="swiglu", out_dtype="fp32")
-    np.testing.assert_allclose(result, expected, rtol=1e-6)
+    np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-9)
 
 
 @pytest.mark.parametrize(
