@@ -24,7 +24,10 @@ LINEAR_NAMES = ("x", "weight", "out", *EXTRAS)
 
 
 class Settings(NamedTuple):
-    """The arguments, other than arrays, that choose a launch. The warm path passes them as a plain tuple."""
+    """The arguments, other than arrays, that choose a launch.
+
+    The warm path passes them as a plain tuple, which stops short of the defaults if it can, to be quicker to hash.
+    """
 
     linear: bool
     activation: str | None
@@ -115,13 +118,12 @@ def gemm(
         batch_invariant: Makes a row's bits independent of M, of its position and of `sm_count`.
         dynamic: The dimensions that stay arguments of the kernel. The others are compiled in.
     """
-    settings = (
-        False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32, scaling,
-        fast_accumulation,
-    )  # fmt: skip
-    if c is None and bias is None and scale_a is None and scale_b is None:
-        return execute(a, b, out, None, alpha, beta, stream, settings)
-    return execute(a, b, out, (c, bias, scale_a, scale_b, None), alpha, beta, stream, settings)
+    settings = (False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
+    if scale_a is None and scale_b is None and scaling is None and fast_accumulation is False:
+        extras: Sequence[Any] | None = None if c is None and bias is None else (c, bias, None, None, None)
+        return execute(a, b, out, extras, alpha, beta, stream, settings)
+    extras = (c, bias, scale_a, scale_b, None)
+    return execute(a, b, out, extras, alpha, beta, stream, (*settings, scaling, fast_accumulation))
 
 
 def linear(
@@ -151,13 +153,12 @@ def linear(
 
     The options are those of `gemm`. `scale_b` lies as the weight does: it is [N, 1], or [N / 128, K / 128].
     """
-    settings = (
-        True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32, scaling,
-        fast_accumulation,
-    )  # fmt: skip
-    if c is None and bias is None and scale_a is None and scale_b is None:
-        return execute(x, weight, out, None, alpha, beta, stream, settings)
-    return execute(x, weight, out, (c, bias, scale_a, scale_b, None), alpha, beta, stream, settings)
+    settings = (True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32)
+    if scale_a is None and scale_b is None and scaling is None and fast_accumulation is False:
+        extras: Sequence[Any] | None = None if c is None and bias is None else (c, bias, None, None, None)
+        return execute(x, weight, out, extras, alpha, beta, stream, settings)
+    extras = (c, bias, scale_a, scale_b, None)
+    return execute(x, weight, out, extras, alpha, beta, stream, (*settings, scaling, fast_accumulation))
 
 
 def execute(
