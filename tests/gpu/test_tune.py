@@ -43,3 +43,10 @@ def test_right_kernels_pass_the_check_on_every_kind_of_problem():
 def test_kernels_with_a_workspace_can_race():
     report = jitgemm.tune(Problem(64, 64, 20000, "fp64"), config=Config(split_k=8), constant_b=True, store=False)
     assert (report.failures, len(report.results)) == ((), 1)
+
+
+@pytest.mark.parametrize("grouping", [None, "offsets"])
+def test_block_scaled_fp8_passes_the_tuners_check(grouping):
+    problem = Problem(200, 512, 1024, "e4m3", scaling="block", grouping=grouping, batch=4 if grouping else 1)
+    report = jitgemm.tune(problem, store=False)
+    assert (len(report.results), report.failures) == (1, ())

@@ -89,6 +89,15 @@ def test_a_peer_that_is_absent_or_wrong_is_missing(operands_of, monkeypatch):
     assert (usable, missing) == ({}, {"DeepGEMM": "not installed", "cuBLAS": "its result is wrong, by a relative 1"})
 
 
+@pytest.mark.parametrize("case", [case for case in SMALL if case.scaling == "block"], ids=lambda case: case.name)
+def test_deep_gemm_is_called_as_its_interface_asks(operands_of, monkeypatch, case):
+    from jitgemm.integrations import deep_gemm
+    from jitgemm.tuning import peers
+
+    monkeypatch.setattr(peers, "_deep_gemm_module", lambda: deep_gemm)
+    assert "DeepGEMM" in peers.usable_peers(operands_of(case))[0]
+
+
 def test_the_fastest_peer_counts_and_missing_ones_are_named(tmp_path, capsys):
     config, absent = Config(kernel="wgmma"), {"DeepGEMM": "not installed"}
     rows = [

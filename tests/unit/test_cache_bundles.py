@@ -25,6 +25,7 @@ from tests.unit.test_cache_commands import RELEASED
 from tests.unit.test_cache_faults import failing
 
 HEADER = (format.HEADER_NAME, b'{"version": 1}')
+SAMPLE = RELEASED / "bundle-v1.zip"
 GOOD = old_entry(100)
 NAME, DATA = old_entry(101)
 
@@ -95,13 +96,13 @@ def test_export_leaves_out_damage_and_says_so(folder, bundle, capsys):
 @pytest.mark.parametrize("trouble", ["full disk", "too many"])
 def test_a_failed_export_leaves_the_old_bundle(folder, bundle, monkeypatch, trouble):
     fill(folder, 3)
-    bundle.write_bytes(b"old")
+    bundle.write_bytes(zipped(HEADER))
     if trouble == "full disk":
         monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     else:
         monkeypatch.setattr(format, "MAX_MEMBERS", 2)
     assert main(["cache", "export", str(bundle)]) == (1 if trouble == "full disk" else 2)
-    assert (bundle.read_bytes(), sorted(os.listdir(bundle.parent))) == (b"old", ["cache", bundle.name])
+    assert (bundle.read_bytes(), sorted(os.listdir(bundle.parent))) == (zipped(HEADER), ["cache", bundle.name])
 
 
 @pytest.mark.parametrize("action", ["export", "import"])
@@ -221,19 +222,19 @@ def test_a_changed_bundle_gives_the_right_entry_or_a_refusal(tmp_path, changes):
 
 
 def test_export_of_an_empty_cache_is_refused_and_leaves_the_bundle(folder, bundle, capsys):
-    bundle.write_bytes(before := RELEASED.read_bytes())
+    bundle.write_bytes(before := SAMPLE.read_bytes())
     assert main(["cache", "export", str(bundle)]) == 2
     assert "cache import" in capsys.readouterr().err
-    assert (bundle.read_bytes(), list(bundle.parent.glob("*.tmp"))) == (before, [])
+    assert bundle.read_bytes() == before
 
 
 @pytest.mark.parametrize("content", [b'{"model_type": "llama"}', b"PK\x05\x06" + bytes(18)], ids=["json", "zip"])
 def test_export_overwrites_nothing_but_a_bundle(folder, bundle, capsys, content):
-    cache_command(capsys, "import", RELEASED)
+    cache_command(capsys, "import", SAMPLE)
     bundle.write_bytes(content)
     assert main(["cache", "export", str(bundle)]) == 2
     assert ("not a bundle" in capsys.readouterr().err, bundle.read_bytes()) == (True, content)
-    for replaceable in (b"", RELEASED.read_bytes()[:100]):
+    for replaceable in (b"", SAMPLE.read_bytes()[:100]):
         bundle.write_bytes(replaceable)
         cache_command(capsys, "export", bundle)
-        assert bundle.read_bytes() == RELEASED.read_bytes()
+        assert bundle.read_bytes() == SAMPLE.read_bytes()

@@ -80,8 +80,9 @@ def test_a_strangers_entry_in_an_open_folder_is_neither_deleted_nor_exported(fol
         os.chown(path, 12345, -1)
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     assert [entry["status"] for entry in cache_command(capsys, "verify", "--delete", status=1)["bad"]] == ["untrusted"]
-    exported = cache_command(capsys, "export", tmp_path / "bundle.zip")
-    assert (exported["kernels"], exported["skipped"], path.exists()) == (0, 1, True)
+    assert main(["cache", "export", str(tmp_path / "bundle.zip")]) == 2
+    assert f"left out {path}" in capsys.readouterr().err
+    assert (path.exists(), (tmp_path / "bundle.zip").exists()) == (True, False)
 
 
 def test_prune_keeps_the_most_recently_used(folder, capsys, monkeypatch):

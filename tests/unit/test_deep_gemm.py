@@ -62,7 +62,7 @@ def test_set_pdl_reaches_calls_that_have_already_run(gpu):
     for enabled in (True, False, True):
         deep_gemm.set_pdl(enabled)
         deep_gemm.fp8_gemm_nt(*arguments)
-        assert (deep_gemm.get_pdl(), gpu.launches[-1].overlap_next) == (enabled, enabled)
+        assert (deep_gemm.get_pdl(), gpu.launches[-1].pdl) == (enabled, enabled)
 
 
 def test_compiled_dims_are_those_that_are_not_dynamic(recorded):

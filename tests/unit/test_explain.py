@@ -6,13 +6,13 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.cli import main
+from jitgemm.cli import main, output
 from jitgemm.explaining.occupancy import ctas_by_resource
 from jitgemm.explaining.roofline import roofline
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.families import choose_family
-from jitgemm.spec.target import CARDS, output, parse_target
+from jitgemm.spec.target import CARDS, parse_target
 from tests.unit.conftest import forget_driver
 
 pytestmark = pytest.mark.usefixtures("fake_compiler")

@@ -114,7 +114,7 @@ def test_an_activation_adds_the_gates_and_changes_no_other_layer(name, activatio
         for fields in ({}, {"activation": activation})
     )
     assert [problem for problem in asked if problem.activation is None] == plain
-    assert [(problem.n, problem.k) for problem in asked if problem.activation == activation] == gates
+    assert [(each.n, each.k) for each in asked if each.activation == activation and not each.grouping] == gates
 
 
 def test_a_models_activation_is_checked():
@@ -187,5 +187,7 @@ def test_a_config_that_cannot_be_read_is_refused_by_field(config, tp, message):
 
 @pytest.mark.parametrize("name", shipped())
 def test_a_shipped_manifest_is_its_models_config(name):
-    named, from_config = (requests_from(source, {}, tp=[1, 2, 4]) for source in (name, MODELS[name]["config"]))
+    blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    config = MODELS[name]["config"] | (blocks if name == "deepseek-v3" else {})
+    named, from_config = (requests_from(source, {}, tp=[1, 2, 4]) for source in (name, config))
     assert [each._replace(name="") for each in named] == [each._replace(name="") for each in from_config]
