@@ -47,11 +47,11 @@ def execute_on_copies(
         return np.empty(product.out.shape, result_dtype) if out is None else out
 
     device = driver.current_device()
-    a, b, *copies = (None if array is None else upload(array, device) for array in (a, b, *(extras or ())))
+    copy = _upload_packed if product.window else upload  # a filter's taps must stay evenly spaced
+    a, b, *copies = (None if array is None else copy(array, device) for array in (a, b, *(extras or ())))
     kept = None
     if out is not None and product.grouping:  # rows that no group owns keep their values
-        flat = upload(out.ravel(), device)
-        kept = Array(flat.pointer, out.shape, flat.dtype, device=device, owner=flat, stream=flat.stream)
+        kept = _upload_packed(out, device)
     result = download(
         execute(a, b, kept, copies or None, alpha, beta, stream, settings._replace(out_dtype=product.out.dtype))
     )
@@ -59,6 +59,11 @@ def execute_on_copies(
         return result
     out[...] = result
     return out
+
+
+def _upload_packed(host: Any, device: int) -> Array:
+    flat = upload(host.ravel(), device)
+    return Array(flat.pointer, host.shape, flat.dtype, device=device, owner=flat, stream=flat.stream)
 
 
 def _signature(name: str, array: Any) -> Signature | None:
