@@ -14,9 +14,13 @@ FAMILIES: dict[str, Family] = {
 
 EVERY_FAMILY: dict[str, Family] = FAMILIES | {"patch": patch}
 
+# The GEMM families whose loaders can make `a` from images.
+_CONVOLVING = ("wgmma", "mma", "simt")
+
 
 def families_for(traits: Traits) -> dict[str, Family]:
     """In order of preference. The patch kernels only convolve, and come first where channels are few."""
     if not traits.window:
         return FAMILIES
-    return {"patch": patch, **FAMILIES} if patch.is_preferred(traits) else EVERY_FAMILY
+    names = ("patch", *_CONVOLVING) if patch.is_preferred(traits) else (*_CONVOLVING, "patch")
+    return {name: EVERY_FAMILY[name] for name in names}

@@ -20,6 +20,8 @@ def menu_of(family: Family, traits: Traits, target: Target, wanted: Config) -> M
 
 def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family]:
     """Those that can serve such problems, in order of preference. Raises if there is none."""
+    if traits.window and wanted.kernel not in (None, *families_for(traits)):
+        raise UnsupportedError(f"the {wanted.kernel} kernels do not convolve; leave the family to the planner")
     families = [EVERY_FAMILY[wanted.kernel]] if wanted.kernel else list(families_for(traits).values())
     refusals = {family: family.refusal(traits, target) for family in families}
     able = [family for family, refusal in refusals.items() if refusal is None]
