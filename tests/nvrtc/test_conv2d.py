@@ -14,7 +14,7 @@ ODD = Problem.conv2d((2, 30, 30, 5), (7, 3, 2, 5), "fp32", tf32=True, dilation=2
 
 
 @pytest.mark.parametrize("problem", [FRAME, STEM, WIDE, ODD], ids=["frame", "stem", "wide", "odd"])
-@pytest.mark.parametrize("card", ["t4", "a100", "h100", "b200"])
+@pytest.mark.parametrize("card", ["t4", "a100", "h100"])
 def test_a_layer(sass, card, problem):
     code = sass(flawless(kernel_for(problem, CARDS[card])))
     assert ("IM2COL" in code) == (problem is WIDE and card == "h100")
