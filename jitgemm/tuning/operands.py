@@ -15,6 +15,7 @@ from jitgemm.tuning.suites import Case
 # Relative. Rounding to bf16 costs about 0.0017, and the tensor cores' short FP8 sums a little more.
 TOLERANCE = 4e-3
 
+_BLOCK_SCALED_ROWS = 4
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 24, 509
 
 # Quantising to FP8 stretches normal values to about this standard deviation.
@@ -33,9 +34,11 @@ class CaseOperands:
 
     def __init__(self, case: Case, device: str = "cuda") -> None:
         self.case, self._device = case, device
-        rows = (case.groups, case.rows) if case.grouping == "counts" else (case.rows,)
-        self.a, self.scale_a = self._values(*rows, case.k), self._scale_a(rows)
-        self.out = torch.empty(*rows, case.n, device=device, dtype=torch.bfloat16)
+        m = case.rows + (-case.rows % _BLOCK_SCALED_ROWS if case.scaling == "block" else 0)
+        rows = (case.groups, m) if case.grouping == "counts" else (m,)
+        out = torch.empty(*rows, case.n, device=device, dtype=torch.bfloat16)
+        self.padded = self._values(*rows, case.k), self._scale_a(rows), out  # for cuBLAS, which takes no fewer rows
+        self.a, self.scale_a, self.out = map(self._unpadded, self.padded)
         self.groups = torch.tensor(case.group_vector(), dtype=torch.int32).to(device) if case.grouping else None
 
         self.rough_us = case.groups * timing.roofline_us(case.m, case.n, case.k, str(case.dtype))
@@ -86,6 +89,9 @@ class CaseOperands:
             w = w * (scale_b[group] if case.grouping else scale_b)[columns // across_n][:, blocks]
         return group, rows, picked, columns, x @ w.T
 
+    def _unpadded(self, tensor: Any) -> Any:
+        return None if tensor is None else tensor[..., : self.case.rows, :]
+
     def _rows_of(self, tensor: Any, group: int, rows: range) -> Any:
         return (tensor[group] if self.case.grouping == "counts" else tensor)[rows.start : rows.stop]
 
@@ -107,7 +113,7 @@ class CaseOperands:
         if self.case.scaling != "block":
             return self.case.scaling and self._scales(*((1, 1) if self.case.scaling == "tensor" else (*rows, 1)))
         *leading, m = rows
-        return self._scales(*leading, ceil_div(self.case.k, SCALE_BLOCK), ceil_div(m, 4) * 4).mT[..., :m, :]
+        return self._scales(*leading, ceil_div(self.case.k, SCALE_BLOCK), m).mT
 
     def _scale_b(self, leading: tuple[int, ...]) -> Any:
         n, k = self.case.n, self.case.k

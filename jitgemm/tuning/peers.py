@@ -30,8 +30,8 @@ def usable_peers(operands: CaseOperands) -> tuple[dict[str, Callable[[Weight], o
 
 
 def _scaled_mm(operands: CaseOperands, weight: Weight) -> Any:
-    a, out = operands.a, operands.out
-    return torch._scaled_mm(a, weight.values.T, operands.scale_a, weight.scale.T, out_dtype=out.dtype, out=out)
+    a, scale_a, out = operands.padded
+    return torch._scaled_mm(a, weight.values.T, scale_a, weight.scale.T, out_dtype=out.dtype, out=out)
 
 
 def _grouped_mm(operands: CaseOperands, weight: Weight) -> Any:

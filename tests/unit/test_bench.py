@@ -53,7 +53,7 @@ def test_the_cost_model_is_fitted_to_no_weight_that_it_is_judged_on():
 
 def small(suite, **changes):
     """Each kind of case in the suite, at a size for the fake driver."""
-    return list({case.name: case._replace(m=20, n=136, k=256, **changes) for case in suites()[suite]}.values())
+    return list({case.name: case._replace(m=21, n=136, k=256, **changes) for case in suites()[suite]}.values())
 
 
 SMALL = [
