@@ -68,6 +68,7 @@ def test_the_buffers_of_a_legal_config_are_aligned_apart_and_within_the_sm():
             layout.stages * layout.stage_bytes,
             layout.groups * staging.buffers * staging.chunk_bytes,
             (layout.split_k - 1) * layout.inbox_slot_bytes,
+            layout.stages * layout.promotion.stage_bytes,
             *(8 * layout.stages, 8 * layout.stages, 8, 8),
         )
         assert tuple(end - start for start, end in zip((0, *offsets), offsets, strict=False)) == sizes
