@@ -31,7 +31,7 @@ def linear(
         x, weight, bias = _autocast(x, weight, bias)
         constant_b = constant_b and weight is original  # a cast is queued work that writes the weight
     options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
-    if scale_a is None and scale_b is None and scaling is None and x.dtype not in FP8:
+    if scale_a is None and scale_b is None and scaling is None and not _is_fp8(x.dtype):
         return gradients.linear(x, weight, bias, *options)
     return gradients.scaled_linear(x, weight, bias, scale_a, scale_b, scaling, fast_accumulation, *options)
 
@@ -61,7 +61,7 @@ def gemm(
         a, b, bias, c = _autocast(a, b, bias, c)
         constant_b = constant_b and b is original
     options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
-    if scale_a is None and scale_b is None and scaling is None and a.dtype not in FP8:
+    if scale_a is None and scale_b is None and scaling is None and not _is_fp8(a.dtype):
         return gradients.gemm(a, b, bias, c, alpha, beta, *options)
     return gradients.scaled_gemm(a, b, bias, c, scale_a, scale_b, scaling, fast_accumulation, alpha, beta, *options)
 
@@ -97,6 +97,10 @@ def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
     """What a GPU tensor of this dtype is multiplied in, here and now."""
     is_cast = torch.is_autocast_enabled("cuda") and dtype.is_floating_point and dtype not in (torch.float64, *FP8)
     return torch.get_autocast_dtype("cuda") if is_cast else dtype
+
+
+def _is_fp8(dtype: Any) -> bool:
+    return dtype is FP8[0] or dtype is FP8[1]  # by identity, since torch.fx cannot branch on a proxy's `==`
 
 
 def _autocast(*tensors: Any) -> list[Any]:
