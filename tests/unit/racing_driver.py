@@ -76,8 +76,10 @@ class RacingDriver(FakeDriver):
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         kernel, stream = self._kernels[int(function) - 1], int(config.hStream)
         if stream in self.capturing:
-            arguments = ctypes.c_void_p.from_address(parameters).value + 128 * kernel.maps
-            self.live[stream].captured.append((kernel, ctypes.c_uint64.from_address(arguments + 8).value))  # and b
+            start = ctypes.c_void_p.from_address(parameters).value
+            places = (2 * 128, 3 * 128) if kernel.maps else (8,)  # b's maps, of which one may be blank, or its pointer
+            b = max(ctypes.c_uint64.from_address(start + place).value for place in places)
+            self.live[stream].captured.append((kernel, b))
             return (OK,)
         return (OK,) if self.is_idle(kernel) else super().cuLaunchKernelEx(config, function, parameters, extra)
 
