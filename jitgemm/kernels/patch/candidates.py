@@ -12,7 +12,7 @@ from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
 # The tile's M and the warp tile's, and likewise N. The rules drop what does not fit.
-_PIXELS = ((64, 16), (128, 32), (256, 32), (256, 64), (512, 64))
+_PIXELS = ((64, 16), (128, 32), (256, 32), (256, 64), (512, 64), (512, 128))
 _FILTERS = ((16, 16), (32, 32), (48, 48), (64, 64), (96, 48), (128, 64))
 _STAGES = (2, 3)
 

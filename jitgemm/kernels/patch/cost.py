@@ -1,4 +1,4 @@
-"""Predicts a patch config's time by counting an SM's cycles. The rates are nominal, and the overheads an H100's."""
+"""Predicts a patch config's time by counting an SM's cycles. tools/fit_convolution_models.py fits it to an H100."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgemm.kernels.patch.layout import STEP_BYTES, Layout
+from jitgemm.kernels.patch.layout import PATCH_WIDTH, STEP_BYTES, Layout
 from jitgemm.kernels.portable.cost import chip_of
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.target import Target
@@ -18,16 +18,19 @@ from jitgemm.spec.target import Target
 class Coefficients(NamedTuple):
     """Cycles, but for those marked as ratios."""
 
-    launch: float = 4000
-    filter_byte: float = 0.05  # for each CTA
-    patch: float = 150  # its barrier and its coordinates
-    tensor: float = 1.2  # ratio
-    shared_byte: float = 0.008
-    copy: float = 6  # one warp's
-    store: float = 3  # one warp's
-    latency: float = 1500
-    alone: float = 2.0  # ratio: what a single warp on an SM would lose to its own stalls
-    overlap: float = 0.3  # ratio: how much of the lesser of computing and moving shows
+    launch: float = 3680
+    filter_byte: float = 0.0427  # for each CTA
+    first_byte: float = 0.0246
+    patch: float = 48.1  # a warp's barrier and coordinates
+    tensor: float = 0.868  # ratio
+    shared_byte: float = 0.000946
+    copy: float = 8.45  # one warp's
+    store: float = 1.36  # one warp's
+    latency: float = 172  # what a CTA waits for each patch
+    blocking: float = 338  # extra
+    alone: float = 1.67  # ratio: what a single warp on an SM would lose to its own stalls
+    dram: float = 0.851  # ratio
+    overlap: float = 0.141  # ratio: how much of the lesser of computing and moving shows
 
 
 FITTED = Coefficients()
@@ -39,7 +42,8 @@ class Features(NamedTuple):
     tile_n: Any
     warps: Any
     ctas_per_sm: Any
-    in_flight: Any  # patches
+    first_bytes: Any  # of the patches that a CTA asks for before it multiplies one
+    blocks: Any  # whether the loads hold up the threads
     filter_bytes: Any
     pixel_bytes: Any  # that one result brings in from DRAM
     out_bytes: Any
@@ -53,13 +57,18 @@ class Features(NamedTuple):
     def of(cls, layout: Layout) -> Features:
         (tile_m, tile_n, tile_k), (warp_m, warp_n, _), window = layout.tile, layout.warp_tile, layout.window
         direct = layout.asynchronous and layout.a_vector * layout.size >= 4
-        read = layout.warps * layout.steps * STEP_BYTES * (warp_m * layout.bank_conflicts + warp_n)
+        # A warp loads a line of the image once, for all its lines of results.
+        lines = warp_m // PATCH_WIDTH
+        reused = min(1, ((lines - 1) * window.stride[0] + window.span[0]) / (lines * window.size[0]))
+        pixels = warp_m * layout.bank_conflicts * (1 if window.size[1] * layout.pixel_words % 4 else reused)
+        read = layout.warps * layout.steps * STEP_BYTES * (pixels + warp_n)
         return cls(
             tile_m,
             tile_n,
             layout.warps,
             layout.ctas_per_sm,
-            layout.stages - 1 if direct else 0.5,
+            (layout.stages - 1) * layout.stage_bytes,
+            not direct,
             layout.filter_bytes,
             window.channels * layout.size * prod(window.stride),
             DTYPES[layout.traits.out_dtype].bytes,
@@ -80,8 +89,12 @@ def microseconds(target: Target, columns: Any, w: Any, c: Coefficients = FITTED)
     per_sm = np.ceil(np.ceil(w.m / f.tile_m) * passes / w.sms)
     together = np.minimum(per_sm, np.where(w.sms < target.sm_count, 1, f.ctas_per_sm))
     busy = c.tensor * f.tensor_cycles + c.shared_byte * f.shared_bytes + c.copy * f.copies + c.store * f.stores
-    patch = (c.patch + busy) * (1 + c.alone / (f.warps * together)) + c.latency / (f.in_flight * together)
-    computing = per_sm * patch + together * passes * c.filter_byte * f.filter_bytes
-    moving = w.m * (passes * f.pixel_bytes + w.n * f.out_bytes) / (chip_of(target).dram_bytes * target.sm_count)
+    patch = (c.patch * f.warps + busy) * (1 + c.alone / (f.warps * together))
+    patch = patch + (c.latency + c.blocking * f.blocks) / (together * together)
+    computing = per_sm * patch
+    moving = (
+        c.dram * w.m * (passes * f.pixel_bytes + w.n * f.out_bytes) / (chip_of(target).dram_bytes * target.sm_count)
+    )
     slower = np.maximum(computing, moving) + c.overlap * np.minimum(computing, moving)
-    return (c.launch + slower) / _CYCLES_PER_MICROSECOND
+    start = c.launch + together * (c.filter_byte * passes * f.filter_bytes + c.first_byte * f.first_bytes)
+    return (start + slower) / _CYCLES_PER_MICROSECOND

@@ -177,11 +177,18 @@ def _soft_maximum(first: Any, second: Any) -> Any:
 
 
 def microseconds(
-    f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, in_service: bool = True, distinct_a: Any = 1
+    f: Features,
+    w: Any,
+    sm_count: int,
+    c: Coefficients = FITTED,
+    in_service: bool = True,
+    distinct_a: Any = 1,
+    fetching: Any = None,
 ) -> Any:
     """`f` holds columns of features and `w` is a `Workload` of rows, or any arrays that broadcast.
 
-    Without `in_service`, this leaves out what a race cannot see. `distinct_a` is the share of `a` that is in memory.
+    Without `in_service`, this leaves out what a race cannot see. For a convolution, `distinct_a` is the share of `a` that
+    is in memory, and `fetching` the time that an SM's TMA takes over a stage.
     """
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
     if np.any(f.ragged):
@@ -214,6 +221,8 @@ def microseconds(
     tensor = tensor + in_service * _POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
     arriving = c.stage + c.arriving_mb * stage_mb + c.arriving_unshared_mb * unshared_mb
     on_sm = _eighth_power(tensor) + _eighth_power(arriving)
+    if fetching is not None:
+        on_sm = on_sm + _eighth_power(fetching)
     latency = c.latency_mb * stage_mb + c.latency_multicast * f.multicast + c.latency_dram / f.stage_mb * dram_mb
     on_cta = _eighth_power(latency / (f.stages - 1))
     if np.any(f.drains):  # a warpgroup multiplies, waits and promotes in turn; only the others can fill the gap

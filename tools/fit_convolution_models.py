@@ -1,0 +1,113 @@
+"""Times convolutions' configs, and fits the patch and im2col coefficients to those times.
+
+python -m tools.fit_convolution_models measure times.jsonl    # needs a Hopper GPU and torch
+python -m tools.fit_convolution_models fit times.jsonl        # needs SciPy
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jitgemm import Config, Problem
+from jitgemm.inputs.convolutions import Convolution
+from jitgemm.kernels import patch, wgmma
+from jitgemm.kernels.family import Workload, ceil_div
+from jitgemm.kernels.patch import cost as patch_cost
+from jitgemm.kernels.wgmma import cost as wgmma_cost
+from jitgemm.kernels.wgmma import im2col
+from jitgemm.planning.ranking import ranked
+from jitgemm.planning.resolve import resolve
+from jitgemm.spec.config import chosen_fields
+from jitgemm.spec.options import Options
+from jitgemm.spec.target import CARDS
+from jitgemm.tuning.conv_suites import SUITES
+from jitgemm.warming.compiling import fetch_all
+
+TARGET = CARDS["h100"]
+CONFIGS_PER_LAYER = 24
+
+Model = Callable[[Any], Any]  # from coefficients to each config's microseconds
+
+
+def measure(path: Path) -> None:
+    from jitgemm.tuning import timing
+    from jitgemm.tuning.bench_convolution import ConvolutionOperands
+
+    for name, layer in (named for suite in SUITES.values() for named in suite.items()):
+        problem = layer.problem("fp16")
+        if not problem.window:
+            continue
+        family = Config(kernel=resolve(problem, TARGET, Options())[0].config.kernel)
+        configs = list(ranked(problem, TARGET, Options(config=family)))[:CONFIGS_PER_LAYER]
+        list(fetch_all([resolve(problem, TARGET, Options(config=config))[0].kernel for config in configs]))
+        operands = ConvolutionOperands(layer, "fp16", tf32=False)
+        contenders = {config: operands.ours(config=config) for config in configs}
+        times = timing.race(contenders, operands.inputs, operands.rough_us, rounds=5)
+        line = {"name": name, "layer": layer, "configs": [(chosen_fields(c), us) for c, us in times.items()]}
+        with path.open("a") as file:
+            print(json.dumps(line), file=file)
+
+
+def patch_model(problem: Problem, configs: list[Config]) -> Model:
+    layouts = [patch.layout.Layout(problem.traits, TARGET, config) for config in configs]
+    columns = np.array([patch_cost.Features.of(layout) for layout in layouts], float).T
+    # The planner does not know how much the images' edges waste, and the coefficients should not absorb that.
+    ms = [problem.images * prod(map(ceil_div, problem.results, each.patch)) * each.tile[0] for each in layouts]
+    workload = _workload(problem)._replace(m=np.array(ms))  # type: ignore[arg-type]
+    return lambda coefficients: patch_cost.microseconds(TARGET, columns, workload, coefficients)
+
+
+def wgmma_model(problem: Problem, configs: list[Config]) -> Model:
+    traits, window = problem.traits, problem.convolution
+    assert window
+    columns = np.array([wgmma_cost.Features.of(wgmma.layout.Layout.of(traits, c), TARGET) for c in configs], float).T
+    return lambda coefficients: im2col.model_for(traits, window, TARGET, coefficients)(columns, _workload(problem))
+
+
+def _workload(problem: Problem) -> Workload:
+    return Workload(problem.m, problem.n, problem.k, 1, TARGET.sm_count)
+
+
+def fit(lines: list[Any], family: str, model_of: Callable[[Problem, list[Config]], Model], first: Any) -> None:
+    from scipy.optimize import least_squares
+
+    races = []
+    for line in lines:
+        problem = Convolution(*line["layer"]).problem("fp16")
+        points = [(fields, us) for fields, us, *_ in line["configs"] if fields["kernel"] == family]
+        if problem.window and points:
+            configs = [resolve(problem, TARGET, Options(config=Config(**f)))[0].kernel.config for f, _ in points]
+            races.append((model_of(problem, configs), np.array([us for _, us in points])))
+
+    def residuals(logs: Any) -> Any:
+        # The order within a race matters most, and most among its leaders.
+        errors = [(np.log(model(type(first)(*np.exp(logs))) / us), (us.min() / us) ** 4) for model, us in races]
+        weighted = [(error - 0.7 * np.average(error, weights=weight)) * weight for error, weight in errors]
+        return np.concatenate([*weighted, 0.01 * (logs - np.log(first))])
+
+    fitted = type(first)(*np.exp(least_squares(residuals, np.log(first), loss="soft_l1", f_scale=0.03).x))
+    print(family, *(f"\n  {name} = {value:.3g}" for name, value in fitted._asdict().items()))
+    regrets = np.array([us[model(fitted).argmin()] / us.min() - 1 for model, us in races])
+    print(f"the favourite is {regrets.mean():.1%} slower than the best, and {regrets.max():.1%} at worst")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("measure", "fit"))
+    parser.add_argument("times", type=Path)
+    arguments = parser.parse_args()
+    if arguments.action == "measure":
+        measure(arguments.times)
+        return
+    lines = [json.loads(line) for line in arguments.times.read_text().splitlines()]
+    fit(lines, "patch", patch_model, patch_cost.FITTED)
+    fit(lines, "wgmma", wgmma_model, im2col.Fetching())
+
+
+if __name__ == "__main__":
+    main()
