@@ -3,6 +3,7 @@ import pytest
 import jitgemm
 from jitgemm import Config
 from tests.gpu.exact_convolution import check, drawn
+from tests.gpu.test_portable import pose_as
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -64,8 +65,11 @@ def test_a_pointwise_filter_is_right_on_whole_and_cropped_images(spare):
     check((2, 9, 11, 64), (40, 1, 1, 64), spare=spare)
 
 
-def test_instructions_of_older_gpus_are_right():
-    check((2, 20, 20, 8), (16, 3, 3, 8), config=Config(kernel="patch", instruction=(16, 8, 8)))
+@pytest.mark.parametrize("channels", [3, 16, 72])
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "fp16"), ("sm_80", "bf16")])
+def test_kernels_for_older_gpus(cache_dir, monkeypatch, arch, dtype, channels):
+    pose_as(arch, monkeypatch)
+    check((2, 37, 41, channels), (24, 3, 3, channels), dtype, padding=1, terms=True)
 
 
 @pytest.mark.parametrize(("kernel", "channels"), [("patch", 3), ("mma", 3), ("wgmma", 24)])

@@ -21,15 +21,19 @@ RESULTS = {"fp16": "fp16", "bf16": "bf16", "fp32": "fp32", "fp64": "fp64", "int8
 TRANSPOSED = ("col", "row", "col")
 
 
-@pytest.mark.parametrize("dtype", RESULTS)
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86"])
-def test_kernels_for_older_gpus(cache_dir, monkeypatch, arch, dtype):
+def pose_as(arch, monkeypatch):
     """The driver builds their PTX for this GPU, so it is the same code that an older one would be given."""
     real = driver.device(0)
     monkeypatch.setattr(driver, "device", lambda _: real._replace(target=Target(arch, real.target.sm_count)))
     monkeypatch.setattr(
         fetch, "compile_source", lambda *x: Compiled(compile_to_ptx(*x).encode() + b"\0", "13.0", Report(1, 0, ()))
     )
+
+
+@pytest.mark.parametrize("dtype", RESULTS)
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86"])
+def test_kernels_for_older_gpus(cache_dir, monkeypatch, arch, dtype):
+    pose_as(arch, monkeypatch)
     options = {"dtype": dtype, "out_dtype": RESULTS[dtype], "tf32": arch == "sm_80"}
     check(1500, 1416, 333, **options)
     check(77, 130, 4099, layouts=TRANSPOSED, bias_dtype=RESULTS[dtype], alpha=-2, **options)

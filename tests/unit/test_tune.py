@@ -51,6 +51,19 @@ def favour(gpu, place=3, us=8.0):
     return favourite
 
 
+@pytest.mark.parametrize("channels", [3, 64])
+def test_a_convolution_is_checked_raced_and_stored(gpu, channels):
+    problem = Problem.conv2d(
+        (2, 9, 8, channels), (16, 3, 2, channels), "fp16", stride=(2, 1), padding=1, dilation=(1, 2)
+    )
+    favourite = next(config for config in jitgemm.configs(problem) if config != planned(problem))
+    gpu.microseconds = lambda kernel: 8.0 if kernel.config == repr(favourite) else 10.0
+    assert jitgemm.tune(problem).failures == ()
+    forget()
+    assert planned(problem) == favourite
+    assert planned(replace(problem, dilation=None)) == planned(replace(problem, dilation=None), target="sm_90a:132")
+
+
 def test_the_fastest_config_wins_and_later_calls_use_it(gpu):
     a, b = gpu.array(np.ones((16, 256), np.float16)), gpu.array(np.ones((128, 256), np.float16).T)
     jitgemm.gemm(a, b)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
@@ -35,6 +34,7 @@ class Coefficients(NamedTuple):
 
 FITTED = Coefficients()
 _CYCLES_PER_MICROSECOND = 1700
+_USUAL_HEIGHT = 160
 
 
 class Features(NamedTuple):
@@ -80,7 +80,12 @@ class Features(NamedTuple):
 
 
 def model_for(target: Target) -> Callable[[Any, Any], Any]:
-    return functools.partial(microseconds, target)
+    def with_edges(columns: Any, w: Any) -> Any:
+        # The image is not known. On average, half a patch overhangs its last line.
+        overhang = Features(*columns).tile_m / PATCH_WIDTH / 2 / np.minimum(np.sqrt(w.m), _USUAL_HEIGHT)
+        return microseconds(target, columns, w._replace(m=w.m * (1 + overhang)))
+
+    return with_edges
 
 
 def microseconds(target: Target, columns: Any, w: Any, c: Coefficients = FITTED) -> Any:

@@ -18,10 +18,11 @@ _MAX_REACH = 127
 class Fetching(NamedTuple):
     """Microseconds of an SM's TMA, fitted on an H100. It finds a window's pixel more slowly than a matrix's line."""
 
-    stage: float = 0.0247
+    stage: float = 0.0208
     a_mb: float = 18.8
-    b_mb: float = 0.754
-    partial: float = 0.175  # ratio: extra, where a tap ends inside a line
+    b_mb: float = 1.56
+    in_step: float = 0.049  # ratio: CTAs that share only their filters wait for each other's windows
+    partial: float = 0.177  # ratio: extra, where a tap ends inside a line
 
 
 _FITTED = Fetching()
@@ -54,7 +55,9 @@ def model_for(traits: Traits, window: Window, target: Target, c: Fetching = _FIT
     def microseconds(columns: Any, workload: Any) -> Any:
         f, workload = cost.Features(*columns), workload._replace(k=0 * workload.k + k)
         fetching = c.stage + a_mb * f.fetched_a_mb + c.b_mb * f.fetched_b_mb
-        return cost.microseconds(f, workload, target.sm_count, distinct_a=distinct, fetching=fetching)
+        time = cost.microseconds(f, workload, target.sm_count, distinct_a=distinct, fetching=fetching)
+        splits, shares_a = f.split_k > 1, f.fetched_a_mb < 0.75 * f.stage_a_mb
+        return time * (1 + c.in_step * f.multicast * ~shares_a * ~splits)
 
     return microseconds
 
