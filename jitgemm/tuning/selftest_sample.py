@@ -46,6 +46,7 @@ _PAIRS_FAMILY = "mma"
 # The first few are also asked about for this layer, which has few channels.
 _FRAME, _FILTERS = (1, 540, 960, 16), (16, 3, 3, 16)
 _CONVOLVED_PAIRS = _PAIRS[:4]
+_WIDE_LAYER = Problem.conv2d((1, 8, 8, 64), (72, 3, 3, 64), "fp16", padding=1)
 _CONVOLUTIONS_SHARE = 0.2
 
 _MOST_DRAWS = 1000
@@ -66,7 +67,7 @@ class Sample(NamedTuple):
 
 
 def sample(target: Target, seed: int, count: int | None) -> Sample:
-    """The pairs' cases, then random ones up to `count` in all, or with None those of every config on a menu.
+    """The pairs' cases and a wide convolution's, then random ones up to `count` in all, or with None those of every config on a menu.
 
     A case keeps its number whatever the count.
     """
@@ -88,6 +89,11 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
             subject = _subject(problem, menu, random.randrange(len(menu)))
             cases += [convolution_case(subject, random)] if problem is layer else _cases(subject, target, random)
         pairs.append(Pair(problem.dtype, tile, warp_tile, range(start, len(cases)), refusal, problem is layer))
+
+    # Few random convolutions are wide enough for the family that takes most real ones.
+    for family in _families(_WIDE_LAYER, target)[:1]:
+        menu = menu_of(family, _WIDE_LAYER.traits, target, Config())
+        cases += convolution_cases(_subject(_WIDE_LAYER, menu, random.randrange(len(menu))), random)
 
     if count is None:
         for subject in _every_subject(target):
@@ -127,7 +133,7 @@ def _has_a_menu(family: Family, problem: Problem, target: Target) -> bool:
 
 
 def _every_subject(target: Target) -> Iterator[Subject]:
-    layers = (Problem.conv2d((1, 8, 8, size), (72, 3, 3, size), "fp16", padding=1) for size in (3, 64))
+    layers = (_WIDE_LAYER, replace(_WIDE_LAYER, k=27))
     for problem in (*(_aligned(dtype, tf32) for dtype, tf32 in _INPUTS), *layers):
         for family in _families(problem, target):
             menu = menu_of(family, problem.traits, target, Config())

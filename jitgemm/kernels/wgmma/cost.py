@@ -187,8 +187,8 @@ def microseconds(
 ) -> Any:
     """`f` holds columns of features and `w` is a `Workload` of rows, or any arrays that broadcast.
 
-    Without `in_service`, this leaves out what a race cannot see. For a convolution, `distinct_a` is the share of `a` that
-    is in memory, and `fetching` the time that an SM's TMA takes over a stage.
+    Without `in_service`, this leaves out what a race cannot see. For a convolution, `distinct_a` is the share of `a`
+    that is in memory, and `fetching` the time that an SM's TMA takes over a stage.
     """
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
     if np.any(f.ragged):
