@@ -197,6 +197,11 @@ class Plan:
             planned, given = (problem.window, problem.image), (product.window.size, product.a.shape[1:3])
             if given != planned:
                 raise ArgumentError(f"this plan is for (window, image) = {planned}, but the arrays make {given}")
+            if flat.a.address_offset % (needed := problem.traits.align_a):
+                raise ArgumentError(
+                    f"this plan needs every pixel of a aligned to {needed} bytes, but {product.a}, "
+                    f"{product.a.address_offset} bytes past a multiple of 16; set the Problem's align_a to match"
+                )
         elif operands.images:
             raise ArgumentError("this plan is for a plain GEMM; to convolve these arrays, plan a Problem with a window")
         self._check_fits(flat, operands)

@@ -67,7 +67,7 @@ class Sample(NamedTuple):
 
 
 def sample(target: Target, seed: int, count: int | None) -> Sample:
-    """The pairs' cases and a wide convolution's, then random ones up to `count` in all, or with None those of every config on a menu.
+    """The fixed cases, then random ones up to `count` in all, or with None those of every config on a menu.
 
     A case keeps its number whatever the count.
     """

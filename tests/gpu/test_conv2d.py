@@ -91,11 +91,14 @@ def test_an_image_has_the_same_bits_in_any_batch_and_under_any_cap(torch, channe
     assert torch.equal(jitgemm.conv2d(x[7:8], weight, padding=1, batch_invariant=True, sm_count=3), whole[7:8])
 
 
-def test_a_broadcast_batch_and_swiglu_are_right(torch):
+@pytest.mark.parametrize("kernel", ["wgmma", "mma"])
+def test_a_broadcast_batch_and_swiglu_are_right(torch, kernel):
     x = torch.randn(1, 12, 12, 64, device="cuda", dtype=torch.float16).expand(3, -1, -1, -1)
     weight = torch.randn(64, 3, 3, 64, device="cuda", dtype=torch.float16) / 24
     gate, up = torch.conv2d(*(each.cpu().double().permute(0, 3, 1, 2) for each in (x, weight))).chunk(2, 1)
-    result = jitgemm.conv2d(x, weight, activation="swiglu").cpu().double().permute(0, 3, 1, 2)
+    result = (
+        jitgemm.conv2d(x, weight, activation="swiglu", config=Config(kernel=kernel)).cpu().double().permute(0, 3, 1, 2)
+    )
     torch.testing.assert_close(result, torch.nn.functional.silu(gate) * up, rtol=2e-3, atol=2e-3)
 
 
@@ -117,3 +120,15 @@ def test_tuning_checks_and_races_a_convolution(channels, cache_dir):
     report = jitgemm.tune(problem, config=Config(tile=(64, 32, 16 if channels == 3 else 64), split_k=1))
     assert not report.failures
     assert len(report.results[0].timings) > 1
+
+
+def test_an_input_of_more_than_2_to_the_31_elements_is_right(torch):
+    image = torch.randint(-2, 3, (1, 1024, 1024, 64), device="cuda", dtype=torch.int8).half()
+    x, weight = image.repeat(33, 1, 1, 1), image[0, :16, :9].reshape(16, 3, 3, 64).contiguous()
+    for kernel in ("wgmma", "mma", "patch"):
+        result = jitgemm.conv2d(x, weight, stride=2, padding=1, config=Config(kernel=kernel))
+        expected = torch.conv2d(
+            *(each.cpu().double().permute(0, 3, 1, 2) for each in (image[:, :8], weight)), None, 2, 1
+        )
+        assert torch.equal(result[-1, :4].cpu().double(), expected[0].permute(1, 2, 0))
+        assert torch.equal(result[-1], result[0])
