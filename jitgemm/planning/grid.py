@@ -9,6 +9,8 @@ from jitgemm.spec.problem import LEAST_INDEXED_BLOCK, Problem
 # Cluster tiles are counted in 31 bits on the GPU.
 MAX_TILES = 2**31 - 1
 
+_PATCH_BAND = 4096  # the largest swizzle that a Config holds
+
 
 def clusters_to_launch(tiles: int, resident_clusters: int, cluster_size: int, sm_cap: int | None) -> int:
     """A CTA runs on one SM, so at most `sm_cap` CTAs use at most `sm_cap` SMs. Occupancy can only lower that."""
@@ -74,9 +76,9 @@ def ragged(
 
 
 def patches(runs: Schedule, problem: Problem, patch: tuple[int, int], swizzle: int | None = None) -> Schedule:
-    """For tiles that are rectangles of an image. In a single band, a CTA seldom needs other filters than it has."""
+    """For tiles that are rectangles of an image. In so tall a band, a CTA seldom needs other filters than it has."""
     rows = problem.images * prod(map(ceil_div, problem.results, patch))
-    return runs._replace(rows=rows, band_rows=min(rows, swizzle or rows))
+    return runs._replace(rows=rows, band_rows=min(rows, swizzle or _PATCH_BAND))
 
 
 def _square_rows(cluster_tile: tuple[int, int], clusters: int) -> int:

@@ -175,6 +175,12 @@ def test_a_cap_bounds_the_grid(gpu):
     assert gpu.launches[-1].ctas == 3
 
 
+def test_the_config_of_a_large_batch_can_be_given_back():
+    problem = Problem.conv2d((64, 1024, 1024, 16), (16, 3, 3, 16))
+    config = jitgemm.plan(problem, target="h100").config
+    assert jitgemm.plan(problem, target="h100", config=config).config == config
+
+
 def test_patches_cover_the_image():
     (launch,) = resolve(FRAME, CARDS["h100"], Options(config=Config(kernel="patch", tile=(128, 16, 16))))
     assert (launch.kernel.patch, launch.schedule.tiles) == ((8, 16), 68 * 60)
