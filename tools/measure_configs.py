@@ -25,11 +25,13 @@ from jitgemm.spec.target import CARDS
 from jitgemm.tuning.suites import Case
 from jitgemm.warming.compiling import fetch_all
 
-# (N, K) of layers from Qwen2.5, Gemma, Phi-3, Llama-2, GPT-2 and DeepSeek-V3's router, some sharded.
+# (N, K) of layers from Qwen, Gemma, Phi, Llama-2, Mistral-Nemo, Falcon, OLMo and the GPTs, some sharded.
 WEIGHTS = (
     *((4608, 3584), (18944, 3584), (3584, 18944), (9216, 3072), (3072, 8192), (5120, 5120), (5120, 1728)),
     *((1920, 5120), (27648, 5120), (2304, 768), (256, 7168), (16384, 2048), (7680, 6912), (1024, 4096)),
     *((4096, 11008), (12288, 4096), (6912, 5120), (2048, 8960), (8192, 7424), (1536, 8960)),
+    *((6144, 5120), (5120, 14336), (4672, 4544), (18176, 4544), (18432, 6144)),
+    *((7680, 5120), (5120, 17920), (2560, 5120), (12800, 5120), (2048, 8192)),
 )
 M_RANGES = (
     *((1, 8), (9, 16), (17, 48), (49, 64), (65, 112), (113, 128)),

@@ -32,6 +32,7 @@ def shortcut_for(
     masks = prepared.extra_masks
     is_plain = not extras and not prepared.workspace_bytes
     launch, device = prepared.launchers[0].launch, packed.device
+    current_stream, changed = library.current_stream, library.changed
 
     def repeat(
         a: Any, b: Any, out: Any, extras: Sequence[Any] | None, alpha: Any, beta: Any, stream: int | None
@@ -67,11 +68,11 @@ def shortcut_for(
             and not (a_low < address - a < a_high or b_low < address - b < b_high)
             and not (tracked and library.records_gradients())
         ):
-            launch(a, b, address, PLAIN_TERMS, library.current_stream(device) if stream is None else stream)
+            launch(a, b, address, PLAIN_TERMS, current_stream(device) if stream is None else stream)
         else:
             prepared.run(library, a, b, address, addresses, alpha, beta, stream)
         if not allocates:
-            library.changed((out,))
+            changed((out,))
         return out
 
     return repeat

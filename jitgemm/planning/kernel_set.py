@@ -27,7 +27,7 @@ _WORST_LOSS = 8
 _STEEPNESS = 20
 
 # Another kernel is worth its compile if it takes this much off the probes' regret in all.
-_LEAST_GAIN = _UNIT * 15 // 100
+_LEAST_GAIN = _UNIT * 11 // 100
 
 # Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 3% apart.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
@@ -147,4 +147,9 @@ def _choose(times: Floats) -> list[int]:
             break
         chosen.append(int(contenders[best]))
         left, total = np.minimum(left, by_probe[:, best]), int(totals[best])
-    return chosen
+
+    # The early picks were compromises, which the later ones have made needless. Each gets a second thought.
+    for place in range(1, len(chosen)):
+        without = regret[chosen[:place] + chosen[place + 1 :]].min(axis=0)
+        chosen[place] = int(contenders[np.minimum(by_probe, without[:, None]).sum(axis=0, dtype=np.int32).argmin()])
+    return list(dict.fromkeys(chosen))

@@ -58,8 +58,8 @@ def failure(function: str, status: Any) -> DriverError:
 
 def bound_launch(config: Any, function: Any, parameters: int) -> Callable[[], int]:
     """cuLaunchKernelEx with these arguments, which the caller keeps alive. The bindings would add a tenth."""
-    addresses = (config.getPtr(), int(function), parameters, 0)
-    return functools.partial(_launch_entry(api()), *map(ctypes.c_void_p, addresses))
+    converted = map(ctypes.c_void_p.from_param, (config.getPtr(), int(function), parameters))
+    return functools.partial(_launch_entry(api()), *converted, None)
 
 
 @functools.cache

@@ -32,6 +32,9 @@ def to_bits(values: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 
 def from_bits(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype in FP8:  # as `to_bits`, backwards, since NumPy has neither
+        wide, shift, factor = bits.astype(np.uint16), *((7, 256) if dtype == "e4m3" else (8, 1))
+        return ((wide & 0x80) << 8 | (wide & 0x7F) << shift).view(np.float16).astype(np.float32) * factor
     return (bits.astype(np.uint32) << 16).view(np.float32) if dtype == "bf16" else bits.view(DTYPES[dtype].long_name)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from jitgemm.cli import selftest as command
 from jitgemm.kernels import FAMILIES
+from jitgemm.spec.dtypes import DTYPES, FP8
 from jitgemm.spec.problem import GROUPINGS, SCALINGS
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning import selftest, selftest_sample
@@ -103,3 +104,11 @@ def test_bf16_rounds_as_ml_dtypes_does():
     expected = values.astype(ml_dtypes.bfloat16)
     assert (to_bits(values, "bf16") == expected.view(np.uint16)).all()
     assert (from_bits(expected.view(np.uint16), "bf16") == expected.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_fp8_is_decoded_without_ml_dtypes_as_it_would(dtype):
+    bits = np.arange(256, dtype=np.uint8)
+    expected = bits.view(getattr(ml_dtypes, DTYPES[dtype].long_name)).astype(np.float32)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(from_bits(bits, dtype)[finite], expected[finite])

@@ -121,5 +121,5 @@ def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec
 _LAYOUT_CONSTANTS = (
     *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
     *("groups", "row_groups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
-    *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks"),
+    *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
 )

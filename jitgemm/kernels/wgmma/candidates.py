@@ -87,7 +87,13 @@ def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
     for tile, warp_tile, swap_ab in _shapes(traits, wanted):
         for cluster, split_k in _clusters(tile, wanted):
-            yield Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages)
+            yield (whole := Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages))
+            # A stage less can make room to stage a whole tile.
+            stalls = traits.promotes and whole.held_chunks * 2 <= whole.staging.chunks and not whole.stages_whole_tile
+            if stalls and not wanted.stages and split_k == 1 and whole.stages > 3:
+                roomy = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, whole.stages - 1)
+                if roomy.stages_whole_tile:
+                    yield roomy
             # With half the shared memory, the next kernel's CTA can wait on the same SM.
             if not wanted.stages and tile[0] + tile[1] <= 160 and (tile[0] < 64 or split_k == 1):
                 half = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, None, ctas_per_sm=2)

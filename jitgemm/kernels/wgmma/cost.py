@@ -21,8 +21,8 @@ _H100_SMS = 132
 
 
 # Sustained work runs at the power limit, where every byte fetched slows the clock. Contenders that take short turns
-# share one clock, so a fit cannot see this. It is set so that multicast gains 1% on a 128 x 256 tile.
-_POWER_PER_FETCHED_MB = 0.4
+# share one clock, so a fit cannot see this. It is set so that multicast gains 2% on a 128 x 256 tile.
+_POWER_PER_FETCHED_MB = 0.7
 
 # A race on an idle GPU cannot see this either. It is a share of the whole time.
 _LATE_CLUSTER = 0.5
@@ -34,50 +34,55 @@ _GROUP_SPREAD = 0.25
 class Coefficients(NamedTuple):
     """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
 
-    launch: float = 1.63
-    launch_alone: float = 0.58  # extra, under a cap, where launches do not overlap
-    launch_cluster: float = 0.172  # extra for clusters, under a cap
-    launch_multicast: float = 0.021  # the cluster meets before its first load
-    launch_crowded: float = 0.146  # when the previous kernel's CTAs must leave first
-    first_stage_mb: float = 4.8
-    empty_rows: float = 0.343  # when M leaves wgmma's 64 rows part empty
-    doubled_up: float = 0.232  # when some SMs get two CTAs, and the next kernel's settle unevenly
-    stage: float = 0.0602  # its barriers
-    tensor_mflop: float = 0.152  # one SM's tensor cores
+    launch: float = 1.34
+    launch_alone: float = 0.691  # extra, under a cap, where launches do not overlap
+    launch_cluster: float = 0.222  # extra for clusters, under a cap
+    launch_multicast: float = 0.027  # the cluster meets before its first load
+    launch_crowded: float = 0.154  # when the previous kernel's CTAs must leave first
+    launch_uneven_mb: float = 1.34  # CTAs that share a TPC finish late, the more so the deeper the rings
+    first_stage_mb: float = 8.65
+    empty_rows: float = 0.28  # when M leaves wgmma's 64 rows part empty
+    doubled_up: float = 0.324  # when some SMs get two CTAs, and the next kernel's settle unevenly
+    stage: float = 0.0657  # its barriers
+    tensor_mflop: float = 0.149  # one SM's tensor cores
     tensor_narrow_mflop: float = 0.533  # extra, over wgmma's columns: its rows are read again by every instruction
-    arriving_mb: float = 4.75  # one SM's port from the L2
-    arriving_unshared_mb: float = 6.13  # extra, for lines that another cluster is also fetching from DRAM
-    zero_filled_mb: float = 28.1  # what TMA makes up beyond the end of K
-    drain: float = 0.08
-    promotion_instruction: float = 0.0012
-    promotion_shared: float = 0.0002  # what the other warpgroups do not hide of one
-    scale_span: float = 0.08
-    neighbour: float = 0.306  # ratio: the risk of sharing an SM while others stand idle
-    latency_mb: float = 5.98  # of a load, spread over the stages in flight
-    latency_multicast: float = 0.768
-    latency_dram: float = 0.72
-    power_mflop: float = 0.000888  # the whole chip's
-    dram_mb: float = 0.311
-    dram_shallow_mb: float = 0.00176  # extra, for stages that read only 128 bytes of each row
-    dram_uneven_mb: float = 0.00784  # extra, when some SMs share their pair's bandwidth and others do not
-    dram_doubled_up_mb: float = 0.0447
-    dram_in_step_mb: float = 0.0125  # extra, when all CTAs read at one offset in K, which can favour some channels
-    dram_idle_sms_mb: float = 0.0162
-    unshared_mb: float = 0.0975
-    unshared_alone: float = 0.283  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
-    store_chunk: float = 0.0914
-    store_box: float = 0.00921
-    store_mb: float = 17.0
-    held_saving: float = 0.447  # ratio: what holding a chunk saves of the time to store it
-    between_tiles: float = 0.156  # ratio: how much of the time between tiles the loads do not hide
-    push: float = 0.29  # split-K's exchange
-    push_mb: float = 36.2  # its sums, through one SM's port
+    arriving_mb: float = 4.42  # one SM's port from the L2
+    arriving_unshared_mb: float = 6.29  # extra, for lines that another cluster is also fetching from DRAM
+    zero_filled_mb: float = 29.1  # what TMA makes up beyond the end of K
+    drain: float = 0.11  # a wait for the tensor cores, and the promotion after it
+    factor: float = 0.00149  # reading and multiplying a pair of block scales
+    factor_shared: float = 0.00391  # what that takes from the other warpgroups
+    scale_span: float = 0.0289  # the scale warp's copies
+    neighbour: float = 0.19  # ratio: the risk of sharing an SM while others stand idle
+    latency_mb: float = 5.7  # of a load, spread over the stages in flight
+    latency_multicast: float = 0.72
+    latency_dram: float = 0.809
+    power_mflop: float = 0.00091  # the whole chip's
+    dram_mb: float = 0.304
+    dram_shallow_mb: float = 0.00494  # extra, for stages that read only 128 bytes of each row
+    dram_uneven_mb: float = 0.00519  # extra, when some SMs share their pair's bandwidth and others do not
+    dram_doubled_up_mb: float = 0.0402
+    dram_in_step_mb: float = 0.0132  # extra, when all CTAs read at one offset in K, which can favour some channels
+    dram_idle_sms_mb: float = 0.0157
+    unshared_mb: float = 0.0923
+    refetched_mb: float = 0.00371  # of a, from the L2
+    refetched_split_mb: float = 0.00245  # extra, when neighbouring SMs are at different places in K
+    ragged_fetched_mb: float = 0.0201  # uneven groups keep SMs out of step, so the L2 merges fewer of their requests
+    unshared_alone: float = 0.331  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
+    store_chunk: float = 0.082
+    store_box: float = 0.0113
+    store_mb: float = 28.4
+    held_saving: float = 0.0842  # ratio: what holding a chunk saves of the time to store it
+    staged_saving: float = 0.226  # ratio: and what having a buffer for it does
+    between_tiles: float = 0.191  # ratio: how much of the time between tiles the loads do not hide
+    push: float = 0.253  # split-K's exchange
+    push_mb: float = 36.6  # its sums, through one SM's port
     # With constant weights, one kernel's loads run on into the next one's.
     early_launch: float = 1.41
-    early_chip: float = 0.918  # ratio
-    early_finish: float = 0.968  # ratio
-    early_one_wave: float = 0.575  # all its CTAs end at once, and leave the DRAM idle
-    early_idle_mb: float = 95.5  # a part-empty last wave starts the next kernel unevenly
+    early_chip: float = 0.915  # ratio
+    early_finish: float = 0.939  # ratio
+    early_one_wave: float = 0.58  # all its CTAs end at once, and leave the DRAM idle
+    early_idle_mb: float = 105.0  # a part-empty last wave starts the next kernel unevenly
 
 
 FITTED = Coefficients()
@@ -105,7 +110,7 @@ class Features(NamedTuple):
     mflop: Any
     tensor_mflop: Any  # a narrow wgmma takes as long as a wider one
     drains: Any  # waits for the tensor cores, in order to promote
-    promotion_instructions: Any
+    factors: Any  # that a thread reads from shared memory and multiplies
     scale_spans: Any
     stage_mb: Any
     stage_a_mb: Any
@@ -115,6 +120,7 @@ class Features(NamedTuple):
     stored_mb: Any
     chunks: Any
     held_chunks: Any
+    staged_chunks: Any  # all of them, if they all have a buffer
     store_boxes: Any
     pushed_mb: Any
 
@@ -145,7 +151,8 @@ class Features(NamedTuple):
             mflop=mflop,
             tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),
             drains=products and products / promotion.products_at_once,
-            promotion_instructions=products and products * promotion.registers / promotion.products_at_once,
+            factors=layout.loads_scales
+            and products * (promotion.registers / promotion.products_at_once - layout.columns / 2),
             scale_spans=promotion.spans * layout.loads_scales,
             stage_mb=1e-6 * layout.stage_bytes,
             stage_a_mb=1e-6 * a.end,
@@ -154,6 +161,7 @@ class Features(NamedTuple):
             stored_mb=1e-6 * own_bytes,
             chunks=staging.chunks,
             held_chunks=layout.held_chunks,
+            staged_chunks=staging.chunks * layout.stages_whole_tile,
             store_boxes=own_bytes / (staging.box_lines * staging.line_bytes),
             pushed_mb=1e-6 * (layout.split_k - 1) * layout.inbox_slot_bytes,
         )
@@ -193,6 +201,8 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     slots = np.where(capped, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
     slots = np.maximum(slots, 1)
     full_waves = np.ceil(tiles / slots) - 1
+    if np.any(f.ragged):  # nobody knows how full the last wave will be
+        full_waves = np.where(f.ragged * full_waves > 0, tiles / slots - 0.5, full_waves)
     clusters, last_clusters = np.minimum(tiles, slots), np.maximum(tiles - full_waves * slots, 1)
     doubled_up = np.minimum(np.ceil(clusters / f.resident_clusters) - 1, 1)
     ctas, sm_pairs = clusters * f.cluster_size, sm_count / 2
@@ -215,21 +225,25 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     latency = c.latency_mb * stage_mb + c.latency_multicast * f.multicast + c.latency_dram / f.stage_mb * dram_mb
     on_cta = _eighth_power(latency / (f.stages - 1))
     if np.any(f.drains):  # a warpgroup multiplies, waits and promotes in turn; only the others can fill the gap
-        promoting = c.drain * f.drains + c.promotion_instruction * f.promotion_instructions
+        promoting = c.drain * f.drains + c.factor * f.factors
         on_cta = on_cta + _eighth_power(tensor / f.warpgroups + promoting) * np.minimum(f.drains, 1)
-        on_sm = on_sm + _eighth_power(tensor + c.promotion_shared * f.promotion_instructions) - _eighth_power(tensor)
+        unhidden = c.factor_shared * f.factors * f.warpgroups
+        on_sm = on_sm + _eighth_power(tensor + unhidden) - _eighth_power(tensor)
         on_cta += _eighth_power(c.scale_span * f.scale_spans)
     per_dram_mb = c.dram_mb + c.dram_shallow_mb * 128 / (f.tile_k * f.in_bytes) + c.dram_in_step_mb / f.split_k
     per_dram_mb = per_dram_mb + (c.dram_uneven_mb + c.dram_doubled_up_mb * doubled_up) * uneven
     per_dram_mb += c.dram_idle_sms_mb * (1 - ctas / (sm_count * f.ctas_per_sm))
+    refetched_mb = f.fetched_a_mb * (1 - empty_rows) * (1 - 1 / columns)
     dram = per_dram_mb * dram_mb + c.unshared_mb * unshared_mb
+    dram += (c.refetched_mb + c.refetched_split_mb * np.minimum(f.split_k - 1, 1)) * refetched_mb
+    dram += c.ragged_fetched_mb * f.ragged * (f.fetched_a_mb + f.fetched_b_mb) * (1 - 1 / rows)
     on_chip = steps * f.cluster_size * _soft_maximum(c.power_mflop * f.mflop, dram)
 
     # What a tile costs beyond its stages.
     store = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb
     push = c.push * np.minimum(f.split_k - 1, 1) + c.push_mb * f.pushed_mb
     finish = store + push + c.zero_filled_mb * stage_mb * (whole_steps - w.k / f.tile_k)
-    between = finish - c.held_saving * store * f.held_chunks / f.chunks
+    between = finish - store * (c.held_saving * f.held_chunks + c.staged_saving * f.staged_chunks) / f.chunks
 
     def own_time(clusters: Any) -> Any:
         load = clusters / f.resident_clusters
@@ -241,6 +255,7 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     start = c.launch + c.launch_multicast * f.multicast + c.first_stage_mb * stage_mb + c.doubled_up * doubled_up
     start += capped * (c.launch_alone + c.launch_cluster * np.minimum(f.cluster_size - 1, 1))
     start += (1 - capped) * c.launch_crowded * (2 - f.ctas_per_sm) * (ctas > sm_pairs)
+    start += (1 - capped) * uneven * c.launch_uneven_mb * stage_mb * f.stages
     time = start + full_waves * (_soft_maximum(full_wave, on_chip * slots) + c.between_tiles * between)
     time += _soft_maximum(last_wave, on_chip * last_clusters) + finish
 

@@ -18,7 +18,7 @@ from jitgemm.kernels.wgmma.staging import (
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.lazy import cached_property
-from jitgemm.spec.problem import GATE_RUN, Traits
+from jitgemm.spec.problem import FULL_ALIGNMENT, GATE_RUN, Traits
 
 SMEM_PER_SM = 233_472
 SMEM_RESERVED_PER_CTA = 1024
@@ -163,6 +163,12 @@ class Layout:
             swap_ab=self.swap_ab,
         )
 
+    @property
+    def stages_whole_tile(self) -> bool:
+        """Promotion leaves a large tile no registers to hold results in, so it may keep them in shared memory."""
+        by_tma = self.traits.align_out == FULL_ALIGNMENT
+        return self.traits.promotes and by_tma and self.staging.buffers >= self.staging.chunks > 1
+
     def _holds_results(self) -> bool:
         """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""
         if self.traits.grouping == "k":  # the next tile may have too few steps to send them in
@@ -206,7 +212,9 @@ class Layout:
         )
 
         self.registers_needed = kept + max(staging.registers, looping)
-        self.held_chunks = held_chunks(self.traits, staging, spare_registers - looping) if self._holds_results() else 0
+        has_room = self.traits.promotes and self.staging.buffers >= staging.chunks
+        holds = self._holds_results() and not has_room
+        self.held_chunks = held_chunks(self.traits, staging, spare_registers - looping) if holds else 0
         wanted = max(self.registers_needed, kept + looping + registers_holding(staging, self.held_chunks))
 
         # The producers need a few warps, but only a whole warpgroup can hand its registers to the consumers.
