@@ -12,7 +12,7 @@ _FASTER, _SLOWER, _INK = "#2b7a3d", "#c0392b", "#222222"
 def draw(report: dict[str, Any], path: Path) -> None:
     """The file's suffix chooses its format."""
     suites = report["suites"]
-    figure = Figure(figsize=(8, 1.1 + 0.62 * len(suites)), layout="constrained")
+    figure = Figure(figsize=(8, 1.3 + 0.62 * len(suites)), layout="constrained")
     axes = figure.subplots()
     raced, labels = [shape for shape in report["shapes"] if shape["peer"]], []
     for row, (suite, summary) in enumerate(suites.items()):
@@ -29,7 +29,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes.set_yticks(range(len(suites)), labels)
     axes.set_ylim(len(suites) - 0.55, -0.7)
     peer = "cuBLAS" if all(shape["peer"] == "cuBLAS" for shape in raced) else "the fastest peer"
-    axes.set_xlabel(f"Speed-up over {peer} on an {report['gpu']}: each shape, and the geometric mean")
+    axes.set_xlabel(f"Speed-up over {peer} on an {report['gpu']}\nA dot is a shape, and a bar the geometric mean")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jitgemm"}):

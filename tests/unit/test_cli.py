@@ -28,7 +28,7 @@ def test_warm_compiles_once(no_gpu, cache_dir, capsys):
 
 
 def test_warm_for_one_shape_and_cap_is_one_kernel(no_gpu, capsys):
-    assert report(capsys, *WARM, "--shape", "16x4096x4096", "--sm-count", "132")["kernels"] == 1
+    assert report(capsys, *WARM, "--shape", "16x4096x4096", "--sm-count", "128")["kernels"] == 1
 
 
 @pytest.mark.parametrize(("n", "k"), [(64, 64), (61, 64), (1, 64), (8, 60)])

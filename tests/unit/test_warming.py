@@ -16,6 +16,7 @@ import pytest
 import jitgemm
 from jitgemm import Config, Problem, WarmReport
 from jitgemm.cache import fetch
+from jitgemm.cache.folder import cache_root
 from jitgemm.cache.key import key_of
 from jitgemm.cli import main
 from jitgemm.planning.resolve import resolve
@@ -27,7 +28,7 @@ from tests.conftest import forget
 from tests.unit.arrays import integers
 
 WARM = ["warm", "--target", "h100"]
-SIXTY_FOUR_KERNELS = [f"--shape=16x{64 * n}x64" for n in range(1, 65)] + ["--sm-count=132"]
+SIXTY_FOUR_KERNELS = [f"--shape=16x{64 * n}x64" for n in range(1, 65)] + ["--sm-count=128"]
 
 
 def entries(cache_dir):
@@ -85,7 +86,7 @@ def test_a_dynamic_k_is_warmed_for_every_k(gpu):
 
 def test_m_and_max_tokens_narrow_the_set(fake_compiler):
     def kernels(problems, **options):
-        return jitgemm.warm(problems, target="h100", sm_count=132, dry_run=True, **options).kernels
+        return jitgemm.warm(problems, target="h100", sm_count=128, dry_run=True, **options).kernels
 
     problem = Problem(16, 4096, 4096)
     assert kernels(problem) == 1 < kernels(problem, m=range(65)) < kernels(problem, m="all")
@@ -144,7 +145,7 @@ def test_compiles_run_side_by_side(fake_compiler, monkeypatch):
     together = threading.Barrier(2, timeout=30)
     monkeypatch.setattr(compiling, "fetch", lambda *given: (together.wait(), fetch.fetch(*given))[1])
     monkeypatch.setattr(compiling, "default_jobs", lambda: 2)
-    assert jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=132).kernels == 2
+    assert jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=128).kernels == 2
     assert not together.broken
 
 
@@ -219,7 +220,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(no_gpu, capsys, mon
 
 def test_python_logs_its_progress(fake_compiler, caplog):
     with caplog.at_level(logging.INFO, "jitgemm"):
-        jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=132)
+        jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=128)
     assert "warming 2/2" in caplog.messages
 
 
@@ -251,3 +252,12 @@ def test_bad_arguments_are_refused_before_anything_is_compiled(no_gpu, cache_dir
     with pytest.raises((jitgemm.ArgumentError, jitgemm.ArgumentTypeError), match=message):
         jitgemm.warm(problems, target="h100", **options)
     assert not cache_dir.exists()
+
+
+def test_a_cache_serves_calls_with_constant_b_and_without(fake_compiler):
+    problems = [Problem(m, 5120, 5120) for m in (1, 16, 64, 128)]
+    plain, early = ({jitgemm.plan(p, target="h100", constant_b=x).config for p in problems} for x in (False, True))
+    assert plain != early
+    jitgemm.warm(problems, target="h100")
+    keys = {key_of(resolve(p, CARDS["h100"], Options(constant_b=True))[0].kernel) for p in problems}
+    assert keys <= {path.stem for path in cache_root().rglob("*.kernel")}
