@@ -69,6 +69,7 @@ _PER_SHAPE = (
     Field("bool", "b_read_once"),
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
     Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
+    Field("u32", "max_utilization", "of the tensor cores, in percent; 0 for no cap"),
 )
 _CODES = {"double": "d", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I"}
 

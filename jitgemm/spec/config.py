@@ -5,7 +5,7 @@ from typing import Any
 
 from jitgemm.spec import checks
 
-KERNELS = ("wgmma", "mma", "simt")
+KERNELS = ("wgmma", "mma", "simt", "tcgen05")
 
 # Far above anything legal: a family's rules explain the real limits.
 _LARGEST = 4096

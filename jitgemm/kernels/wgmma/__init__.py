@@ -6,8 +6,9 @@ from jitgemm.kernels import cluster
 from jitgemm.kernels.arguments import problem_constants
 from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec
 from jitgemm.kernels.menu import CostedMenu
+from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
 from jitgemm.kernels.wgmma.candidates import legal_layouts
-from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout, OperandTile
+from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
@@ -35,14 +36,7 @@ def refusal(traits: Traits, target: Target) -> str | None:
         return f"wgmma reads {traits.dtype} only along K, so it needs a row-major a and a column-major b"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
         return f"for swiglu, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
-    for name, alignment in (("a", traits.align_a), ("b", traits.align_b)):
-        if alignment < FULL_ALIGNMENT:
-            return (
-                f"TMA cannot address {name}: its address and strides must be multiples of {FULL_ALIGNMENT} bytes, "
-                f"and are multiples of only {alignment}; copy it into an array whose leading dimension is padded to "
-                f"a multiple of 16 bytes, which a Problem describes as align_{name}=16"
-            )
-    return None
+    return alignment_refusal(traits)
 
 
 def menu(traits: Traits, target: Target, wanted: Config) -> Menu:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgemm.kernels.wgmma.layout import LINE_BYTES, Layout
+from jitgemm.kernels.tma import LINE_BYTES
+from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.target import Target
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
 from jitgemm.kernels.family import ceil_div, register_limit
+from jitgemm.kernels.tma import OperandTile
 from jitgemm.kernels.wgmma.promotion import Promotion
 from jitgemm.kernels.wgmma.staging import (
     BOOKKEEPING_REGISTERS,
@@ -24,43 +25,12 @@ SMEM_PER_SM = 233_472
 SMEM_RESERVED_PER_CTA = 1024
 MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand
-LINE_BYTES = 128  # the widest swizzle
-MAX_BOX_LINES = 256
 _LEAST_TO_HOLD = 96
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
 
 
 def smem_limit(ctas_per_sm: int) -> int:
     return SMEM_PER_SM // ctas_per_sm - SMEM_RESERVED_PER_CTA
-
-
-class OperandTile(NamedTuple):
-    """An operand's part of a stage: panels of 128-byte lines, fetched in slices by the CTAs that share it."""
-
-    k_major: bool
-    trimmed: bool  # whether lines beyond M or N are left out, rather than filled with zeros
-    offset: int
-    panels: int
-    lines: int
-    panel_bytes: int
-    sharers: int
-    slice_lines: int
-    box_lines: int
-    gated: bool = False
-
-    @classmethod
-    def of(cls, k_major: bool, may_trim: bool, extent: int, depth: int, size: int, sharers: int, offset: int) -> Self:
-        along, lines = (depth, extent) if k_major else (extent, depth)
-        slice_lines = ceil_div(lines, sharers)
-        box_lines = slice_lines // ceil_div(slice_lines, MAX_BOX_LINES)
-        panels = ceil_div(along * size, LINE_BYTES)
-        return cls(
-            k_major, k_major and may_trim, offset, panels, lines, lines * LINE_BYTES, sharers, slice_lines, box_lines
-        )
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.panels * self.panel_bytes
 
 
 class Offsets(NamedTuple):

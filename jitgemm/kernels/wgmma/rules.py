@@ -1,7 +1,8 @@
 """Which wgmma configs are legal. A config that breaks none of these rules compiles and gives the right result."""
 
 from jitgemm.kernels.family import RuleList, times
-from jitgemm.kernels.wgmma.layout import LINE_BYTES, MAX_STAGES, Layout, smem_limit
+from jitgemm.kernels.tma import LINE_BYTES
+from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, smem_limit
 from jitgemm.spec.problem import GATE_RUN
 
 RULES = RuleList[Layout]()
