@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from jitgemm.api import calls
 from jitgemm.cache import folder, misses
-from jitgemm.planning import snapshot
+from jitgemm.planning import gate, snapshot
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -16,7 +16,7 @@ def _private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, and the user's settings out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        for name in ("PDL", "CACHE_LIMIT", "READ_ONLY_CACHES", "ON_MISS", "RECORD"):
+        for name in ("PDL", "CACHE_LIMIT", "READ_ONLY_CACHES", "ON_MISS", "RECORD", "TCGEN05"):
             patch.delenv(f"JITGEMM_{name}", raising=False)
         yield
 
@@ -33,5 +33,6 @@ def cache_dir(tmp_path, monkeypatch):
 def forget():
     calls.forget()
     snapshot.forget()
+    gate.forget()
     misses.chosen = None
     folder.warn_once.cache_clear()

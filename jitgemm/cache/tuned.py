@@ -20,13 +20,13 @@ MARK = "jitgemm_tuning"
 MAX_BYTES = 1 << 16
 
 _TOP = "tuned"
-_GPU = re.compile(r"[a-z0-9-]{1,64}\.sm_[0-9]{2,3}a?-[0-9]{1,4}")
-NAME = re.compile(rf"{_TOP}/{_GPU.pattern}/[0-9mnkx]{{5,32}}-[0-9a-f]{{16}}\.json")
+GPU = re.compile(r"[a-z0-9-]{1,64}\.sm_[0-9]{2,3}a?-[0-9]{1,4}")
+NAME = re.compile(rf"{_TOP}/{GPU.pattern}/[0-9mnkx]{{5,32}}-[0-9a-f]{{16}}\.json")
 
 
-def gpus_in(folder: Folder) -> list[str]:
+def gpus_in(folder: Folder, top: str = _TOP) -> list[str]:
     """Raises `OSError`."""
-    return list(filter(_GPU.fullmatch, _list(folder.root / _TOP)))
+    return list(filter(GPU.fullmatch, listing(folder.root / top)))
 
 
 def names_in(folder: Folder, gpu: str | None = None, sizes: str = "") -> list[str]:
@@ -34,7 +34,7 @@ def names_in(folder: Folder, gpu: str | None = None, sizes: str = "") -> list[st
     return [
         name
         for each in ([gpu] if gpu else gpus_in(folder))
-        for item in _list(folder.root / _TOP / each)
+        for item in listing(folder.root / _TOP / each)
         if item.startswith(sizes and f"{sizes}-") and NAME.fullmatch(name := f"{_TOP}/{each}/{item}")
     ]
 
@@ -53,16 +53,22 @@ def write(folder: Folder, gpu: str, sizes: str, content: dict[str, Any]) -> str:
 
 def decode_as(name: str, data: bytes) -> dict[str, Any]:
     """Raises `DamagedEntry` unless `data` is the whole result that belongs under `name`."""
-    try:
-        content = json.loads(data) if len(data) <= MAX_BYTES else None
-    except (ValueError, RecursionError):
-        raise DamagedEntry("it is not valid JSON") from None
-    if not isinstance(content, dict) or type(version := content.get(MARK)) is not int:
-        raise DamagedEntry("it is not a tuning result")
-    if version > VERSION:
-        raise DamagedEntry(f"its format is version {version}, but this release reads up to {VERSION}; upgrade jitgemm")
+    content = versioned_json(data, MARK, VERSION, MAX_BYTES, "tuning result")
     if not name.endswith(f"-{_digest(content)}.json"):
         raise DamagedEntry("its content does not match its name")
+    return content
+
+
+def versioned_json(data: bytes, mark: str, newest: int, max_bytes: int, kind: str) -> dict[str, Any]:
+    """An object whose field `mark` holds a version that this release reads. Raises `DamagedEntry`."""
+    try:
+        content = json.loads(data) if len(data) <= max_bytes else None
+    except (ValueError, RecursionError):
+        raise DamagedEntry("it is not valid JSON") from None
+    if not isinstance(content, dict) or type(version := content.get(mark)) is not int:
+        raise DamagedEntry(f"it is not a {kind}")
+    if version > newest:
+        raise DamagedEntry(f"its format is version {version}, but this release reads up to {newest}; upgrade jitgemm")
     return content
 
 
@@ -79,7 +85,7 @@ def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _list(folder: Path) -> list[str]:
+def listing(folder: Path) -> list[str]:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return sorted(os.listdir(folder))
     return []

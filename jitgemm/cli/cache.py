@@ -107,9 +107,9 @@ def _import(arguments: argparse.Namespace) -> int:
 
 
 def _contents(counts: dict[str, int]) -> str:
-    return counted(counts["kernels"], "kernel") + f" and {counted(counts['tuned'], 'tuning result')}" * bool(
-        counts["tuned"]
-    )
+    others = {"tuned": "tuning result", "verdicts": "self-test verdict"}
+    extras = (counted(counts[label], noun) for label, noun in others.items() if counts[label])
+    return " and ".join((counted(counts["kernels"], "kernel"), *extras))
 
 
 def _roots() -> list[Path]:

@@ -35,6 +35,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "activation": {"choices": ACTIVATIONS},
     "dynamic": {"help": "the dimensions that stay arguments (default: m)"},
     "kernel": {"choices": KERNELS},
+    "max_utilization": {"metavar": "PERCENT", "help": "cap on tcgen05's use of the tensor cores"},
     "cluster": {"metavar": "MxN"},
     **{name: {"metavar": "MxNxK"} for name in ("tile", "warp_tile", "instruction")},
     **{

@@ -7,7 +7,7 @@ from jitgemm.planning.families import passed_over
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import kernels_for, traits_of, wishes, workload_of
 from jitgemm.planning.tuned_set import TunedSet, Winner
-from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.config import Config, chosen_fields, launch_fields
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
@@ -31,7 +31,7 @@ def winner_of(problem: Problem, target: Target, options: Options) -> Winner | No
 
 def reasons(problem: Problem, target: Target, options: Options, chosen: Config) -> list[str]:
     if winner := winner_of(problem, target, options):
-        untuned = kernels_for(problem, replace(target, card=None), options).best(winner.workload).config
+        untuned = kernels_for(problem, replace(target, tuned=False), options).best(winner.workload).config
         measured = f"tuned on {target.card} at M = {winner.workload.m}: measured at {winner.us:.1f} us"
         if untuned == winner.kernel.config:
             return [f"{measured}, and also the cost model's choice"]
@@ -52,7 +52,7 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
     rivals = [
         (config, other)
         for config, other in everyone.items()
-        if config.kernel == chosen.kernel and replace(config, swizzle=chosen.swizzle) != chosen
+        if config.kernel == chosen.kernel and replace(config, **launch_fields(chosen)) != chosen
     ]
     if not rivals:
         return [*lines, f"estimated at {time:.1f} us, and the only {chosen.kernel} config on offer"]
@@ -68,7 +68,7 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
 
 def split_warnings(problem: Problem, target: Target, options: Options) -> list[str]:
     """Says so if the planner would share out K better than the caller has."""
-    wanted, target = options.config or Config(), replace(target, card=None)  # estimates only, which compare
+    wanted, target = options.config or Config(), replace(target, tuned=False)  # estimates only, which compare
     forced = [f"{name}={value}" for name, value in chosen_fields(wanted).items() if name in ("split_k", "stream_k")]
     if not forced:
         return []

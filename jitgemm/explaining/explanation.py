@@ -149,7 +149,7 @@ def _work_line(launch: Launch) -> str:
 def _multicast_roles(kernel: Kernel) -> tuple[Role, ...]:
     along_m, along_n = kernel.config.cluster or (1, 1)
     sharers = along_m * along_n
-    return roles(along_m, along_n, kernel.cluster_size // sharers) if sharers > 1 else ()
+    return roles(along_m, along_n, kernel.cluster_size // sharers) if kernel.constants.get("multicast") else ()
 
 
 def _multicast_lines(senders: tuple[Role, ...]) -> list[str]:

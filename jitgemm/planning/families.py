@@ -5,6 +5,7 @@ import functools
 from jitgemm.compiler import forks
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Family, Menu
+from jitgemm.planning import gate
 from jitgemm.planning.nearest import nearest_legal
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError, UnsupportedError
@@ -20,7 +21,7 @@ def menu_of(family: Family, traits: Traits, target: Target, wanted: Config) -> M
 
 def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family]:
     """Those that can serve such problems, in order of preference. Raises if there is none."""
-    families = [FAMILIES[wanted.kernel]] if wanted.kernel else list(FAMILIES.values())
+    families = (FAMILIES[wanted.kernel],) if wanted.kernel else _on_offer(target)
     refusals = {family: family.refusal(traits, target) for family in families}
     able = [family for family, refusal in refusals.items() if refusal is None]
     if not able:
@@ -28,9 +29,16 @@ def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family
     return able
 
 
-@functools.cache
 def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     """The first that can complete `wanted`. The error for a config that none can is the nearest family's."""
+    if _is_held_back(traits, target, wanted):
+        gate.announce(target)
+    return _first_to_complete(traits, target, wanted, () if wanted.kernel else _on_offer(target))
+
+
+# Equal targets may differ in what is on offer, so that is part of the key.
+@functools.cache
+def _first_to_complete(traits: Traits, target: Target, wanted: Config, on_offer: tuple[Family, ...]) -> Family:
     errors, families = [], able_families(traits, target, wanted)
     for family in families:
         try:
@@ -42,7 +50,7 @@ def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     closest = min(errors, key=lambda error: len(error.rules))
     nearest = nearest_legal(wanted, functools.partial(_completions, families, traits, target))
     advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
-    refusals = () if wanted.kernel else (family.refusal(traits, target) for family in FAMILIES.values())
+    refusals = (family.refusal(traits, target) for family in on_offer)
     others = "".join(f"\nNote that {refusal}." for refusal in refusals if refusal)
     raise ConfigError(f"{closest}{others}{advice}", closest.rules)
 
@@ -53,6 +61,11 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
     for name, family in FAMILIES.items():
         if family is chosen or wanted.kernel:
             break
+        if name == gate.FAMILY and not gate.applies_to(target):
+            continue
+        if name == gate.FAMILY and _is_held_back(traits, target, wanted):
+            reasons.append((name, gate.why_closed(target)))
+            continue
         if refusal := family.refusal(traits, target):
             reasons.append((name, refusal))
             continue
@@ -61,6 +74,17 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
         except ConfigError as error:
             reasons.append((name, f"the config breaks its rules ({', '.join(error.rules)})"))
     return reasons
+
+
+def _on_offer(target: Target) -> tuple[Family, ...]:
+    """To a config that names none."""
+    return tuple(family for name, family in FAMILIES.items() if name != gate.FAMILY or gate.is_open(target))
+
+
+def _is_held_back(traits: Traits, target: Target, wanted: Config) -> bool:
+    if wanted.kernel or not gate.applies_to(target):
+        return False
+    return not gate.is_open(target) and not FAMILIES[gate.FAMILY].refusal(traits, target)
 
 
 def _completions(families: list[Family], traits: Traits, target: Target, wanted: Config) -> list[Config]:

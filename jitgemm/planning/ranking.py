@@ -5,7 +5,7 @@ from math import isfinite
 
 from jitgemm.planning.families import able_families, menu_of
 from jitgemm.planning.resolve import resolve, traits_of, wishes, workload_of
-from jitgemm.spec.config import Config
+from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
@@ -17,7 +17,7 @@ def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, f
     if problem.is_empty:
         return {}
     traits, wanted, workload = traits_of(problem, options), wishes(options), workload_of(problem, target, options)
-    swizzle = options.config.swizzle if options.config else None
+    settings = launch_fields(options.config)
     timed = []
     for family in able_families(traits, target, wanted):
         try:
@@ -25,7 +25,7 @@ def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, f
         except ConfigError:
             continue
         times = menu.microseconds([workload])[:, 0].tolist()
-        timed += [(replace(menu.config(i), swizzle=swizzle), time) for i, time in enumerate(times) if isfinite(time)]
+        timed += [(replace(menu.config(i), **settings), time) for i, time in enumerate(times) if isfinite(time)]
     if not timed:
         resolve(problem, target, options)  # raises with the reason, in the words that a call would get
     fastest: dict[Config, float] = {}

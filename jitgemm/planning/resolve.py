@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from jitgemm.cache.folder import warn_once
 from jitgemm.kernels.family import Kernel, Sizes, Workload, ceil_div
-from jitgemm.planning import grid, snapshot
+from jitgemm.planning import gate, grid, snapshot
 from jitgemm.planning.families import able_families, choose_family, menu_of
 from jitgemm.planning.kernel_set import KernelSet, kernel_of, kernel_set
 from jitgemm.planning.tuned_set import TunedSet, Winner
-from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.config import Config, chosen_fields, launch_fields
 from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem, Traits
@@ -24,6 +24,7 @@ class Launch(NamedTuple):
     schedule: grid.Schedule
     sm_cap: int | None  # None when the whole GPU may be used
     constant_b: bool
+    max_utilization: int | None = None
 
     @property
     def adds_up(self) -> bool:
@@ -32,7 +33,7 @@ class Launch(NamedTuple):
 
     @property
     def config(self) -> Config:
-        return replace(self.kernel.config, swizzle=self.schedule.band_rows)
+        return replace(self.kernel.config, swizzle=self.schedule.band_rows, max_utilization=self.max_utilization)
 
     @property
     def units(self) -> int:
@@ -52,7 +53,7 @@ class Launch(NamedTuple):
 def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
     """The launches that compute `problem`, in order; none if it is empty.
 
-    Depends on nothing but its arguments and the snapshot of tuning results.
+    Depends on nothing but its arguments and the snapshot of tuning results and self-test verdicts.
     """
     if problem.is_empty:
         return ()
@@ -60,7 +61,7 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     sm_cap = workload.sms if workload.sms < target.sm_count else None
     kernel = kernels_for(problem, target, options).best(workload)
     clusters = workload.sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
-    swizzle = (options.config or _NO_WISHES).swizzle
+    swizzle, max_utilization = launch_fields(options.config).values()
     schedule = grid.schedule(workload.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
     if kernel.traits.ragged:
         schedule = grid.ragged(schedule, problem, kernel.cluster_tile, clusters, swizzle)
@@ -71,7 +72,7 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
         else:
             schedule = grid.split_evenly(schedule, steps, kernel.config.split_k or 1)
 
-    first = Launch(kernel, schedule, sm_cap, options.constant_b and not problem.grouping)
+    first = Launch(kernel, schedule, sm_cap, options.constant_b and not problem.grouping, max_utilization)
     launches = (first, first._replace(kernel=kernel.summing)) if kernel.summing and schedule.parts else (first,)
     if (units := max(launch.units for launch in launches)) > grid.MAX_TILES:
         raise UnsupportedError(
@@ -114,10 +115,10 @@ def traits_of(problem: Problem, options: Options) -> Traits:
 
 
 def wishes(options: Options) -> Config:
-    """What the options fix about the kernel. The swizzle is not among that: it is an argument of the launch."""
+    """What the options fix about the kernel. The arguments of the launch are not among that."""
     wanted = options.config or _NO_WISHES
-    if wanted.swizzle:
-        wanted = replace(wanted, swizzle=None)
+    if any(launch_fields(wanted).values()):
+        wanted = replace(wanted, **launch_fields(None))
     if options.batch_invariant:
         if (wanted.split_k or 1) > 1 or wanted.stream_k:
             raise ConfigError(
@@ -149,7 +150,9 @@ def _with_results(
 def _tuned_kernel(problem: Problem, target: Target, options: Options, config: Config) -> Kernel:
     """Raises unless this release could give such a call that config."""
     traits, wanted = traits_of(problem, options), wishes(options)
-    config = replace(config, **chosen_fields(wanted), swizzle=None)
+    config = replace(config, **chosen_fields(wanted), **launch_fields(None))
+    if config.kernel == gate.FAMILY and not wanted.kernel and not gate.is_open(target):
+        raise ConfigError(f"It is one of the {gate.FAMILY} kernels, and {gate.why_closed(target)}")
     family = able_families(traits, target, config)[0]
     if options.batch_invariant and family is not choose_family(traits, target, wanted):
         raise ConfigError(f"batch_invariant keeps to one family, and {config} is of another")

@@ -1,4 +1,4 @@
-"""The stored tuning results, as this process first found them. No other part of planning reads the disk."""
+"""The stored tuning results, as this process first found them. Beside this, only `gate` reads the disk."""
 
 import functools
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitgemm.cache import layers, tuned
+from jitgemm.cache import layers, tuned, verdicts
 from jitgemm.cache.entry import DamagedEntry
 from jitgemm.cache.folder import Folder, warn_once
 from jitgemm.kernels.family import Sizes
@@ -54,7 +54,7 @@ class Results(tuple[Result, ...]):
 
 def results_for(target: Target, sizes: Sizes) -> Results:
     """For kernels that compile these sizes in, oldest first. A target that names no card has none."""
-    return _results(gpu_name(target), sizes) if target.card else Results()
+    return _results(gpu_name(target), sizes) if target.card and target.tuned else Results()
 
 
 def forget() -> None:
@@ -79,13 +79,14 @@ def stored(gpu: str | None = None, sizes: Sizes | None = None) -> Iterator[Store
 
 
 def variants_of(target: Target) -> list[Target]:
-    """The target and, if it names no card, each tuned card that it stands for."""
+    """The target and, if it names no card, each tuned or self-tested card that it stands for."""
     if target.card:
         return [target]
     cards = set()
     for root in layers.roots():
         try:
-            cards |= {(gpu.partition(".")[0], gpu) for gpu in tuned.gpus_in(Folder(root))}
+            gpus = tuned.gpus_in(Folder(root)) + tuned.gpus_in(Folder(root), verdicts.TOP)
+            cards |= {(gpu.partition(".")[0], gpu) for gpu in gpus}
         except OSError as error:
             warn_once(f"cannot read the tuning results in {root}: {error.strerror}")
     named = ((replace(target, card=card), gpu) for card, gpu in sorted(cards))

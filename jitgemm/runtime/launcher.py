@@ -7,15 +7,12 @@ from jitgemm.planning.grid import clusters_to_launch
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import driver, modules
 from jitgemm.runtime.frame import Frame
-from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec import checks
 from jitgemm.spec.matrix import Operands
 
 
 def pdl_enabled() -> bool:
-    value = os.environ.get("JITGEMM_PDL", "").strip().lower()
-    if value not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
-        raise ArgumentError(f"JITGEMM_PDL must be 0 or 1, not {value!r}")
-    return value not in ("0", "off", "false", "no")
+    return checks.switch("JITGEMM_PDL", os.environ.get("JITGEMM_PDL", "")) is not False
 
 
 class Launcher:
@@ -35,6 +32,7 @@ class Launcher:
                 "b_read_once": schedule.rows == 1 and (b.batch == 1 or b.batch_stride != 0),
                 "constant_b": launch.constant_b,
                 "overlap_next": self.overlaps,
+                "max_utilization": (launch.max_utilization or 0) % 100,
                 "sm_trace": sm_trace,
             }
         )

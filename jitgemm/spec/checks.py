@@ -38,3 +38,11 @@ def flag(name: str, value: Any) -> bool:
     if type(value).__name__ not in ("bool", "bool_", "int") or value not in (True, False):
         raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def switch(variable: str, text: str) -> bool | None:
+    """An environment variable's value, or None if it is empty."""
+    value = text.strip().lower()
+    if value not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
+        raise ArgumentError(f"{variable} must be 0 or 1, not {value!r}")
+    return value in ("1", "on", "true", "yes") if value else None

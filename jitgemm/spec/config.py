@@ -27,7 +27,7 @@ class Config:
     """(M, N, K) of the tensor-core instruction, for the mma family."""
     stages: int | None = None
     cluster: tuple[int, int] | None = None
-    """CTAs along (M, N) that share their loads by multicast."""
+    """CTAs along (M, N) that share their loads by multicast, or for tcgen05 their MMAs."""
     split_k: int | None = None
     """CTAs that share one tile's K and add up their results: within a cluster for wgmma, else through a workspace."""
     stream_k: bool | None = None
@@ -35,6 +35,8 @@ class Config:
     swizzle: int | None = None
     """Rows of tiles that the grid walks before it moves one column on."""
     swap_ab: bool | None = None
+    max_utilization: int | None = None
+    """Percent of the time that the tcgen05 kernels may keep the tensor cores busy. Other families ignore it."""
 
     def __post_init__(self) -> None:
         if self.kernel is not None:
@@ -45,6 +47,8 @@ class Config:
         for name in ("stages", "split_k", "swizzle"):
             if (count := getattr(self, name)) is not None:
                 object.__setattr__(self, name, checks.integer(name, count, 1, _LARGEST))
+        if (percent := self.max_utilization) is not None:
+            object.__setattr__(self, "max_utilization", checks.integer("max_utilization", percent, 1, 100))
         for name in ("stream_k", "swap_ab"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, checks.flag(name, value))
@@ -55,3 +59,8 @@ class Config:
 
 def chosen_fields(config: Config) -> dict[str, Any]:
     return {field.name: value for field in fields(config) if (value := getattr(config, field.name)) is not None}
+
+
+def launch_fields(config: Config | None) -> dict[str, Any]:
+    """The fields that are arguments of a launch, and so need no kernel of their own."""
+    return {name: getattr(config, name, None) for name in ("swizzle", "max_utilization")}

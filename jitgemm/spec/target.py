@@ -14,7 +14,9 @@ class Target:
     arch: str
     sm_count: int
     card: str | None = field(default=None, compare=False)
-    """The model whose tuning results apply."""
+    """The model whose tuning results and self-test verdict apply."""
+    tuned: bool = field(default=True, compare=False, repr=False)
+    """False to plan as if there were no tuning results."""
 
     @property
     def capability(self) -> int:

@@ -9,7 +9,7 @@ from jitgemm.inputs.command import flags_of
 from jitgemm.inputs.request import Request
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import Launch, resolve, workload_of
-from jitgemm.spec.config import Config
+from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.target import Target
 from jitgemm.tuning.tune_report import Timing, Tuned
 
@@ -28,10 +28,10 @@ _CLOSE = 1.05
 
 class Contest:
     def __init__(self, request: Request, target: Target, exhaustive: bool) -> None:
-        self.request, self._target = request, replace(target, card=None)  # plans as if nothing were tuned
+        self.request, self._target = request, replace(target, tuned=False)
         problem, options = request.problem, request.options
         planned = resolve(problem, self._target, options)[0].kernel.config
-        self.untuned = self.winner = replace(planned, swizzle=options.config.swizzle if options.config else None)
+        self.untuned = self.winner = replace(planned, **launch_fields(options.config))
         self._estimates = ranked(problem, self._target, options)
         self.rough_us = min(self._estimates.values())
         self._waiting = [

@@ -48,7 +48,7 @@ class FakeDriver:
     def __init__(self):
         self.launches, self.waits, self.synchronized = [], [], []
         self.version, self.capability, self.ctas_per_sm = 13000, (9, 0), 1
-        self.launch_status = OK
+        self.name, self.sm_count, self.launch_status = b"Fake H100", 132, OK
         self.capturing, self.spoilt_by = set(), []  # streams that capture in the global mode, and calls that broke that
         self._kernels, self._memory, self._events = [], {}, []
         self._thread = threading.local()
@@ -59,6 +59,9 @@ class FakeDriver:
         if name.startswith("cu") and not name.endswith("_t"):
             raise AttributeError(f"the fake driver has no {name}")
         return getattr(real, name)
+
+    def be_a_b200(self):
+        self.name, self.capability, self.sm_count = b"NVIDIA B200", (10, 0), 148
 
     @property
     def contexts(self):
@@ -92,10 +95,10 @@ class FakeDriver:
         return (OK, real.CUdevice(ordinal)) if ordinal < 2 else (real.CUresult.CUDA_ERROR_INVALID_DEVICE, None)
 
     def cuDeviceGetName(self, length, device):
-        return OK, b"Fake H100\0   "
+        return OK, self.name + b"\0   "
 
     def cuDeviceGetAttribute(self, attribute, device):
-        values = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 132}
+        values = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": self.sm_count}
         return OK, values[attribute.name.rpartition("_")[2]]
 
     def cuDevicePrimaryCtxRetain(self, device):
@@ -297,8 +300,10 @@ def emulate(kernel, maps, fields):
                 "b", kernel.b_dtype, group, k=k, n=n
             )
         return (
-            through_map(maps[0:2], kernel.layout_a, kernel.dtype, group * bool(fields.a_stride_batch)),
-            through_map(maps[2:4], kernel.layout_b, kernel.b_dtype, group * bool(fields.b_stride_batch)),
+            through_map(maps[: len(maps) // 2], kernel.layout_a, kernel.dtype, group * bool(fields.a_stride_batch)),
+            through_map(
+                maps[len(maps) // 2 : -1], kernel.layout_b, kernel.b_dtype, group * bool(fields.b_stride_batch)
+            ),
         )
 
     def scales(group):
@@ -335,7 +340,7 @@ def emulate(kernel, maps, fields):
             result = ACTIVATIONS[kernel.activation](result)
         if maps and kernel.align_out == 16:
             index = 0 if kernel.grouping in ("offsets", "indices") else group
-            through_map(maps[4:], kernel.layout_out, kernel.out_dtype, index)[rows] = result
+            through_map(maps[-1:], kernel.layout_out, kernel.out_dtype, index)[rows] = result
         else:
             through_pointer("out", kernel.out_dtype, group, m=m, n=result.shape[-1])[rows] = result
 

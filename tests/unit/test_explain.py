@@ -11,7 +11,6 @@ from jitgemm.explaining.occupancy import ctas_by_resource
 from jitgemm.explaining.roofline import roofline
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.families import choose_family
 from jitgemm.spec.target import CARDS
 from tests.unit.conftest import forget_driver
 
@@ -58,9 +57,6 @@ class Splitter:
 def splitter(monkeypatch):
     families = {"wgmma": FAMILIES["wgmma"], "simt": Splitter()}
     monkeypatch.setattr("jitgemm.planning.families.FAMILIES", families)
-    choose_family.cache_clear()
-    yield
-    choose_family.cache_clear()
 
 
 def test_configs_are_distinct_legal_and_narrowed():

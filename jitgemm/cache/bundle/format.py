@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jitgemm.cache import entry, tuned
+from jitgemm.cache import entry, tuned, verdicts
 from jitgemm.cache.folder import ENTRY_NAME, Folder, decode_as
 
 VERSION = 1
@@ -29,7 +29,8 @@ class Kind(NamedTuple):
 
 KERNELS = Kind("kernels", ENTRY_NAME, entry.MAX_BYTES, Folder.names, decode_as)
 TUNED = Kind("tuned", tuned.NAME, tuned.MAX_BYTES, tuned.names_in, tuned.decode_as)
-KINDS = (KERNELS, TUNED)
+VERDICTS = Kind("verdicts", verdicts.NAME, verdicts.MAX_BYTES, verdicts.names_in, verdicts.decode_as)
+KINDS = (KERNELS, TUNED, VERDICTS)
 
 
 def kind_of(name: str) -> Kind | None:

@@ -16,7 +16,7 @@ from jitgemm.kernels.wgmma.staging import (
     registers_holding,
     staging_options,
 )
-from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.config import Config, chosen_fields, launch_fields
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.lazy import cached_property
 from jitgemm.spec.problem import GATE_RUN, Traits
@@ -116,7 +116,7 @@ class Layout:
     @classmethod
     def of(cls, traits: Traits, config: Config) -> Self:
         fields = chosen_fields(config)
-        for name in ("kernel", "stream_k", "swizzle"):
+        for name in ("kernel", "stream_k", *launch_fields(config)):
             fields.pop(name, None)
         return cls(traits, **fields)
 

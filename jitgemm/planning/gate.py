@@ -1,0 +1,93 @@
+"""Keeps the one family that has never run on a GPU from being chosen, until the self-test has passed on that model.
+
+Like the tuning results, the verdict and the variable are read once, so a process plans alike from start to end.
+"""
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+from jitgemm.cache import layers, verdicts
+from jitgemm.cache.entry import DamagedEntry
+from jitgemm.cache.folder import Folder, cache_root, warn_once
+from jitgemm.cache.key import sources_digest
+from jitgemm.kernels import tcgen05
+from jitgemm.planning.snapshot import gpu_name
+from jitgemm.spec import checks
+from jitgemm.spec.errors import Error
+from jitgemm.spec.target import Target
+
+FAMILY = "tcgen05"
+VARIABLE = "JITGEMM_TCGEN05"
+
+
+def applies_to(target: Target) -> bool:
+    return target.arch == tcgen05.ARCH
+
+
+def is_open(target: Target) -> bool:
+    if not applies_to(target):
+        return False
+    return bool(_verdict(gpu_name(target))) if _switch() is None else bool(_switch())
+
+
+def why_closed(target: Target) -> str:
+    if _switch() is False:
+        return f"{VARIABLE} turns them off"
+    if _verdict(gpu_name(target)) is False:
+        return f"`jitgemm selftest` found them at fault on {target.card}"
+    return (
+        f"this release's have not passed the self-test on {target.card or target}; to enable them, run "
+        f"`jitgemm selftest` on that GPU, or set {VARIABLE}=1"
+    )
+
+
+def announce(target: Target) -> None:
+    """For a call that the family could have served. Whoever has set the variable needs no telling."""
+    if _switch() is None:
+        warn_once(f"using the portable kernels instead of the {FAMILY} ones: {why_closed(target)}")
+
+
+def record(target: Target, passed: bool) -> None:
+    root = cache_root()
+    if root is None:
+        raise Error("there is no home folder for the self-test's verdict; set JITGEMM_CACHE_DIR")
+    try:
+        verdicts.write(Folder(root), gpu_name(target), FAMILY, sources(), passed)
+    except OSError as error:
+        raise Error(f"cannot write the verdict to {root}: {error.strerror}; set JITGEMM_CACHE_DIR") from error
+    forget()
+
+
+def forget() -> None:
+    _verdict.cache_clear()
+    _switch.cache_clear()
+
+
+@functools.cache
+def sources() -> str:
+    """A digest of what a pass vouches for: the templates, and the Python that gives them descriptors and counts."""
+    package = Path(tcgen05.__file__).parent
+    paths = (package.parent / "tma.py", *(package / f"{name}.py" for name in ("__init__", "descriptors", "layout")))
+    texts = (sources_digest(tcgen05.TEMPLATE), *(path.read_text(encoding="utf-8") for path in paths))
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _switch() -> bool | None:
+    return checks.switch(VARIABLE, os.environ.get(VARIABLE, ""))
+
+
+@functools.cache
+def _verdict(gpu: str) -> bool | None:
+    """The first layer's that has one, so a failure here overrides a pass that an image was built with."""
+    name = verdicts.name_of(gpu, FAMILY, sources())
+    for root in layers.roots():
+        try:
+            return verdicts.decode_as(name, Folder(root).read(name))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except (OSError, DamagedEntry) as error:
+            warn_once(f"ignoring the self-test verdict {root / name}: {getattr(error, 'strerror', error)}")
+    return None
