@@ -9,6 +9,7 @@ from typing import Any
 import jitgemm
 from jitgemm.cli import output
 from jitgemm.kernels.family import times
+from jitgemm.planning import gate
 from jitgemm.runtime import driver
 from jitgemm.spec import checks
 from jitgemm.spec.config import chosen_fields
@@ -43,6 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
     results = list(output.with_progress(results_of(cases, device.ordinal, timeout), len(cases), "checking"))
 
     states = {result.number: result.state for result in results}
+    gated = [states[number] == "right" for number, case in cases.items() if case.config.kernel == gate.FAMILY]
+    # Any case can condemn the family, but only the whole trial can clear it.
+    passed = None if not gated or (only and all(gated)) else all(gated)
     command = f"jitgemm selftest{' --all' * arguments.all} --seed {seed}"
     report: dict[str, Any] = {
         "gpu": device.name,
@@ -51,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         "kernels": len(kernels),
         "families": Counter(case.config.kernel for case in cases.values()),
         "states": Counter(states.values()),
+        "verdicts": {} if passed is None else {gate.FAMILY: passed},
         "pairs": [] if only else [_pair(pair, states) for pair in drawn.pairs],
         "failures": [_failure(r, cases[r.number], command) for r in results if r.state not in ("right", "skipped")],
     }
@@ -58,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         output.print_json(report)
     else:
         _print(report, cases)
+    if passed is not None:
+        gate.record(device.target, passed)
     return 1 if report["failures"] else 0
 
 
@@ -93,3 +100,6 @@ def _print(report: dict[str, Any], cases: dict[int, Case]) -> None:
     families, states = (", ".join(f"{n:,} {name}" for name, n in report[key].items()) for key in ("families", "states"))
     print(f"\n{report['gpu']}, seed {report['seed']}: {report['cases']:,} cases ({families})", end="")
     print(f" of {report['kernels']:,} kernels: {states}")
+    for family, passed in report["verdicts"].items():
+        outcome = "passed, so new processes will" if passed else "failed, so new processes will not"
+        print(f"The {family} kernels {outcome} choose them on this model of GPU.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
+from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Family, Menu
 from jitgemm.planning.families import able_families, menu_of
 from jitgemm.spec.config import Config
@@ -14,6 +15,7 @@ from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.problem import FULL_ALIGNMENT, GROUPINGS, LAYOUTS, Problem
 from jitgemm.spec.target import Target
 from jitgemm.tuning.selftest_cases import Case, Subject, cases_of
+from jitgemm.tuning.selftest_trial import trial_subjects
 
 Triple = tuple[int, int, int]
 
@@ -59,7 +61,7 @@ class Sample(NamedTuple):
 
 
 def sample(target: Target, seed: int, count: int | None) -> Sample:
-    """The pairs' cases, then random ones up to `count` in all, or with None those of every config on a menu.
+    """The pairs' and the trial's cases, then random ones up to `count` in all, or with None every menu's.
 
     A case keeps its number whatever the count.
     """
@@ -77,6 +79,9 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
         else:
             cases += cases_of(_subject(problem, menu, random.randrange(len(menu))), target.sm_count, random)
         pairs.append(Pair(dtype, tile, warp_tile, range(start, len(cases)), refusal))
+
+    for subject in trial_subjects(target):
+        cases += cases_of(subject, target.sm_count, random)
 
     if count is None:
         for subject in _every_subject(target):
@@ -97,10 +102,8 @@ def _subject(problem: Problem, menu: Menu, index: int) -> Subject:
 
 
 def _families(problem: Problem, target: Target) -> list[Family]:
-    try:
-        return able_families(problem.traits, target, Config())
-    except UnsupportedError:
-        return []
+    """The gated one too, whatever its verdict so far."""
+    return [family for family in FAMILIES.values() if not family.refusal(problem.traits, target)]
 
 
 def _every_subject(target: Target) -> Iterator[Subject]:

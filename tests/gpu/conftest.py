@@ -4,6 +4,7 @@ import pytest
 
 import jitgemm
 from jitgemm.runtime import driver
+from tests.gpu.blackwell import stand_in_for_wgmma
 
 
 def reason_to_skip():
@@ -11,8 +12,8 @@ def reason_to_skip():
         device = driver.device(0)
     except jitgemm.DriverError:
         return "needs an NVIDIA GPU, and there is none"
-    if device.target.arch != "sm_90a":
-        return f"needs a Hopper GPU, and this is a {device.name}"
+    if device.target.arch not in ("sm_90a", "sm_100a"):
+        return f"needs a Hopper or B200-class GPU, and this is a {device.name}"
     if not importlib.util.find_spec("torch"):
         return "needs torch, for the reference results"
     return None
@@ -27,3 +28,11 @@ def torch():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch, for the reference results")
     return torch
+
+
+@pytest.fixture(autouse=True)
+def _on_blackwell(torch, request, monkeypatch):
+    if driver.device(0).target.arch == "sm_100a":
+        if request.node.get_closest_marker("hopper"):
+            pytest.skip("tests what only the wgmma kernels do")
+        stand_in_for_wgmma(monkeypatch)

@@ -34,7 +34,7 @@ WHOLE_SM = 227 * 1024  # of shared memory
 
 @cache
 def function(name):
-    module = driver.call("cuModuleLoadData", compile_source(SOURCE, name, "sm_90a").cubin)
+    module = driver.call("cuModuleLoadData", compile_source(SOURCE, name, driver.device(0).target.arch).cubin)
     return driver.call("cuModuleGetFunction", module, name.encode())
 
 

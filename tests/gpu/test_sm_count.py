@@ -39,7 +39,15 @@ def sms_used(torch, sm_count, config):
 
 
 @pytest.mark.parametrize("stages", [2, 7], ids=["several-ctas-per-sm", "one-cta-per-sm"])
-@pytest.mark.parametrize(("cluster", "split_k"), [((1, 1), 1), ((2, 1), 1), ((1, 2), 1), ((2, 2), 1), ((1, 1), 3)])
+@pytest.mark.parametrize(
+    ("cluster", "split_k"),
+    [
+        ((1, 1), 1),
+        ((2, 1), 1),
+        ((1, 2), 1),
+        *(pytest.param(*each, marks=pytest.mark.hopper) for each in (((2, 2), 1), ((1, 1), 3))),
+    ],
+)
 def test_a_launch_never_touches_more_sms_than_allowed(torch, cluster, split_k, stages):
     config = Config(tile=(64, 128, 64), cluster=cluster, split_k=split_k, stages=stages, swap_ab=True)
     size = cluster[0] * cluster[1] * split_k

@@ -48,6 +48,7 @@ def test_without_its_wait_a_kernel_fails_that_check_for_every_operand(torch, cac
         assert not all(result_after_a_slow_producer(torch, late, config=config) for _ in range(20)), late
 
 
+@pytest.mark.hopper
 def test_constant_b_really_reads_early_unless_overlap_is_off(torch, monkeypatch):
     # Overlap is allowed, not guaranteed: on a GPU that other processes share, the first kernel may end before the
     # second is scheduled. Hence the retries, here and above.

@@ -21,7 +21,7 @@ def test_a_winner_is_stored_and_gives_the_right_result(torch):
     assert not report.failures
     assert report.gpu in CARDS
     # The weight's 32 MB cannot come from memory any faster.
-    assert 6 < result.us <= result.untuned_us < 100
+    assert 4 < result.us <= result.untuned_us < 100
     assert replace(jitgemm.plan(problem, target=driver.device(0).target.card).config, swizzle=None) == result.config
 
     x, weight = (torch.randint(-2, 3, (rows, 4096), device="cuda").bfloat16() for rows in (48, 4096))

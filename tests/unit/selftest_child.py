@@ -31,6 +31,8 @@ def faulty(kernel, maps, fields):
 
 
 if __name__ == "__main__":
+    if os.environ.get("SELFTEST_GPU") == "b200":
+        fake.be_a_b200()
     driver.bindings = lambda: fake
     fetch.compile_source = None  # the parent has put every kernel in the cache
     fake_driver.emulate = faulty

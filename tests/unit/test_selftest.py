@@ -81,7 +81,7 @@ def test_a_case_depends_on_the_seed_and_not_on_the_count():
 
 def test_the_sample_reaches_the_awkward_cases():
     cases = sample(H100, 0, 800).cases
-    assert {case.config.kernel for case in cases} == set(FAMILIES)
+    assert {case.config.kernel for case in cases} == set(FAMILIES) - {"tcgen05"}
     assert {case.problem.scaling for case in cases} == {None, *SCALINGS}
     assert {case.problem.grouping for case in cases} == {None, *GROUPINGS}
     assert any(case.problem.b_dtype for case in cases)

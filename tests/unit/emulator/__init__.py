@@ -22,7 +22,16 @@ _BOX = struct.Struct("5Q")  # follows the fake driver's own description of a map
 class Builder:
     def __init__(self, compiler, folder):
         self._folder = folder
-        self._command = [compiler, "-std=c++17", "-fPIC", "-w", "-U_FORTIFY_SOURCE", f"-I{_HERE}"]
+        self._command = [
+            compiler,
+            "-std=c++17",
+            "-fPIC",
+            "-w",
+            "-fvisibility=hidden",
+            "-Wno-psabi",
+            "-U_FORTIFY_SOURCE",
+            f"-I{_HERE}",
+        ]
         subprocess.run([*self._command, "-O2", "-c", _HERE / "machine.cpp", "-o", folder / "machine.o"], check=True)
         self.library = functools.cache(self._library)
 

@@ -13,7 +13,7 @@ extern Index threadIdx, blockIdx, gridDim;
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 struct Instruction;
-const Instruction* instruction(const char* opcode);
+const Instruction* look_up(const char* opcode);
 void execute(const Instruction*, std::initializer_list<unsigned long long> operands);
 unsigned long long special_register(const char* name);
 void run_thread(const void* parameters);

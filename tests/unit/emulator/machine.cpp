@@ -287,12 +287,14 @@ static std::map<std::string, Instruction> instructions = {
     {"tcgen05.fence::after_thread_sync", DO(self->needs_fence_after = false)},
 };
 
-const Instruction* instruction(const char* opcode) { return &(instructions[opcode] = {instructions[opcode].run, opcode}); }
+const Instruction* look_up(const char* opcode) { return &(instructions[opcode] = {instructions[opcode].run, opcode}); }
 
 // An instruction that is not in the table is reported by its name.
 void execute(const Instruction* it, std::initializer_list<u64> operands) { require(it->run, it->opcode), it->run(operands.begin()); }
 
 // ---- A launch. Clusters run one after another, which they may, since none waits for another.
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
 
 static void thread_body() {
   run_thread(parameters);
@@ -304,7 +306,7 @@ static void thread_body() {
 }
 
 // Returns what went wrong, or null.
-extern "C" const char* launch(const char* parameter, u32 bytes, u32 grid, u32 cluster_size, u32 block, u32 shared_bytes, u32 seed) {
+EXPORTED const char* launch(const char* parameter, u32 bytes, u32 grid, u32 cluster_size, u32 block, u32 shared_bytes, u32 seed) {
   constexpr size_t STACK_BYTES = 32 << 10;
   const std::unique_ptr<char[]> stacks(new char[cluster_size * block * STACK_BYTES]);
   alignas(64) static char aligned[1024];
@@ -328,4 +330,4 @@ extern "C" const char* launch(const char* parameter, u32 bytes, u32 grid, u32 cl
 }
 
 // The fewest cycles between the first MMAs of two stages, in the last launch.
-extern "C" u32 shortest_stage() { return least_stage_gap; }
+EXPORTED u32 shortest_stage() { return least_stage_gap; }

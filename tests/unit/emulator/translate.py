@@ -34,5 +34,5 @@ def _calls(match):
             lines.append(f"if (!p) goto {words[1]};")
         else:
             values = ", ".join(value_of(word) for word in words if word != "_")
-            lines.append(f'{label}{{ static const auto it = instruction("{opcode}"); execute(it, {{{values}}}); }}')
+            lines.append(f'{label}{{ static const auto it = look_up("{opcode}"); execute(it, {{{values}}}); }}')
     return f"[&] {{ {' '.join(lines)} }}();"

@@ -1,0 +1,50 @@
+"""The tcgen05 kernels compile without spills, to the instructions that they should use."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from jitgemm import Config, Problem
+from jitgemm.compiler.render import render
+from jitgemm.spec.target import CARDS
+from jitgemm.tuning.selftest_trial import trial_subjects
+from tests.nvrtc.test_kernels import LAYER, VARIANTS, flawless
+from tests.unit.test_planning import kernel_for
+
+B200, FORCED = CARDS["b200"], Config(kernel="tcgen05")
+TRIAL = list(trial_subjects(B200))
+
+
+# A third of them here, which is each variant and each form, and the rest when asked for.
+@pytest.mark.parametrize(
+    "index", [pytest.param(i, marks=pytest.mark.lengthy if i % 3 else ()) for i in range(len(TRIAL))]
+)
+def test_the_machine_code_is_what_the_config_says(sass, index):
+    problem, config, ctas, dynamic = TRIAL[index]
+    kernel = kernel_for(problem, B200, config=config, dynamic=dynamic)
+    code, pair = sass(flawless(kernel)), ".2CTA" * (ctas == 2)
+    assert re.findall(r"UTCHMMA\S*", code) == [f"UTCHMMA{pair}"] * (config.tile[2] // 16)
+    assert set(re.findall(r"UTCBAR\S*", code)) == {"UTCBAR.2CTA.MULTICAST" if pair else "UTCBAR"}
+    assert set(re.findall(r"UTMALDG\S*", code)) == {f"UTMALDG.3D{pair}", *["UTMALDG.3D"] * (problem.grouping == "k")}
+    assert f"LDTM.x{kernel.constants['staging']['width']}" in code
+    assert ("UTMASTG" in code) == (problem.traits.align_out == 16)
+    assert code.index("ACQBULK") < code.index("UTCATOMSWS")  # the wait for the previous kernel, and the allocation
+    assert set(re.findall(r"cta_group::(\d)", render(kernel))) == {str(ctas)}
+
+
+@pytest.mark.parametrize("swap_ab", [False, True])
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_the_planners_choice_under_each_epilogue_and_layout(variant, swap_ab):
+    flawless(kernel_for(replace(LAYER, **variant), B200, config=replace(FORCED, swap_ab=swap_ab)))
+
+
+@pytest.mark.parametrize("c_dtype", [None, "fp32"])
+def test_the_fullest_epilogues(c_dtype):
+    fields = {"grouping": "offsets", "scaling": "row", "bias_dtype": "fp32", "activation": "gelu", "c_dtype": c_dtype}
+    flawless(kernel_for(replace(LAYER, **fields), B200, config=replace(FORCED, swap_ab=False), dynamic="mnk"))
+
+
+def test_the_debug_build_and_k_of_zero():
+    kernel = kernel_for(Problem(512, 512, 0), B200, config=FORCED)
+    flawless(replace(kernel, constants=kernel.constants | {"trace_sms": True}))

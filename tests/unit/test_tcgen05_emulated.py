@@ -1,0 +1,117 @@
+"""The tcgen05 kernels' own source, run on the host. Every element is compared, and the poison round the output too."""
+
+import json
+import shutil
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+import jitgemm
+from jitgemm import Config, Problem
+from jitgemm.cache import fetch
+from jitgemm.cache.key import key_of
+from jitgemm.runtime import driver
+from jitgemm.spec.target import CARDS
+from jitgemm.tuning.selftest_cases import Placement, Subject, cases_of
+from jitgemm.tuning.selftest_check import fault_in
+from jitgemm.tuning.selftest_trial import trial_subjects
+from tests.unit.emulator import Builder, EmulatedB200
+
+TRIAL = list(trial_subjects(CARDS["b200"]))
+
+# Of each variant's four forms, one here and the others when asked for.
+QUICK = [4 * variant + form for variant, form in enumerate((1, 2, 3, 0, 3, 3, 1, 2, 1, 2))]
+
+
+@pytest.fixture(scope="module")
+def builder(tmp_path_factory):
+    if not (compiler := shutil.which("c++")):
+        pytest.skip("needs a C++ compiler, to run the kernels on the host")
+    return Builder(compiler, tmp_path_factory.mktemp("emulated"))
+
+
+@pytest.fixture
+def b200(builder, gpu, monkeypatch):
+    def describe(kernel):
+        emulated.kernels[key_of(kernel)] = kernel
+        return json.dumps({"key": key_of(kernel)})
+
+    emulated = EmulatedB200(builder)
+    monkeypatch.setattr(driver, "bindings", lambda: emulated)
+    monkeypatch.setattr(fetch, "render", describe)
+    return emulated
+
+
+def fault_of(b200, case):
+    try:
+        with driver.on_device(0):
+            return fault_in(case, 0)
+    except jitgemm.DriverError:
+        return b200.faults[-1]
+
+
+def name_of(index):
+    config = TRIAL[index].config
+    return f"{index // 4}{'-swapped' * config.swap_ab}{'-pair' * (config.cluster != (1, 1))}"
+
+
+@pytest.mark.parametrize(
+    "index",
+    [pytest.param(i, id=name_of(i), marks=() if i in QUICK else pytest.mark.lengthy) for i in range(len(TRIAL))],
+)
+def test_the_self_tests_kernels_are_exact(b200, index):
+    first, *others = cases_of(TRIAL[index], 148, Random(index))
+    for case in [first._replace(sm_count=2), *others[: 1 if index in QUICK else None]]:
+        assert fault_of(b200, case) is None, case
+
+
+def pair_case(m=300, n=296, k=200, **fields):
+    """Three stages, a narrowed tile, and more tiles than accumulators, all on one pair."""
+    config = Config(kernel="tcgen05", tile=(128, 128, 64), cluster=(2, 1), stages=3, swap_ab=False)
+    problem = Problem(m, n, k, align_a=16, align_b=16, **fields)
+    case = cases_of(Subject(problem, config, 2), 148, Random(0))[0]
+    a, b, out = Placement(0, (0, 256, 1)), Placement(0, (0, 1, 256)), Placement(0, (m * n, n, 1))
+    return case._replace(problem=problem, config=config, sm_count=2, a=a, b=b, out=out)
+
+
+def test_groups_along_k_that_are_empty_or_within_one_step(b200):
+    case = pair_case(130, 8, 200, batch=6, grouping="k")
+    assert fault_of(b200, case._replace(groups=(0, 3, 3, 64, 199, 199))) is None
+
+
+def test_a_cap_on_utilisation_spaces_the_stages_out_with_the_same_kernel(b200):
+    case, gaps = pair_case(100, 128), {}
+    for percent in (None, 100, 50, 10):
+        assert fault_of(b200, case._replace(config=replace(case.config, max_utilization=percent))) is None
+        gaps[percent] = b200.shortest_stage
+    full_rate = 128 * 128 * 64 // 4096
+    assert max(gaps[None], gaps[100]) < 2 * full_rate <= gaps[50] < 10 * full_rate <= gaps[10]
+    assert len(b200.kernels) == 1
+
+
+# Each of these compiles without a word from NVRTC.
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("allocation + (lane << 16)", "allocation", "lanes that are not its own"),
+        ("return allocation + ", "return ", "beyond the allocation"),
+        ("if (warp == MMA_WARP) free_tensor_memory", "if (false) free_tensor_memory", "exit with tensor memory"),
+        ("live_columns(arguments_, work) / 2", "COLUMNS / 2", "elements are wrong"),
+        *(
+            pytest.param(*each, marks=pytest.mark.lengthy)
+            for each in (
+                ("mma.cta_group::2", "mma.cta_group::1", "a bad shape"),
+                ("0x4000404000010", "0x4000402000010", "elements are wrong"),
+                ("        fence_before_sync();\n", "", "no wait and fence"),
+                ("    fence_for_tma();\n", "", "no proxy fence"),
+                ("Staging::BUFFERS - 1>", "Staging::BUFFERS>", "elements are wrong"),
+                ("    output.flush();\n", "", "stores in flight"),
+                ("DRAINED_ARRIVALS = 256", "DRAINED_ARRIVALS = 257", "deadlock"),
+            )
+        ),
+    ],
+)
+def test_a_planted_fault_is_caught(b200, right, wrong, complaint):
+    b200.edit = lambda source: source.replace(right, wrong)
+    assert complaint in fault_of(b200, pair_case())
