@@ -61,9 +61,9 @@ class Sample(NamedTuple):
 
 
 def sample(target: Target, seed: int, count: int | None) -> Sample:
-    """The pairs' and the trial's cases, then random ones up to `count` in all, or with None every menu's.
+    """The pairs' cases, then random ones up to `count` in all, or with None those of every config on a menu.
 
-    A case keeps its number whatever the count.
+    Between them come the trial's, if the target has one, and they do not count. A case keeps its number whatever the count.
     """
     random = Random(seed)
     cases: list[Case] = []
@@ -80,13 +80,14 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
             cases += cases_of(_subject(problem, menu, random.randrange(len(menu))), target.sm_count, random)
         pairs.append(Pair(dtype, tile, warp_tile, range(start, len(cases)), refusal))
 
-    for subject in trial_subjects(target):
-        cases += cases_of(subject, target.sm_count, random)
+    trial = [case for subject in trial_subjects(target) for case in cases_of(subject, target.sm_count, random)]
+    cases += trial
 
     if count is None:
         for subject in _every_subject(target):
             cases += cases_of(subject, target.sm_count, random)
     else:
+        count += len(trial)
         while len(cases) < count:
             cases += cases_of(_random_subject(target, random), target.sm_count, random)[: count - len(cases)]
     return Sample(cases, pairs)

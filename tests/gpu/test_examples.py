@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from jitgemm.runtime import driver
+
 pytestmark = pytest.mark.lengthy
 
 
@@ -18,7 +20,8 @@ def run(*arguments):
 
 def test_a_llama_decodes_from_a_frozen_cache():
     pytest.importorskip("transformers")
-    assert "and compiled 0" in run("examples.llama_decode", "--small", "--batch", "2", "--steps", "8")
+    target = f"--target={driver.device(0).target}"
+    assert "and compiled 0" in run("examples.llama_decode", "--small", "--batch", "2", "--steps", "8", target)
 
 
 def test_ranks_share_a_cold_cache():

@@ -33,7 +33,7 @@ def test_the_machine_code_is_what_the_config_says(sass, index):
     assert set(re.findall(r"cta_group::(\d)", render(kernel))) == {str(ctas)}
 
 
-@pytest.mark.parametrize("swap_ab", [False, True])
+@pytest.mark.parametrize("swap_ab", [False, pytest.param(True, marks=pytest.mark.lengthy)])
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_the_planners_choice_under_each_epilogue_and_layout(variant, swap_ab):
     flawless(kernel_for(replace(LAYER, **variant), B200, config=replace(FORCED, swap_ab=swap_ab)))

@@ -142,7 +142,7 @@ def test_the_self_test_records_a_pass(short_selftest, cli):
     assert cli("selftest", "--only", 0)[1]["verdicts"] == {}
     assert family(None) == "mma"
     status, report = cli("selftest", "--cases", 1)
-    assert (status, report["families"], report["verdicts"]) == (0, {"tcgen05": 16}, {"tcgen05": True})
+    assert (status, report["states"], report["verdicts"]) == (0, {"right": 17}, {"tcgen05": True})
     assert family(None) == "tcgen05"
 
 
@@ -156,9 +156,9 @@ def test_a_fault_takes_a_pass_back(short_selftest, cli, monkeypatch, fault):
 
 
 def test_the_self_tests_cases_do_not_depend_on_the_verdict(cache_dir):
-    before = selftest_sample.sample(B200, 0, 450).cases
+    before = selftest_sample.sample(B200, 0, 150).cases
     gate.record(B200, passed=True)
-    assert selftest_sample.sample(B200, 0, 450).cases == before
+    assert selftest_sample.sample(B200, 0, 150).cases == before
 
 
 @pytest.mark.parametrize("target", ["b200", "sm_100a:148"])

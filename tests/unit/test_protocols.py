@@ -113,5 +113,5 @@ def test_an_accumulator_that_is_freed_before_it_is_read_is_caught():
                 self.leader.drained[index].arrive(turn, 32)
                 yield from cta.accumulators[index].read(["sums"], number)
 
-    with pytest.raises(Violation, match="accumulator .* reused while live"):
+    with pytest.raises(Violation, match=r"accumulator .* reused while live"):
         run(Early, KERNELS["pair"]()[1])
