@@ -10,9 +10,11 @@ from jitgemm.runtime.frame import Frame
 from jitgemm.spec import checks
 from jitgemm.spec.matrix import Operands
 
+pdl_allowed = True  # DeepGEMM's set_pdl changes it
+
 
 def pdl_enabled() -> bool:
-    return checks.switch("JITGEMM_PDL", os.environ.get("JITGEMM_PDL", "")) is not False
+    return checks.switch("JITGEMM_PDL", os.environ.get("JITGEMM_PDL", "")) is not False and pdl_allowed
 
 
 class Launcher:
