@@ -18,8 +18,6 @@ template <class Operand, int THREADS> DEVICE void keep_only(const Ring& ring, in
   }
 }
 
-DEVICE bool holds_neighbours(const Work& work, int k0) { return k0 < work.k_begin || k0 + TILE_K > work.k_end; }
-
 // Both operands are masked, since zero times a neighbour's NaN would still be NaN. THREADS threads share the work.
 template <int THREADS> DEVICE void zero_neighbours(const Ring& ring, const Work& work, int k0, u32 thread) {
   keep_only<OperandA, THREADS>(ring, work.k_begin - k0, work.k_end - k0, thread);
