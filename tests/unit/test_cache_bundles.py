@@ -58,11 +58,18 @@ def test_a_bundle_carries_a_cache(folder, bundle, capsys):
     assert cache_command(capsys, "export", bundle) == {
         "kernels": 3,
         "tuned": 0,
+        "verdicts": 0,
         "bytes": bundle.stat().st_size,
         "skipped": 0,
     }
     shutil.rmtree(folder.root)
-    assert cache_command(capsys, "import", bundle) == {"kernels": 3, "tuned": 0, "added": 3, "present": 0}
+    assert cache_command(capsys, "import", bundle) == {
+        "kernels": 3,
+        "tuned": 0,
+        "verdicts": 0,
+        "added": 3,
+        "present": 0,
+    }
     assert (fetch(KERNEL, 13).compiled, stored(folder).read_bytes()) == (False, content)
 
 
@@ -117,7 +124,13 @@ def test_import_keeps_whole_entries_and_replaces_damaged_ones(folder, bundle, ca
     whole, damaged = fill(folder, 2)
     cache_command(capsys, "export", bundle)
     damaged.write_bytes(b"")
-    assert cache_command(capsys, "import", bundle) == {"kernels": 2, "tuned": 0, "added": 1, "present": 1}
+    assert cache_command(capsys, "import", bundle) == {
+        "kernels": 2,
+        "tuned": 0,
+        "verdicts": 0,
+        "added": 1,
+        "present": 1,
+    }
     assert (whole.stat().st_mtime, damaged.read_bytes()) == (1000, old_entry(1)[1])
 
 
