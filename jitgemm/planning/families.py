@@ -3,7 +3,7 @@
 import functools
 
 from jitgemm.compiler import forks
-from jitgemm.kernels import FAMILIES
+from jitgemm.kernels import EVERY_FAMILY, families_for
 from jitgemm.kernels.family import Family, Menu
 from jitgemm.planning import gate
 from jitgemm.planning.nearest import nearest_legal
@@ -21,7 +21,9 @@ def menu_of(family: Family, traits: Traits, target: Target, wanted: Config) -> M
 
 def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family]:
     """Those that can serve such problems, in order of preference. Raises if there is none."""
-    families = (FAMILIES[wanted.kernel],) if wanted.kernel else _on_offer(target)
+    if traits.window and wanted.kernel not in (None, *families_for(traits)):
+        raise UnsupportedError(f"the {wanted.kernel} kernels do not convolve; leave the family to the planner")
+    families = (EVERY_FAMILY[wanted.kernel],) if wanted.kernel else _on_offer(traits, target)
     refusals = {family: family.refusal(traits, target) for family in families}
     able = [family for family, refusal in refusals.items() if refusal is None]
     if not able:
@@ -33,7 +35,7 @@ def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     """The first that can complete `wanted`. The error for a config that none can is the nearest family's."""
     if _is_held_back(traits, target, wanted):
         gate.announce(target)
-    return _first_to_complete(traits, target, wanted, () if wanted.kernel else _on_offer(target))
+    return _first_to_complete(traits, target, wanted, () if wanted.kernel else _on_offer(traits, target))
 
 
 # Equal targets may differ in what is on offer, so that is part of the key.
@@ -58,7 +60,7 @@ def _first_to_complete(traits: Traits, target: Target, wanted: Config, on_offer:
 def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[str, str]]:
     """The name of each family that is preferred to the chosen one, and why it does not serve."""
     chosen, reasons = choose_family(traits, target, wanted), []
-    for name, family in FAMILIES.items():
+    for name, family in families_for(traits).items():
         if family is chosen or wanted.kernel:
             break
         if name == gate.FAMILY and not gate.applies_to(target):
@@ -76,15 +78,16 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
     return reasons
 
 
-def _on_offer(target: Target) -> tuple[Family, ...]:
+def _on_offer(traits: Traits, target: Target) -> tuple[Family, ...]:
     """To a config that names none."""
-    return tuple(family for name, family in FAMILIES.items() if name != gate.FAMILY or gate.is_open(target))
+    families = families_for(traits)
+    return tuple(family for name, family in families.items() if name != gate.FAMILY or gate.is_open(target))
 
 
 def _is_held_back(traits: Traits, target: Target, wanted: Config) -> bool:
     if wanted.kernel or not gate.applies_to(target):
         return False
-    return not gate.is_open(target) and not FAMILIES[gate.FAMILY].refusal(traits, target)
+    return not gate.is_open(target) and not EVERY_FAMILY[gate.FAMILY].refusal(traits, target)
 
 
 def _completions(families: list[Family], traits: Traits, target: Target, wanted: Config) -> list[Config]:

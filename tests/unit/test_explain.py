@@ -56,7 +56,7 @@ class Splitter:
 @pytest.fixture
 def splitter(monkeypatch):
     families = {"wgmma": FAMILIES["wgmma"], "simt": Splitter()}
-    monkeypatch.setattr("jitgemm.planning.families.FAMILIES", families)
+    monkeypatch.setattr("jitgemm.kernels.FAMILIES", families)
 
 
 def test_configs_are_distinct_legal_and_narrowed():

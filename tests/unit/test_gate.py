@@ -51,6 +51,7 @@ def short_selftest(b200, monkeypatch):
     """Of two tcgen05 kernels and nothing else, in a real child process."""
     monkeypatch.setattr(selftest, "_CHILD", "tests.unit.selftest_child")
     monkeypatch.setattr(selftest_sample, "_PAIRS", ())
+    monkeypatch.setattr(selftest_sample, "_CONVOLVED_PAIRS", ())
     monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 5, 7))
     monkeypatch.setenv("SELFTEST_GPU", "b200")
 

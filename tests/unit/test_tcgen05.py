@@ -129,6 +129,7 @@ def test_one_bounded_set_serves_every_size_and_cap():
         ("rtx5090", {}, "B200-class"),
         ("b200", {"dtype": "e4m3"}, "not e4m3"),
         ("b200", {"activation": "swiglu"}, "no swiglu"),
+        ("b200", {"window": (2, 2), "image": (9, 9)}, "do not convolve"),
         ("b200", {"align_a": 2}, "TMA cannot address a"),
     ],
 )

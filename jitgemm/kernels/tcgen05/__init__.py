@@ -28,6 +28,8 @@ def refusal(traits: Traits, target: Target) -> str | None:
         return f"the tcgen05 kernels multiply bf16 and fp16, not {traits.dtype}"
     if traits.gated:
         return "the tcgen05 kernels have no swiglu"
+    if traits.window:
+        return "the tcgen05 kernels do not convolve"
     return alignment_refusal(traits)
 
 
