@@ -15,6 +15,7 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu")
 SCALINGS = ("tensor", "row", "block")
 GROUPINGS = ("offsets", "counts", "indices", "k")
 CONVOLVED_DTYPES = ("fp16", "bf16", "fp32")
+FEW_FILTERS = 64
 
 # Under "indices", rows come in blocks of at least this many.
 LEAST_INDEXED_BLOCK = 8
@@ -54,6 +55,7 @@ class Traits(NamedTuple):
     whole_gate_runs: bool = False  # whether b is gated, and each half is a multiple of GATE_RUN columns
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
     window: Window | None = None
+    few_filters: bool = False  # whether it is a convolution with at most FEW_FILTERS
 
     @property
     def gated(self) -> bool:
@@ -207,7 +209,7 @@ class Problem:
                 "a convolution has its channels last and counts its images in M, so leave out layout_a, layout_out, "
                 "batch, scaling and grouping"
             )
-        self.results  # noqa: B018 (it raises if the window does not fit)
+        checks.integer("the number of pixels in an image's result", prod(self.results), 1, MAX_EXTENT)
 
     @property
     def convolution(self) -> Window | None:
@@ -277,7 +279,7 @@ class Problem:
         )
         if window := self.convolution:  # no vector may straddle two pixels
             align_a = gcd(self.align_a or FULL_ALIGNMENT, window.channels * DTYPES[self.dtype].bytes)
-            traits = traits._replace(window=window, align_a=align_a)
+            traits = traits._replace(window=window, few_filters=self.n <= FEW_FILTERS, align_a=align_a)
         # A group's first row is only as aligned as one element, in lines that run along M.
         if traits.stacked and self.layout_a == "col":
             traits = traits._replace(align_a=DTYPES[self.dtype].bytes)

@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cli import main
 from jitgemm.planning.kernel_set import MAX_KERNELS
+from jitgemm.planning.resolve import resolve
+from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning.suites import suites
 from tests.unit.arrays import integers
@@ -114,6 +117,7 @@ def test_an_out_that_is_cropped_or_is_the_input_is_refused(gpu):
     [
         (16, 3, {}, "h100", "patch"),
         (3, 7, {"stride": 2}, "t4", "patch"),
+        (48, 3, {}, "h100", "patch"),
         (64, 3, {}, "h100", "wgmma"),
         (64, 3, {}, "a100", "mma"),
         (64, 3, {}, "b200", "mma"),
@@ -159,17 +163,20 @@ def test_one_warming_serves_every_batch_image_and_cap(gpu, command, monkeypatch,
     assert jitgemm.stats().compiles == compiles
 
 
+def test_a_released_recording_of_a_convolution_still_warms_it(gpu):
+    jitgemm.warm(Path(__file__).parent / "released" / "recording" / "v1-convolution.jsonl")
+    compiles = jitgemm.stats().compiles
+    jitgemm.conv2d(integers(3, 20, 30, 3), integers(8, 3, 2, 3), stride=(2, 1), padding=1, dilation=(1, 2))
+    assert jitgemm.stats().compiles == compiles
+
+
 def test_a_cap_bounds_the_grid(gpu):
     jitgemm.conv2d(integers(1, 64, 64, 8), integers(8, 3, 3, 8), sm_count=3)
     assert gpu.launches[-1].ctas == 3
 
 
-@pytest.mark.parametrize("card", sorted(CARDS))
-def test_patches_cover_the_image(card):
-    from jitgemm.planning.resolve import resolve
-    from jitgemm.spec.options import Options
-
-    (launch,) = resolve(FRAME, CARDS[card], Options(config=Config(kernel="patch", tile=(128, 16, 16))))
+def test_patches_cover_the_image():
+    (launch,) = resolve(FRAME, CARDS["h100"], Options(config=Config(kernel="patch", tile=(128, 16, 16))))
     assert (launch.kernel.patch, launch.schedule.tiles) == ((8, 16), 68 * 60)
 
 

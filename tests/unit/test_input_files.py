@@ -159,4 +159,4 @@ def test_a_bad_file_exits_2_with_its_name_the_field_and_the_cause(
 
 def test_warm_needs_an_input(capsys):
     assert main(["warm", "--target", "h100"]) == 2
-    assert "--shape, --model or --manifest" in capsys.readouterr().err
+    assert "--shape, --conv, --model or --manifest" in capsys.readouterr().err

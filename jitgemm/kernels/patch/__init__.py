@@ -14,12 +14,13 @@ from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
-# Wider pixels fill the other families' lines, and their filters leave shared memory little room for patches.
-_FEW_CHANNELS_BYTES = 64
+# The other families waste part of each line on narrower pixels. They make up for that sooner where filters are many.
+_FEW_CHANNELS_BYTES = {False: 64, True: 112}
 
 
 def is_preferred(traits: Traits) -> bool:
-    return traits.window is not None and traits.window.channels * DTYPES[traits.dtype].bytes <= _FEW_CHANNELS_BYTES
+    assert traits.window
+    return traits.window.channels * DTYPES[traits.dtype].bytes <= _FEW_CHANNELS_BYTES[traits.few_filters]
 
 
 def refusal(traits: Traits, target: Target) -> str | None:

@@ -1,7 +1,7 @@
 """What changes in the Hopper family when TMA makes `a` out of images."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitgemm.kernels.family import Sizes, ceil_div
 from jitgemm.kernels.tma import LINE_BYTES
@@ -13,6 +13,18 @@ from jitgemm.spec.window import Window
 # The tensor map holds a stride in 3 bits, and the windows' bounds and a tap's place in 8.
 _MAX_STRIDE = 8
 _MAX_REACH = 127
+
+
+class Fetching(NamedTuple):
+    """Microseconds of an SM's TMA, fitted on an H100. It finds a window's pixel more slowly than a matrix's line."""
+
+    stage: float = 0.0247
+    a_mb: float = 18.8
+    b_mb: float = 0.754
+    partial: float = 0.175  # ratio: extra, where a tap ends inside a line
+
+
+_FITTED = Fetching()
 
 
 def refusal(traits: Traits, window: Window) -> str | None:
@@ -32,14 +44,17 @@ def padded(traits: Traits, sizes: Sizes) -> Sizes:
     return sizes._replace(k=_padded_k(traits, traits.window)) if traits.window else sizes
 
 
-def model_for(traits: Traits, window: Window, target: Target) -> Callable[[Any, Any], Any]:
+def model_for(traits: Traits, window: Window, target: Target, c: Fetching = _FITTED) -> Callable[[Any, Any], Any]:
     from jitgemm.kernels.wgmma import cost  # imports NumPy
 
     k = _padded_k(traits, window)
+    a_mb = c.a_mb * (1 + c.partial * (k != window.taps * window.channels))
+    distinct = window.distinct_share * window.taps * window.channels / k
 
     def microseconds(columns: Any, workload: Any) -> Any:
-        workload = workload._replace(k=0 * workload.k + k)
-        return cost.microseconds(cost.Features(*columns), workload, target.sm_count, distinct_a=window.distinct_share)
+        f, workload = cost.Features(*columns), workload._replace(k=0 * workload.k + k)
+        fetching = c.stage + a_mb * f.fetched_a_mb + c.b_mb * f.fetched_b_mb
+        return cost.microseconds(f, workload, target.sm_count, distinct_a=distinct, fetching=fetching)
 
     return microseconds
 
