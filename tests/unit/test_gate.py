@@ -52,6 +52,7 @@ def short_selftest(b200, monkeypatch):
     monkeypatch.setattr(selftest, "_CHILD", "tests.unit.selftest_child")
     monkeypatch.setattr(selftest_sample, "_PAIRS", ())
     monkeypatch.setattr(selftest_sample, "_CONVOLVED_PAIRS", ())
+    monkeypatch.setattr(selftest_sample, "convolution_cases", lambda *_: [])
     monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 5, 7))
     monkeypatch.setenv("SELFTEST_GPU", "b200")
 
