@@ -63,7 +63,7 @@ class Sample(NamedTuple):
 def sample(target: Target, seed: int, count: int | None) -> Sample:
     """The pairs' cases, then random ones up to `count` in all, or with None those of every config on a menu.
 
-    Between them come the trial's, if the target has one, and they do not count. A case keeps its number whatever the count.
+    Between them, and uncounted, come those of the target's trial. A case keeps its number whatever the count.
     """
     random = Random(seed)
     cases: list[Case] = []
