@@ -42,6 +42,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "activation": {"choices": ACTIVATIONS},
     "dynamic": {"help": "the dimensions that stay arguments (default: m)"},
     "kernel": {"choices": KERNELS},
+    "max_utilization": {"metavar": "PERCENT", "help": "cap on tcgen05's use of the tensor cores"},
     "cluster": {"metavar": "MxN"},
     "window": {"metavar": "HxW", "help": "a convolution's filter; --conv sets it"},
     "image": {"metavar": "HxW", "help": "a convolution's input; --conv sets it"},

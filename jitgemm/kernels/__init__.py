@@ -1,6 +1,6 @@
 """The kernel families. Each is one module here, one folder of templates, and one line below."""
 
-from jitgemm.kernels import patch, wgmma
+from jitgemm.kernels import patch, tcgen05, wgmma
 from jitgemm.kernels.family import Family
 from jitgemm.kernels.portable import Portable
 from jitgemm.spec.problem import Traits
@@ -8,6 +8,7 @@ from jitgemm.spec.problem import Traits
 # In order of preference.
 FAMILIES: dict[str, Family] = {
     "wgmma": wgmma,
+    "tcgen05": tcgen05,
     "mma": Portable("mma"),
     "simt": Portable("simt"),
 }

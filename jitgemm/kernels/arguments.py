@@ -70,6 +70,7 @@ _PER_SHAPE = (
     Field("bool", "b_read_once"),
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
     Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
+    Field("u32", "max_utilization", "of the tensor cores, in percent; 0 for no cap"),
 )
 # Only convolutions have these.
 _IMAGES = (

@@ -5,6 +5,7 @@ import functools
 from jitgemm.compiler import forks
 from jitgemm.kernels import EVERY_FAMILY, families_for
 from jitgemm.kernels.family import Family, Menu
+from jitgemm.planning import gate
 from jitgemm.planning.nearest import nearest_legal
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ConfigError, UnsupportedError
@@ -22,7 +23,7 @@ def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family
     """Those that can serve such problems, in order of preference. Raises if there is none."""
     if traits.window and wanted.kernel not in (None, *families_for(traits)):
         raise UnsupportedError(f"the {wanted.kernel} kernels do not convolve; leave the family to the planner")
-    families = [EVERY_FAMILY[wanted.kernel]] if wanted.kernel else list(families_for(traits).values())
+    families = (EVERY_FAMILY[wanted.kernel],) if wanted.kernel else _on_offer(traits, target)
     refusals = {family: family.refusal(traits, target) for family in families}
     able = [family for family, refusal in refusals.items() if refusal is None]
     if not able:
@@ -30,9 +31,16 @@ def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family
     return able
 
 
-@functools.cache
 def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     """The first that can complete `wanted`. The error for a config that none can is the nearest family's."""
+    if _is_held_back(traits, target, wanted):
+        gate.announce(target)
+    return _first_to_complete(traits, target, wanted, () if wanted.kernel else _on_offer(traits, target))
+
+
+# Equal targets may differ in what is on offer, so that is part of the key.
+@functools.cache
+def _first_to_complete(traits: Traits, target: Target, wanted: Config, on_offer: tuple[Family, ...]) -> Family:
     errors, families = [], able_families(traits, target, wanted)
     for family in families:
         try:
@@ -44,7 +52,7 @@ def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     closest = min(errors, key=lambda error: len(error.rules))
     nearest = nearest_legal(wanted, functools.partial(_completions, families, traits, target))
     advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
-    refusals = () if wanted.kernel else (family.refusal(traits, target) for family in families_for(traits).values())
+    refusals = (family.refusal(traits, target) for family in on_offer)
     others = "".join(f"\nNote that {refusal}." for refusal in refusals if refusal)
     raise ConfigError(f"{closest}{others}{advice}", closest.rules)
 
@@ -55,6 +63,11 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
     for name, family in families_for(traits).items():
         if family is chosen or wanted.kernel:
             break
+        if name == gate.FAMILY and not gate.applies_to(target):
+            continue
+        if name == gate.FAMILY and _is_held_back(traits, target, wanted):
+            reasons.append((name, gate.why_closed(target)))
+            continue
         if refusal := family.refusal(traits, target):
             reasons.append((name, refusal))
             continue
@@ -63,6 +76,18 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
         except ConfigError as error:
             reasons.append((name, f"the config breaks its rules ({', '.join(error.rules)})"))
     return reasons
+
+
+def _on_offer(traits: Traits, target: Target) -> tuple[Family, ...]:
+    """To a config that names none."""
+    families = families_for(traits)
+    return tuple(family for name, family in families.items() if name != gate.FAMILY or gate.is_open(target))
+
+
+def _is_held_back(traits: Traits, target: Target, wanted: Config) -> bool:
+    if wanted.kernel or not gate.applies_to(target):
+        return False
+    return not gate.is_open(target) and not EVERY_FAMILY[gate.FAMILY].refusal(traits, target)
 
 
 def _completions(families: list[Family], traits: Traits, target: Target, wanted: Config) -> list[Config]:

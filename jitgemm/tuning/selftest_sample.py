@@ -6,6 +6,7 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
+from jitgemm.kernels import families_for
 from jitgemm.kernels.family import Family, Menu
 from jitgemm.planning.families import able_families, menu_of
 from jitgemm.spec.config import Config
@@ -15,6 +16,7 @@ from jitgemm.spec.problem import FULL_ALIGNMENT, GROUPINGS, LAYOUTS, Problem
 from jitgemm.spec.target import Target
 from jitgemm.tuning.selftest_cases import Case, Subject, cases_of
 from jitgemm.tuning.selftest_convolutions import convolution_case, convolution_cases, random_convolution
+from jitgemm.tuning.selftest_trial import trial_subjects
 
 Triple = tuple[int, int, int]
 
@@ -69,7 +71,7 @@ class Sample(NamedTuple):
 def sample(target: Target, seed: int, count: int | None) -> Sample:
     """The fixed cases, then random ones up to `count` in all, or with None those of every config on a menu.
 
-    A case keeps its number whatever the count.
+    Between them, and uncounted, come those of the target's trial. A case keeps its number whatever the count.
     """
     random = Random(seed)
     cases: list[Case] = []
@@ -95,10 +97,14 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
         menu = menu_of(family, _WIDE_LAYER.traits, target, Config())
         cases += convolution_cases(_subject(_WIDE_LAYER, menu, random.randrange(len(menu))), random)
 
+    trial = [case for subject in trial_subjects(target) for case in cases_of(subject, target.sm_count, random)]
+    cases += trial
+
     if count is None:
         for subject in _every_subject(target):
             cases += _cases(subject, target, random)
     else:
+        count += len(trial)
         while len(cases) < count:
             cases += _cases(_random_subject(target, random), target, random)[: count - len(cases)]
     return Sample(cases, pairs)
@@ -118,10 +124,8 @@ def _subject(problem: Problem, menu: Menu, index: int) -> Subject:
 
 
 def _families(problem: Problem, target: Target) -> list[Family]:
-    try:
-        able = able_families(problem.traits, target, Config())
-    except UnsupportedError:
-        return []
+    """The gated one too, whatever its verdict so far."""
+    able = [family for family in families_for(problem.traits).values() if not family.refusal(problem.traits, target)]
     return [family for family in able if _has_a_menu(family, problem, target)]
 
 

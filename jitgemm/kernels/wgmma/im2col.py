@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitgemm.kernels.family import Sizes, ceil_div
-from jitgemm.kernels.wgmma.layout import LINE_BYTES
+from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import FULL_ALIGNMENT, MAX_EXTENT, Traits
 from jitgemm.spec.target import Target
