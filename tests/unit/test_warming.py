@@ -255,8 +255,8 @@ def test_bad_arguments_are_refused_before_anything_is_compiled(no_gpu, cache_dir
 
 
 def test_a_cache_serves_calls_with_constant_b_and_without(fake_compiler):
-    problems = [Problem(m, 5120, 5120) for m in (1, 16, 64, 128)]
-    plain, early = ({jitgemm.plan(p, target="h100", constant_b=x).config for p in problems} for x in (False, True))
+    problems = [Problem(m, 1024 * n, 5120) for m in (1, 64) for n in range(1, 9)]
+    plain, early = ([jitgemm.plan(p, target="h100", constant_b=x).config for p in problems] for x in (False, True))
     assert plain != early
     jitgemm.warm(problems, target="h100")
     keys = {key_of(resolve(p, CARDS["h100"], Options(constant_b=True))[0].kernel) for p in problems}
