@@ -20,7 +20,7 @@ def convolution_of(views: Views, steps: tuple[Any, Any, Any], out_dtype: Any, ac
     window = window_of(x.shape, weight.shape, *steps)
     check_convolved(x.dtype)
     if window.channels > 1 and x.strides[3] != 1 and 0 not in x.shape:
-        raise UnsupportedError(f"{x}, so its channels are apart, as in NCHW; {channels_first_advice('x')}")
+        raise UnsupportedError(f"{x}, so its channels are apart, as in NCHW; {_packing_advice(x)}")
     flat = views._replace(a=_windows(x, window), b=_filters(weight))
     return product_of(flat, out_dtype, True, activation)._replace(a=x, b=weight, window=window)
 
@@ -36,7 +36,7 @@ def as_gemm(product: Product, may_be_plain: bool = True) -> tuple[Product, Opera
         views = "; ".join(str(view) for view in (product.out, product.c) if view)
         raise UnsupportedError(
             f"the pixels of out and of c must be evenly spaced, as in an NHWC array or a slice of its channels "
-            f"({views}); make them contiguous"
+            f"({views}); pass contiguous arrays of the result's whole shape"
         )
     if is_plain:
         return flat, operands
@@ -79,7 +79,13 @@ def _filters(weight: View) -> View:
     stride = merged_stride([height, width, channels], weight.strides[1:]) if count else 1
     if stride is None:
         raise UnsupportedError(
-            f"{weight}, so a filter's elements are not evenly spaced, as in KCRS (NCHW); "
-            f"{channels_first_advice('weight')}"
+            f"{weight}, so a filter's elements are not evenly spaced, as in KCRS or a slice; {_packing_advice(weight)}"
         )
     return weight._replace(shape=(count, height * width * channels), strides=(weight.strides[0], stride))
+
+
+def _packing_advice(view: View) -> str:
+    """To permute a view whose shape is already right would give wrong results, where the sizes happen to fit."""
+    if view.strides[1] == 1 and view.shape[1] > 1:
+        return f"if its second dimension is the channels, {channels_first_advice(view.name)}"
+    return f"pass {view.name}.contiguous(), or give channels_last tensors to jitgemm.integrations.torch.conv2d"

@@ -69,7 +69,7 @@ def window_of(x: tuple[int, ...], weight: tuple[int, ...], stride: Any, padding:
             raise ArgumentError(f"{name} must be {form}, but has shape {list(shape)}")
     if x[3] != weight[3]:
         raise ArgumentError(
-            f"x {list(x)} has {x[3]} channels but weight {list(weight)} has {weight[3]}; {_way_out(x, weight)}"
+            f"x {list(x)} has {x[3]} channels but weight {list(weight)} has {weight[3]}; {_ways_out(x, weight)}"
         )
     return Window(
         checks.integer("the number of channels", x[3], 1),
@@ -80,11 +80,10 @@ def window_of(x: tuple[int, ...], weight: tuple[int, ...], stride: Any, padding:
     )
 
 
-def channels_first_advice(name: str) -> str:
-    return (
-        f"conv2d needs the channels last (NHWC and KRSC), so pass {name}.permute(0, 2, 3, 1).contiguous(), or give "
-        "channels_last tensors to jitgemm.integrations.torch.conv2d"
-    )
+def channels_first_advice(*names: str) -> str:
+    """For arrays whose shape has the channels second."""
+    permuted = " and ".join(f"{name}.permute(0, 2, 3, 1).contiguous()" for name in names)
+    return f"pass {permuted}, or give channels_last tensors to jitgemm.integrations.torch.conv2d"
 
 
 def grouped_advice(groups: int) -> str:
@@ -94,11 +93,23 @@ def grouped_advice(groups: int) -> str:
     )
 
 
-def _way_out(x: tuple[int, ...], weight: tuple[int, ...]) -> str:
-    if x[1] in (weight[1], weight[3]):
-        return f"if x is NCHW: {channels_first_advice('x')}"
+def _ways_out(x: tuple[int, ...], weight: tuple[int, ...]) -> str:
+    """Each one that the shapes allow. A 3x3 filter of 3 channels fits either way round, so a wrong guess would pass."""
+    ways = ["the last dimension of each counts the input's channels (NHWC and KRSC), so make them equal"]
+    if x[1] == weight[1]:
+        ways.append(f"If they are NCHW and KCRS, {channels_first_advice('x', 'weight')}")
+    if x[1] == weight[3]:
+        ways.append(f"If only x is NCHW, {channels_first_advice('x')}")
     if x[3] == weight[1]:
-        return f"if weight is KCRS (NCHW): {channels_first_advice('weight')}"
-    if 0 < weight[3] < x[3] and x[3] % weight[3] == 0 and weight[0] % (x[3] // weight[3]) == 0:
-        return f"they must be equal: {grouped_advice(x[3] // weight[3])}"
-    return "the last dimension of each counts the input's channels, so make them equal"
+        ways.append(f"If only weight is KCRS, {channels_first_advice('weight')}")
+    if groups := implied_groups(x[3], weight[3], weight[0]):
+        ways.append(f"Note that {grouped_advice(groups)}")
+    return ". ".join(ways)
+
+
+def implied_groups(channels: int, filter_channels: int, filters: int) -> int | None:
+    """How many groups would explain filters that have fewer channels than the input."""
+    if not 0 < filter_channels < channels or channels % filter_channels:
+        return None
+    groups = channels // filter_channels
+    return None if filters % groups else groups

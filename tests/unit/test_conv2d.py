@@ -82,10 +82,14 @@ X, WEIGHT = integers(2, 6, 6, 8), integers(4, 3, 3, 8)
         (X, integers(4, 3, 3, 5), {}, "has 8 channels but weight .* has 5.*make them equal"),
         (X, integers(4, 3, 3, 4), {}, r"grouped convolution \(2 groups\).*once for each group"),
         (X, WEIGHT, {"groups": 4}, r"grouped convolution \(4 groups\)"),
-        (integers(2, 8, 6, 6), integers(4, 8, 3, 3), {}, r"NCHW.*x.permute\(0, 2, 3, 1\)"),
+        (integers(2, 3, 6, 6), integers(4, 3, 3, 3), {}, r"NCHW and KCRS, pass x.permute\S* 2, 3, 1.* and weight.perm"),
+        (integers(2, 8, 6, 6), WEIGHT, {}, "only x is NCHW, pass x.permute"),
         (X, integers(4, 8, 3, 3), {}, r"KCRS.*weight.permute"),
-        (integers(2, 8, 6, 6).transpose(0, 2, 3, 1), WEIGHT, {}, "channels are apart, as in NCHW"),
-        (X, integers(4, 8, 3, 3).transpose(0, 2, 3, 1), {}, "as in KCRS"),
+        (X[..., :3], integers(3, 3, 3, 1), {}, r"make them equal.*grouped convolution \(3 groups\)"),
+        (integers(2, 8, 6, 6).transpose(0, 2, 3, 1), WEIGHT, {}, r"as in NCHW; pass x.contiguous\(\)"),
+        (X, integers(4, 8, 3, 3).transpose(0, 2, 3, 1), {}, r"as in KCRS.*; pass weight.contiguous\(\)"),
+        (X[..., :3], WEIGHT[..., :3], {}, r"or a slice; pass weight.contiguous\(\)"),
+        (X[..., :3], integers(4, 3, 3, 3).transpose(0, 3, 1, 2), {}, "is the channels, pass weight.permute"),
         (X, WEIGHT, {"dilation": 4, "padding": 1}, "spans 9x9 pixels.*only 8x8.*add padding"),
         (X[0], WEIGHT, {}, r"x must be \[batch, height, width, C\]"),
         (X, WEIGHT, {"stride": 0}, "stride must be at least 1"),
@@ -108,6 +112,8 @@ def test_an_out_that_is_cropped_or_is_the_input_is_refused(gpu):
     x, weight = gpu.array(X), gpu.array(integers(8, 3, 3, 8))
     with pytest.raises(jitgemm.UnsupportedError, match="evenly spaced"):
         jitgemm.conv2d(x, weight, out=gpu.array(integers(2, 6, 6, 8)[:, :4, :4]))
+    with pytest.raises(jitgemm.UnsupportedError, match="the result's whole shape"):
+        jitgemm.conv2d(x, weight, c=gpu.array(integers(2, 1, 1, 8)))
     with pytest.raises(jitgemm.ArgumentError, match="out overlaps x"):
         jitgemm.conv2d(x, weight, padding=1, out=x)
 
