@@ -46,7 +46,7 @@ class Window(NamedTuple):
         """The size of the output for an image. Raises if the window does not fit in it."""
         padded = [side + 2 * padding for side, padding in zip(image, self.padding, strict=True)]
         room = [side - span for side, span in zip(padded, self.span, strict=True)]
-        if min(room) < 0:
+        if room[0] < 0 or room[1] < 0:  # min() would make torch.compile specialise on which side is longer
             raise ArgumentError(
                 "the filter spans {}x{} pixels with its dilation, but the image has only {}x{} with its padding; "
                 "add padding, or use a smaller filter or dilation".format(*self.span, *padded)

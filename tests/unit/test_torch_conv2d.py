@@ -81,6 +81,36 @@ def test_what_is_not_supported_is_named():
         ((x, weight), {"groups": 3}, "grouped convolution"),
         ((x, weight), {"padding": "same", "stride": 2}, "needs a stride of 1"),
         ((x[0], weight), {}, "x must be"),
+        ((x, weight[:, :2]), {}, r"x \[2, 3, 7, 6\] has 3 channels but weight \[4, 2, 3, 3\] has 2.*equal$"),
+        ((x, weight[:3, :1]), {}, r"grouped convolution \(3 groups\)"),
     ):
         with pytest.raises(jitgemm.ArgumentError, match=words):
             conv2d(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"dilation": 4}, "add padding"), ({"dilation": (1, 3)}, "add padding"), ({"stride": 0}, "at least 1")],
+)
+def test_a_mistake_is_named_while_tracing_too(options, words):
+    with pytest.raises(jitgemm.ArgumentError, match=words):
+        conv2d(*(each.to("meta") for each in operands()), **options)
+
+
+def test_torch_fx_traces_it():
+    traced, (x, weight, _) = torch.fx.symbolic_trace(lambda x, weight: conv2d(x, weight, padding=1)), operands()
+    torch.testing.assert_close(traced(x, weight), expected(x, weight, None, padding=1))
+
+
+def test_one_graph_serves_tall_and_wide_images():
+    graphs, weight = [], operands()[1].detach()
+    compiled = torch.compile(
+        lambda x: conv2d(x, weight),
+        fullgraph=True,
+        dynamic=True,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+    )
+    for image in ((9, 12), (14, 8)):
+        x = torch.randn(2, *image, 3, dtype=weight.dtype).permute(0, 3, 1, 2)
+        torch.testing.assert_close(compiled(x), expected(x, weight, None))
+    assert len(graphs) == 1

@@ -12,7 +12,7 @@ from jitgemm.integrations.torch.functional import autocast_all
 from jitgemm.integrations.torch.routing import route
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError, UnsupportedError
-from jitgemm.spec.window import grouped_advice
+from jitgemm.spec.window import Window, grouped_advice, implied_groups, pair
 
 
 def conv2d(
@@ -37,11 +37,6 @@ def conv2d(
     """
     if groups != 1:
         raise UnsupportedError(grouped_advice(checks.integer("groups", groups, 1)))
-    if x.dim() != 4 or weight.dim() != 4:
-        raise ArgumentError(
-            f"x must be [batch, C, height, width] and weight [K, C, height, width], but their shapes are "
-            f"{list(x.shape)} and {list(weight.shape)}"
-        )
     if torch.is_autocast_enabled("cuda"):
         original = weight
         x, weight, bias = autocast_all(x, weight, bias)
@@ -73,9 +68,26 @@ def _routed(*inputs: Any) -> Tensor:
     return route(inputs[:3], _operator, _recorded, _run)(*inputs)
 
 
+def _check_shapes(x: Tensor, weight: Tensor) -> None:
+    """In torch's order of dimensions, which `jitgemm.conv2d` would not quote."""
+    if x.dim() != 4 or weight.dim() != 4:
+        raise ArgumentError(
+            f"x must be [batch, C, height, width] and weight [K, C, height, width], but their shapes are "
+            f"{list(x.shape)} and {list(weight.shape)}"
+        )
+    if x.shape[1] != weight.shape[1]:
+        groups = implied_groups(x.shape[1], weight.shape[1], weight.shape[0])
+        raise ArgumentError(
+            f"x {list(x.shape)} has {x.shape[1]} channels but weight {list(weight.shape)} has {weight.shape[1]}; the "
+            f"second dimension of each counts them, so make them equal"
+            + (f". Note that {grouped_advice(groups)}" if groups else "")
+        )
+
+
 def _run(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, *rest: Any
 ) -> Tensor:
+    _check_shapes(x, weight)
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
     for name, tensor in (("x", x), ("weight", weight)):
         if tensor.stride(3) != 1 and tensor.shape[3] > 1 and tensor.numel():
@@ -98,10 +110,10 @@ def _takes_tf32(dtype: Any) -> bool:
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Tensor:
-    torch._check(x.shape[1] == weight.shape[1], lambda: f"x has {x.shape[1]} channels but weight {weight.shape[1]}")
-    sides = [
-        (x.shape[2 + i] + 2 * padding[i] - (weight.shape[2 + i] - 1) * dilation[i] - 1) // stride[i] + 1 for i in (0, 1)
-    ]
+    _check_shapes(x, weight)
+    steps = pair("stride", stride, 1), pair("padding", padding, 0), pair("dilation", dilation, 1)
+    window = Window(x.shape[1], (weight.shape[2], weight.shape[3]), *steps)
+    sides = window.results((x.shape[2], x.shape[3]))
     options = gradients.Options(*rest)
     channels = weight.shape[0] // 2 if options.activation == "swiglu" else weight.shape[0]
     return x.new_empty((x.shape[0], *sides, channels), dtype=options.out_dtype or x.dtype).permute(0, 3, 1, 2)
