@@ -80,7 +80,9 @@ def requests_named(arguments: argparse.Namespace) -> list[Request]:
     if not (arguments.shape or arguments.conv or files):
         raise ArgumentError("name some problems with --shape, --conv, --model or --manifest")
     sources = [*map(parse_shape, arguments.shape), *_convolutions(arguments), *files]
-    return requests_from(sources, _given(arguments), tp=arguments.tp, ep=arguments.ep, max_tokens=arguments.max_tokens)
+    # The steps describe each --conv, and not the inputs beside it.
+    fields = {name: value for name, value in _given(arguments).items() if not (arguments.conv and name in STEPS)}
+    return requests_from(sources, fields, tp=arguments.tp, ep=arguments.ep, max_tokens=arguments.max_tokens)
 
 
 def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,9 @@ from jitgemm.spec.window import Pair, window_of
 
 STEPS = ("stride", "padding", "dilation")
 
+# What a convolution restricts. They are checked here, since a pointwise one goes on as a plain GEMM.
+_CHECKED = ("dtype", "layout_a", "layout_out", "batch", "scaling", "grouping")
+
 # Kernels do not depend on the image, but a problem needs one.
 _ANY_IMAGE = (224, 224)
 
@@ -55,7 +58,7 @@ def flattened(x: str, weight: str, fields: Fields) -> Flattened:
     if is_any:
         height, width = map(max, window_of(*layer).span, _ANY_IMAGE)
         layer = layer._replace(x=(1, height, width, layer.x[3]))
-    problem = layer.problem(fields.get("dtype", "bf16"))
+    problem = layer.problem(**{"dtype": "bf16"} | {name: fields[name] for name in _CHECKED if name in fields})
     shape = Shape(EVERY_M if is_any else range(problem.m, problem.m + 1), problem.n, problem.k)
     return Flattened(shape, {name: getattr(problem, name) for name in GEOMETRY})
 

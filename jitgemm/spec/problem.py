@@ -1,8 +1,8 @@
 """What is to be computed, with no arrays attached."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from math import gcd, prod
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from jitgemm.spec import checks
 from jitgemm.spec.dtypes import DTYPES, FP8, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype
@@ -153,9 +153,8 @@ class Problem:
         window = window_of(x_shape, weight_shape, stride, padding, dilation)
         image = pair("the image's size", x_shape[1:3], 1, MAX_IMAGE_SIDE)
         m = checks.integer("the number of pixels in the result", x[0] * prod(window.results(image)), 0, MAX_EXTENT)
-        geometry = {} if window.is_pointwise else geometry_fields(window, image)
-        check_convolved(dtype_name("dtype", dtype))
-        return cls(m, weight[0], window.taps * window.channels, dtype, **fields, **geometry)
+        problem = cls(m, weight[0], window.taps * window.channels, dtype, **fields, **geometry_fields(window, image))
+        return without_window(problem) if window.is_pointwise else problem
 
     def __post_init__(self) -> None:
         def settle(name: str, value: Any) -> None:
@@ -290,3 +289,12 @@ class Problem:
     def _packed_alignment(self, rows: int, columns: int, layout: str, dtype: str) -> int:
         lines, line_length = (rows, columns) if layout == "row" else (columns, rows)
         return gcd(FULL_ALIGNMENT, line_length * DTYPES[dtype].bytes) if lines else FULL_ALIGNMENT
+
+
+AnyProblem = TypeVar("AnyProblem", bound=Problem)
+
+
+def without_window(problem: AnyProblem) -> AnyProblem:
+    """The plain GEMM of the same sizes, which is what a pointwise filter makes of whole images."""
+    geometry: dict[str, Any] = dict.fromkeys(GEOMETRY)
+    return replace(problem, **geometry)

@@ -1,5 +1,6 @@
 """Which kernels a request needs, found without a GPU, a tensor or a launch."""
 
+import contextlib
 import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,7 +17,7 @@ from jitgemm.planning.families import choose_family
 from jitgemm.planning.resolve import kernels_for, resolve, traits_of, wishes, workload_of
 from jitgemm.planning.snapshot import variants_of
 from jitgemm.spec.errors import ArgumentError, ConfigError, UnsupportedError
-from jitgemm.spec.problem import FULL_ALIGNMENT
+from jitgemm.spec.problem import FULL_ALIGNMENT, without_window
 from jitgemm.spec.target import Target
 
 # Beyond this many pairs of M and sm_count, taking the weight's whole set is quicker than asking which of it they use.
@@ -78,6 +79,11 @@ def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
     if problem.m == 1 and not is_alike_at_every_m(problem):
         single_row = replace(problem, layout_a="row", layout_out="row")
         yield from _kernels(request._replace(problem=single_row, ms=ms[:1]), target)
+
+    if (window := problem.convolution) and window.is_pointwise and not request.recording:
+        # Only cropped images need the window. Whole ones make a plain GEMM, unless the config is for patches.
+        with contextlib.suppress(ConfigError, UnsupportedError):
+            yield from _kernels(request._replace(problem=without_window(problem)), target)
 
     caps = [min(options.sm_count, target.sm_count)] if options.sm_count else range(1, target.sm_count + 1)
     any_size = request.recording or problem.grouping or options.dynamic not in ("", "m")

@@ -169,6 +169,21 @@ def test_one_warming_serves_every_batch_image_and_cap(gpu, command, monkeypatch,
     assert jitgemm.stats().compiles == compiles
 
 
+def test_a_manifest_with_a_pointwise_window_warms_whole_and_cropped_images(gpu, tmp_path):
+    (tmp_path / "layers.toml").write_text('[[problem]]\nshape = "allx8x64"\nwindow = "1x1"\nimage = 56\ndtype = "fp16"')
+    jitgemm.warm(tmp_path / "layers.toml")
+    compiles, x = jitgemm.stats().compiles, integers(2, 6, 6, 64)
+    for images in (x, x[:, :5, :5]):
+        jitgemm.conv2d(gpu.array(images), gpu.array(integers(8, 1, 1, 64)))
+    assert jitgemm.stats().compiles == compiles
+
+
+def test_the_steps_of_a_conv_leave_other_inputs_alone(fake_compiler, command):
+    status, text = command("warm --conv all 8x3x3x8 --padding 1 --shape 64x64x64 --target h100 --dry-run --json")
+    assert status == 0
+    assert text.count("--padding") == 1
+
+
 def test_a_released_recording_of_a_convolution_still_warms_it(gpu):
     jitgemm.warm(Path(__file__).parent / "released" / "recording" / "v1-convolution.jsonl")
     compiles = jitgemm.stats().compiles
@@ -237,6 +252,8 @@ def test_explain_counts_each_pixel_once(fake_compiler, command):
         ("configs --conv 1x8x8x4 4x3x3x4 --stride 2.5", "whole numbers"),
         ("configs --conv 1x8x8x4 4x3x3x4 --window 3x3", "leave them out"),
         ("configs --conv 1x8x8x4 4x3x3x4 --batch 2", "counts its images in M"),
+        ("configs --conv 1x8x8x4 4x1x1x4 --batch 2", "counts its images in M"),
+        ("configs --conv 1x8x8x4 4x1x1x4 --dtype int8", "convolutions take"),
         ("configs --shape 64x4x36 --padding 1", "needs both window and image"),
         ("configs --shape 64x4x35 --window 3 --image 8", "9 taps times the channels"),
         ("warm --conv 1x2x2x4 4x3x3x4", "add padding"),
