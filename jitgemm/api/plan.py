@@ -15,7 +15,7 @@ from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import LIBRARIES, library_of
 from jitgemm.runtime.arrays.library import Library
-from jitgemm.runtime.arrays.view import Signature, packed_bytes
+from jitgemm.runtime.arrays.view import Signature, packed_bytes, packed_strides
 from jitgemm.runtime.streams import stream_handle
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
@@ -219,6 +219,8 @@ class Plan:
                 "out": ((problem.images, *problem.results, problem.out_columns), traits.out_dtype),
                 "c": ((problem.images, *problem.results, problem.n), traits.c_dtype or traits.out_dtype),
             }[name]
+            if name == "b" and traits.layout_b == "row":  # the filters are innermost
+                return shape, (1, *packed_strides((*shape[1:], problem.n))[:3]), dtype, device, address_offset, 0
             return shape, None, dtype, device, address_offset, 0
         if name == "groups":
             return (

@@ -158,6 +158,15 @@ def test_a_plan_takes_images_and_checks_them(gpu, size):
         plan(gpu.array(integers(2, 6, 5, 17)[..., :16]), gpu.array(weight), gpu.array(out))
 
 
+@pytest.mark.parametrize("filters", [5, 8])
+def test_a_plan_reads_the_address_of_a_weight_in_the_layout_of_its_problem(gpu, filters):
+    x, stored, out = integers(2, 6, 5, 16), integers(3, 3, 16, filters), integers(2, 4, 3, filters)
+    weight = stored.transpose(3, 0, 1, 2)
+    plan = jitgemm.plan(Problem.conv2d(x.shape, weight.shape, "fp16", layout_b="row"))
+    plan(*(gpu.array(each).pointer for each in (x, stored, out)))
+    assert (out == reference(x, weight)).all()
+
+
 @pytest.mark.parametrize("channels", [3, 64])
 def test_one_warming_serves_every_batch_image_and_cap(gpu, command, monkeypatch, channels):
     status, text = command(f"warm --conv all 8x3x3x{channels} --padding 1 --dtype fp16 --target h100 --json")
