@@ -27,6 +27,7 @@ def torch():
 
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch, for the reference results")
+    torch.set_num_threads(1)  # or each of pytest's workers starts a thread for every core
     return torch
 
 

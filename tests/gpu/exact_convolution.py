@@ -18,6 +18,15 @@ def surrounded(values, fill, spare=(0, 0, 0), shift=0):
     return view, buffer
 
 
+def convolved(x, weight, **steps):
+    """torch's result on the host, as NHWC. Either dtype holds these sums, but fp64 takes seconds on a video frame."""
+    import torch
+
+    dtype = torch.float32 if x.numel() > 2**22 else torch.float64
+    operands = (each.to(dtype).permute(0, 3, 1, 2) for each in (x, weight))
+    return torch.conv2d(*operands, **steps).permute(0, 2, 3, 1).float()
+
+
 def check(
     x_shape,
     weight_shape,
@@ -38,11 +47,11 @@ def check(
     generator = torch.Generator().manual_seed(sum(x_shape))
 
     def integers(*shape):
-        return torch.randint(-2, 3, shape, generator=generator).double()
+        return torch.randint(-2, 3, shape, generator=generator, dtype=torch.float32)
 
     steps = {"stride": stride, "padding": padding, "dilation": dilation}
     x, weight, nan = integers(*x_shape), integers(*weight_shape), float("nan")
-    expected = torch.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), **steps).permute(0, 2, 3, 1)
+    expected = convolved(x, weight, **steps)
     dtype, out_dtype = dtype_of(dtype), dtype_of(out_dtype or dtype)
     if terms:
         bias, c = integers(weight_shape[0]), integers(*expected.shape)
@@ -53,7 +62,7 @@ def check(
     out, buffer = surrounded(torch.full(expected.shape, nan, dtype=out_dtype), SENTINEL, (0, 0, out_spare))
 
     assert jitgemm.conv2d(x, weight, out=out, **steps, **options) is out
-    wrong = (out.cpu() != expected.float().to(out_dtype)).nonzero()
+    wrong = (out.cpu() != expected.to(out_dtype)).nonzero()
     assert not len(wrong), f"{len(wrong)} of {out.numel()} are wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
     out.fill_(SENTINEL)
     assert (buffer.cpu() == SENTINEL).all(), "elements outside out were written"

@@ -2,7 +2,8 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from tests.gpu.exact_convolution import check, drawn
+from tests.gpu.exact import integers
+from tests.gpu.exact_convolution import check, convolved, drawn
 from tests.gpu.test_portable import pose_as
 
 
@@ -123,12 +124,12 @@ def test_tuning_checks_and_races_a_convolution(channels, cache_dir):
 
 
 def test_an_input_of_more_than_2_to_the_31_elements_is_right(torch):
-    image = torch.randint(-2, 3, (1, 1024, 1024, 64), device="cuda", dtype=torch.int8).half()
-    x, weight = image.repeat(33, 1, 1, 1), image[0, :16, :9].reshape(16, 3, 3, 64).contiguous()
+    """Only the last image lies that far in, and the others are zeros, so an offset that wraps shows."""
+    x = torch.zeros(33, 1024, 1024, 64, device="cuda", dtype=torch.float16)
+    x[-1:], weight = integers(1, 1024, 1024, 64, dtype="fp16"), integers(16, 3, 3, 64, dtype="fp16")
+    last_lines = convolved(x[-1:, -10:].cpu(), weight.cpu(), stride=2, padding=1)[0, 1:]
+    out = x.new_empty(33, 512, 512, 16)
     for kernel in ("wgmma", "mma", "patch"):
-        result = jitgemm.conv2d(x, weight, stride=2, padding=1, config=Config(kernel=kernel))
-        expected = torch.conv2d(
-            *(each.cpu().double().permute(0, 3, 1, 2) for each in (image[:, :8], weight)), None, 2, 1
-        )
-        assert torch.equal(result[-1, :4].cpu().double(), expected[0].permute(1, 2, 0))
-        assert torch.equal(result[-1], result[0])
+        jitgemm.conv2d(x, weight, out=out.fill_(torch.nan), stride=2, padding=1, config=Config(kernel=kernel))
+        assert torch.equal(out[-1, -4:].cpu().float(), last_lines), kernel
+        assert not out[:-1].any(), kernel
