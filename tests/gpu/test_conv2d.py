@@ -123,6 +123,7 @@ def test_tuning_checks_and_races_a_convolution(channels, cache_dir):
     assert len(report.results[0].timings) > 1
 
 
+@pytest.mark.timeout(60, method="thread")  # a signal cannot interrupt a wait for the GPU
 def test_an_input_of_more_than_2_to_the_31_elements_is_right(torch):
     """Only the last image lies that far in, and the others are zeros, so an offset that wraps shows."""
     x = torch.zeros(33, 1024, 1024, 64, device="cuda", dtype=torch.float16)
