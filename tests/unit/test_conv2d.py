@@ -82,10 +82,14 @@ X, WEIGHT = integers(2, 6, 6, 8), integers(4, 3, 3, 8)
         (X, integers(4, 3, 3, 5), {}, "has 8 channels but weight .* has 5.*make them equal"),
         (X, integers(4, 3, 3, 4), {}, r"grouped convolution \(2 groups\).*once for each group"),
         (X, WEIGHT, {"groups": 4}, r"grouped convolution \(4 groups\)"),
-        (integers(2, 8, 6, 6), integers(4, 8, 3, 3), {}, r"NCHW.*x.permute\(0, 2, 3, 1\)"),
+        (integers(2, 3, 6, 6), integers(4, 3, 3, 3), {}, r"NCHW and KCRS, pass x.permute\S* 2, 3, 1.* and weight.perm"),
+        (integers(2, 8, 6, 6), WEIGHT, {}, "only x is NCHW, pass x.permute"),
         (X, integers(4, 8, 3, 3), {}, r"KCRS.*weight.permute"),
-        (integers(2, 8, 6, 6).transpose(0, 2, 3, 1), WEIGHT, {}, "channels are apart, as in NCHW"),
-        (X, integers(4, 8, 3, 3).transpose(0, 2, 3, 1), {}, "as in KCRS"),
+        (X[..., :3], integers(3, 3, 3, 1), {}, r"make them equal.*grouped convolution \(3 groups\)"),
+        (integers(2, 8, 6, 6).transpose(0, 2, 3, 1), WEIGHT, {}, r"as in NCHW; pass x.contiguous\(\)"),
+        (X, integers(4, 8, 3, 3).transpose(0, 2, 3, 1), {}, r"as in KCRS.*; pass weight.contiguous\(\)"),
+        (X[..., :3], WEIGHT[..., :3], {}, r"or a slice; pass weight.contiguous\(\)"),
+        (X[..., :3], integers(4, 3, 3, 3).transpose(0, 3, 1, 2), {}, "is the channels, pass weight.permute"),
         (X, WEIGHT, {"dilation": 4, "padding": 1}, "spans 9x9 pixels.*only 8x8.*add padding"),
         (X[0], WEIGHT, {}, r"x must be \[batch, height, width, C\]"),
         (X, WEIGHT, {"stride": 0}, "stride must be at least 1"),
@@ -108,6 +112,8 @@ def test_an_out_that_is_cropped_or_is_the_input_is_refused(gpu):
     x, weight = gpu.array(X), gpu.array(integers(8, 3, 3, 8))
     with pytest.raises(jitgemm.UnsupportedError, match="evenly spaced"):
         jitgemm.conv2d(x, weight, out=gpu.array(integers(2, 6, 6, 8)[:, :4, :4]))
+    with pytest.raises(jitgemm.UnsupportedError, match="the result's whole shape"):
+        jitgemm.conv2d(x, weight, c=gpu.array(integers(2, 1, 1, 8)))
     with pytest.raises(jitgemm.ArgumentError, match="out overlaps x"):
         jitgemm.conv2d(x, weight, padding=1, out=x)
 
@@ -152,6 +158,15 @@ def test_a_plan_takes_images_and_checks_them(gpu, size):
         plan(gpu.array(integers(2, 6, 5, 17)[..., :16]), gpu.array(weight), gpu.array(out))
 
 
+@pytest.mark.parametrize("filters", [5, 8])
+def test_a_plan_reads_the_address_of_a_weight_in_the_layout_of_its_problem(gpu, filters):
+    x, stored, out = integers(2, 6, 5, 16), integers(3, 3, 16, filters), integers(2, 4, 3, filters)
+    weight = stored.transpose(3, 0, 1, 2)
+    plan = jitgemm.plan(Problem.conv2d(x.shape, weight.shape, "fp16", layout_b="row"))
+    plan(*(gpu.array(each).pointer for each in (x, stored, out)))
+    assert (out == reference(x, weight)).all()
+
+
 @pytest.mark.parametrize("channels", [3, 64])
 def test_one_warming_serves_every_batch_image_and_cap(gpu, command, monkeypatch, channels):
     status, text = command(f"warm --conv all 8x3x3x{channels} --padding 1 --dtype fp16 --target h100 --json")
@@ -161,6 +176,21 @@ def test_one_warming_serves_every_batch_image_and_cap(gpu, command, monkeypatch,
     for shape, sm_count in (((1, 1, 1), None), ((3, 17, 40), 1), ((2, 90, 70), 100), ((7, 5, 3), None)):
         jitgemm.conv2d(integers(*shape, channels), integers(8, 3, 3, channels), padding=1, sm_count=sm_count)
     assert jitgemm.stats().compiles == compiles
+
+
+def test_a_manifest_with_a_pointwise_window_warms_whole_and_cropped_images(gpu, tmp_path):
+    (tmp_path / "layers.toml").write_text('[[problem]]\nshape = "allx8x64"\nwindow = "1x1"\nimage = 56\ndtype = "fp16"')
+    jitgemm.warm(tmp_path / "layers.toml")
+    compiles, x = jitgemm.stats().compiles, integers(2, 6, 6, 64)
+    for images in (x, x[:, :5, :5]):
+        jitgemm.conv2d(gpu.array(images), gpu.array(integers(8, 1, 1, 64)))
+    assert jitgemm.stats().compiles == compiles
+
+
+def test_the_steps_of_a_conv_leave_other_inputs_alone(fake_compiler, command):
+    status, text = command("warm --conv all 8x3x3x8 --padding 1 --shape 64x64x64 --target h100 --dry-run --json")
+    assert status == 0
+    assert text.count("--padding") == 1
 
 
 def test_a_released_recording_of_a_convolution_still_warms_it(gpu):
@@ -231,6 +261,8 @@ def test_explain_counts_each_pixel_once(fake_compiler, command):
         ("configs --conv 1x8x8x4 4x3x3x4 --stride 2.5", "whole numbers"),
         ("configs --conv 1x8x8x4 4x3x3x4 --window 3x3", "leave them out"),
         ("configs --conv 1x8x8x4 4x3x3x4 --batch 2", "counts its images in M"),
+        ("configs --conv 1x8x8x4 4x1x1x4 --batch 2", "counts its images in M"),
+        ("configs --conv 1x8x8x4 4x1x1x4 --dtype int8", "convolutions take"),
         ("configs --shape 64x4x36 --padding 1", "needs both window and image"),
         ("configs --shape 64x4x35 --window 3 --image 8", "9 taps times the channels"),
         ("warm --conv 1x2x2x4 4x3x3x4", "add padding"),
