@@ -9,7 +9,7 @@ import jitgemm
 from jitgemm.inputs.convolutions import Convolution
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.options import Options
-from jitgemm.tuning import companions, timing
+from jitgemm.tuning import companions, method, timing
 from jitgemm.tuning.bench_convolution import ConvolutionOperands
 from jitgemm.tuning.operands import TOLERANCE, CaseOperands
 from jitgemm.tuning.peers import usable_peers
@@ -85,7 +85,7 @@ def _race(problem: jitgemm.Problem, options: Options, rounds: int, held_sms: int
     x, weights = timing.random_matrix(m, k, dtype), timing.rotating_weights(n, k, dtype)
     out = torch.empty(m, problem.out_columns, device="cuda", dtype=out_dtype)
     rough_us = timing.roofline_us(m, n, k, traits.dtype, traits.tf32)
-    if 2 * rough_us > timing.TURN_US:
+    if 2 * rough_us > method.TURN_US:
         del weights[2:]  # a turn uses every weight, and two such calls already fill it
     if traits.gated:
         x /= k**0.5  # or silu would only ever see its two straight ends

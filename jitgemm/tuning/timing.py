@@ -1,7 +1,6 @@
 """The timing method: CUDA graphs, weights rotated past the L2, contenders taking turns, medians."""
 
 import contextlib
-import random
 import statistics
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,14 +8,11 @@ from typing import Any, TypeVar
 import torch
 
 from jitgemm.spec.dtypes import DTYPES, result_dtype
+from jitgemm.tuning import method
 
 Name = TypeVar("Name", bound=Hashable)
 Contender = Callable[[Any], object]  # takes a weight
 
-_ROTATED_BYTES = 200 << 20
-_MOST_COPIES = 256
-
-TURN_US = 1500
 BYTES_PER_US = 3.0e6
 
 # About the most that an H100 sustains, in T(FL)OP/s.
@@ -30,9 +26,7 @@ def random_matrix(rows: int, columns: int, dtype: Any) -> Any:
 
 
 def rotating_weights(n: int, k: int, dtype: Any) -> list[Any]:
-    """Enough distinct weights that none is still in the L2 when its turn comes again."""
-    copies = max(2, min(_MOST_COPIES, -(-_ROTATED_BYTES // (n * k * dtype.itemsize))))
-    return [random_matrix(n, k, dtype) for _ in range(copies)]
+    return [random_matrix(n, k, dtype) for _ in range(method.copies_of(n * k * dtype.itemsize))]
 
 
 def roofline_us(m: int, n: int, k: int, dtype: str = "bf16", tf32: bool = False) -> float:
@@ -50,25 +44,23 @@ def race(
     weights: Sequence[Any],
     rough_us: float,
     rounds: int,
-    turn_us: float = TURN_US,
+    turn_us: float = method.TURN_US,
     conditions: contextlib.AbstractContextManager[None] | None = None,
 ) -> dict[Name, float]:
     """Each contender's median microseconds per call. The order is shuffled every round, and round 0 warms up."""
-    calls = len(weights) * max(1, round(turn_us / rough_us / len(weights)))
-    calls = min(calls, max(len(weights), 1000))
+    calls = method.calls_per_turn(len(weights), rough_us, turn_us)
     stream = torch.cuda.Stream()
     graphs = {name: _capture(contender, weights, calls, stream) for name, contender in contenders.items()}
     turns: dict[Name, list[tuple[Any, Any]]] = {name: [] for name in graphs}
     for graph in graphs.values():
         graph.replay()  # the first uploads it
     with conditions or contextlib.nullcontext():
-        for number in range(rounds + 1):
-            for name in random.Random(number).sample(list(graphs), len(graphs)):
-                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                start.record()
-                graphs[name].replay()
-                end.record()
-                turns[name].append((start, end))
+        for name in method.turns(graphs, rounds):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            graphs[name].replay()
+            end.record()
+            turns[name].append((start, end))
     torch.cuda.synchronize()
     return {
         name: statistics.median(start.elapsed_time(end) for start, end in events[1:]) * 1000 / calls
