@@ -68,3 +68,15 @@ def test_a_cached_property_holds_no_lock_that_a_child_could_inherit():
     outer = Slow(Slow())
     with ThreadPoolExecutor(1) as pool:
         assert (outer.depth, vars(outer)["depth"]) == (2, 2)
+
+
+def test_ctrl_c_while_the_commands_are_imported_exits_130():
+    code = """
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "jitgemm.spec.problem":
+        raise KeyboardInterrupt
+sys.addaudithook(interrupt)
+from jitgemm.cli import main
+print(main(["--version"]))
+"""
+    assert after_a_bare_import(code) == 130
