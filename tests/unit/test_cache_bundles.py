@@ -39,7 +39,7 @@ def zipped(*members, compression=zipfile.ZIP_STORED):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", compression) as archive, warnings.catch_warnings(action="ignore"):
         for name, data in members:
-            archive.writestr(name, data)
+            archive.writestr(zipfile.ZipInfo(name), data, compression)  # with no date, so that runs repeat
     return buffer.getvalue()
 
 
@@ -151,7 +151,16 @@ def test_import_makes_room_from_older_entries_and_refuses_what_cannot_fit(folder
     assert folder.names() == [GOOD[0], NAME]
 
 
+def hiding_the_second_member(data):
+    """Lengthens the comment of the index's first record."""
+    data = bytearray(data)
+    struct.pack_into("<H", data, data.index(b"PK\1\2") + 32, 1000)
+    return bytes(data)
+
+
 BAD_BUNDLES = {
+    "hidden member": (hiding_the_second_member(zipped(HEADER, GOOD)), "index overlap"),
+    "member named as a folder": (zipped(HEADER, (f"{NAME[:-1]}/", DATA)), "no part of a cache"),
     "empty": (b"", "damaged or no bundle"),
     "cut short": (zipped(HEADER, GOOD)[:-30], "damaged or no bundle"),
     "another ZIP file": (zipped(GOOD), "has no jitgemm-bundle.json"),

@@ -28,6 +28,8 @@ _BAD_ARCHIVE = (
     ValueError,
 )
 
+_RECORD_MARK = b"PK\1\2"
+
 
 class _Refused(Exception):
     pass
@@ -84,9 +86,12 @@ class Bundle:
             raise _Refused(f"its version is {version}, and this jitgemm reads up to {format.VERSION}; upgrade jitgemm")
 
     def _index(self, file_size: int) -> list[Member]:
-        # Folders are what `zip -r` adds to a bundle that was unpacked and packed again.
         infos = [info for info in self._archive.infolist() if info.filename != format.HEADER_NAME]
-        infos = [info for info in infos if not info.filename.endswith("/")]
+        # zipfile does not count the records, so a damaged length would hide the later ones inside an earlier one.
+        if any(_RECORD_MARK in info.extra + info.comment for info in self._archive.infolist()):
+            raise zipfile.BadZipFile("the records of its index overlap")
+        # Folders are what `zip -r` adds to a bundle that was unpacked and packed again. They have no content.
+        infos = [info for info in infos if info.file_size or not info.filename.endswith("/")]
         if len(infos) > format.MAX_MEMBERS:
             raise _Refused(f"it holds {len(infos):,} files, and the limit is {format.MAX_MEMBERS:,}")
         members: dict[str, Member] = {}
