@@ -17,6 +17,10 @@ class DamagedEntry(Exception):
     pass
 
 
+class NewerFormat(DamagedEntry):
+    """This release cannot use the file, but a later one can."""
+
+
 class Entry(NamedTuple):
     key: str
     nvrtc: str  # major.minor

@@ -94,6 +94,10 @@ def own_files(root: Path) -> tuple[list[OwnFile], list[OwnFile]]:
     return entries, drafts
 
 
+def is_behind_no_link(root: Path, name: str) -> bool:
+    return Path(os.path.realpath(root / name)) == root.resolve() / name and (root / name).is_file()
+
+
 def remove(root: Path, name: str) -> None:
     """Raises `OSError`, also for a link on the way, but not if another process was first."""
     path = PurePath(name)

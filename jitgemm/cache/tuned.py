@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jitgemm.cache import pruning
-from jitgemm.cache.entry import DamagedEntry
+from jitgemm.cache.entry import DamagedEntry, NewerFormat
 from jitgemm.cache.folder import Folder
 
 VERSION = 1
@@ -68,13 +68,13 @@ def versioned_json(data: bytes, mark: str, newest: int, max_bytes: int, kind: st
     if not isinstance(content, dict) or type(version := content.get(mark)) is not int:
         raise DamagedEntry(f"it is not a {kind}")
     if version > newest:
-        raise DamagedEntry(f"its format is version {version}, but this release reads up to {newest}; upgrade jitgemm")
+        raise NewerFormat(f"its format is version {version}, but this release reads up to {newest}; upgrade jitgemm")
     return content
 
 
 def clear(root: Path, *, dry_run: bool = False) -> int:
     """Deletes every result that is reached through no symbolic link, and counts them. Raises `OSError`."""
-    names = [name for name in names_in(Folder(root)) if (root / name).resolve() == root.resolve() / name]
+    names = [name for name in names_in(Folder(root)) if pruning.is_behind_no_link(root, name)]
     for name in [] if dry_run else names:
         pruning.remove(root, name)
     return len(names)

@@ -9,6 +9,7 @@ from typing import Any
 
 from jitgemm.cache import layers, limit, pruning, tuned
 from jitgemm.cache.bundle.exporting import export_bundle
+from jitgemm.cache.bundle.format import KINDS
 from jitgemm.cache.bundle.importing import import_bundle
 from jitgemm.cache.folder import cache_root
 from jitgemm.cache.sizes import format_size
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return command
 
     add("ls", _ls, "List the entries of every layer.")
-    verify = add("verify", _verify, "Check the entries of every layer. Exits 1 if one cannot be used.")
+    verify = add("verify", _verify, "Check every layer's kernels, tuning results and verdicts. Exits 1 if one is bad.")
     verify.add_argument("--delete", action="store_true", help="delete damaged entries from the writable folder")
     prune = add("prune", _prune, "Delete the least recently used entries beyond the limit, and stale drafts.")
     prune.add_argument("--limit", metavar="SIZE", help=f"such as 500MB (default: {limit.VARIABLE})")
@@ -65,17 +66,19 @@ def _ls(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    entries = [entry for root in _roots() for entry in survey(root)]
-    bad = [entry for entry in entries if entry.status != "ok"]
+    roots = _roots()
+    by_kind = {kind.label: [entry for root in roots for entry in survey(root, kind)] for kind in KINDS}
+    counts = {label: len(entries) for label, entries in by_kind.items()}
+    bad = [entry for entries in by_kind.values() for entry in entries if entry.status != "ok"]
     deleted = []
     if arguments.delete and (root := cache_root()):
-        own = {file.name for file in pruning.own_files(root)[0]}
-        deleted = [entry for entry in bad if entry.status == "damaged" and entry.root == root and entry.name in own]
+        damaged = (entry for entry in bad if entry.status == "damaged" and entry.root == root)
+        deleted = [entry for entry in damaged if pruning.is_behind_no_link(root, entry.name)]
         for entry in deleted:
             pruning.remove(root, entry.name)
-    facts = {"kernels": len(entries), "ok": len(entries) - len(bad), "deleted": len(deleted)}
+    facts = counts | {"ok": sum(counts.values()) - len(bad), "deleted": len(deleted)}
     lines = [f"{entry.root / entry.name} is {entry.status}: {entry.reason}" for entry in bad]
-    lines.append(f"{counted(len(entries), 'kernel')}: {facts['ok']:,} ok, {len(bad):,} bad, {len(deleted):,} deleted")
+    lines.append(f"{_contents(counts)}: {facts['ok']:,} ok, {len(bad):,} bad, {len(deleted):,} deleted")
     _report(arguments, facts | {"bad": [_facts(entry) for entry in bad]}, "\n".join(lines))
     return int(len(bad) > len(deleted))
 

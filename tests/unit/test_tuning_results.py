@@ -178,3 +178,15 @@ def test_a_released_result_opens(monkeypatch, capsys):
     (listed,) = json.loads(capsys.readouterr().out)
     assert (listed["gpu"], listed["call"]) == ("h100", {"shape": "16x4096x4096", "bias_dtype": "bf16", "sm_count": 120})
     assert split(replace(PROBLEM, bias_dtype="bf16"), sm_count=120) == 5
+
+
+def test_verify_finds_damaged_results_and_deletes_none_that_a_later_release_could_use(folder, capsys):
+    for m in (16, 32, 48):
+        save(problem=replace(PROBLEM, m=m))
+    whole, cut, newer = (folder.root / name for name in tuned.names_in(folder))
+    cut.write_bytes(cut.read_bytes()[:-9])
+    newer.write_text(json.dumps({tuned.MARK: tuned.VERSION + 1}))
+    found = cache_command(capsys, "verify", "--delete", status=1)
+    assert {each["path"]: each["status"] for each in found["bad"]} == {str(cut): "damaged", str(newer): "newer"}
+    assert (found["tuned"], found["ok"], found["deleted"]) == (3, 1, 1)
+    assert (whole.exists(), cut.exists(), newer.exists()) == (True, False, True)
