@@ -11,13 +11,11 @@ from jitgemm.spec import checks
 from jitgemm.spec.dtypes import FP8, dtype_name, result_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Groups, Matrix, Operands
-from jitgemm.spec.problem import GROUPINGS, LEAST_INDEXED_BLOCK, is_gated
+from jitgemm.spec.problem import GROUPINGS, LEAST_INDEXED_BLOCK, MOST_GROUP_ALIGNMENT, is_gated
 from jitgemm.spec.window import Window
 
 # The operands that a call may lack, in the order in which they travel.
 EXTRAS = ("c", "bias", "scale_a", "scale_b", "groups")
-
-_MOST_ALIGNMENT = 4096
 
 
 class Views(NamedTuple):
@@ -114,7 +112,8 @@ def product_of(
 def _group_alignment(grouping: str, alignment: int) -> int:
     checks.choice("grouping", grouping, GROUPINGS)
     least = LEAST_INDEXED_BLOCK if grouping == "indices" else 1
-    return checks.integer("alignment", alignment, least, _MOST_ALIGNMENT if grouping in ("offsets", "indices") else 1)
+    most = MOST_GROUP_ALIGNMENT if grouping in ("offsets", "indices") else 1
+    return checks.integer("alignment", alignment, least, most)
 
 
 def _grouped_shape(a: View, b: View, groups: View | None, grouping: str) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ FEW_FILTERS = 64
 
 # Under "indices", rows come in blocks of at least this many.
 LEAST_INDEXED_BLOCK = 8
+MOST_GROUP_ALIGNMENT = 4096
 
 # A block scale covers this much of K, and of b's N. FP8 sums are promoted to fp32 at the same interval.
 SCALE_BLOCK = 128

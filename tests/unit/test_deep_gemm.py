@@ -16,6 +16,7 @@ from jitgemm.integrations import deep_gemm  # noqa: E402
 @pytest.fixture(autouse=True)
 def settings(host_tensors):
     yield
+    deep_gemm.set_tc_util(0)
     deep_gemm.set_num_sms(0)
     deep_gemm.set_pdl(True)
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)
@@ -55,6 +56,23 @@ def test_any_count_of_sms_caps_the_calls_and_0_lifts_the_cap(recorded):
     for bad in (-1, 133):
         with pytest.raises(jitgemm.ArgumentError, match="num_sms"):
             deep_gemm.set_num_sms(bad)
+
+
+def test_tc_util_reaches_the_launch_and_needs_no_kernel_of_its_own(gpu):
+    arguments = fp8_arguments()
+    deep_gemm.fp8_gemm_nt(*arguments)
+    jitgemm.freeze()
+    for percent, reported, passed in ((70, 70, 70), (100, 100, 0), (1, 1, 1), (0, 100, 0)):
+        deep_gemm.set_tc_util(percent)
+        deep_gemm.fp8_gemm_nt(*arguments)
+        assert (deep_gemm.get_tc_util(), gpu.launches[-1].fields.max_utilization) == (reported, passed)
+    with pytest.raises(jitgemm.ArgumentError, match="tc_util"):
+        deep_gemm.set_tc_util(101)
+
+
+def test_a_result_with_nowhere_to_go_is_refused():
+    with pytest.raises(jitgemm.ArgumentTypeError, match="d must be"):
+        deep_gemm.fp8_gemm_nt(*fp8_arguments()[:2], None)
 
 
 def test_set_pdl_reaches_calls_that_have_already_run(gpu):

@@ -4,10 +4,10 @@ from typing import Any
 
 from jitgemm.integrations.deep_gemm import gemms, uncovered, utils
 from jitgemm.integrations.deep_gemm.gemms import *  # noqa: F403
-from jitgemm.integrations.deep_gemm.settings import get_num_sms, get_pdl, set_num_sms, set_pdl
+from jitgemm.integrations.deep_gemm.settings import get_num_sms, get_pdl, get_tc_util, set_num_sms, set_pdl, set_tc_util
 from jitgemm.integrations.deep_gemm.utils import *  # noqa: F403
 
-__all__ = ["get_num_sms", "get_pdl", "set_num_sms", "set_pdl", "utils"]
+__all__ = ["get_num_sms", "get_pdl", "get_tc_util", "set_num_sms", "set_pdl", "set_tc_util", "utils"]
 __all__ += gemms.__all__
 __all__ += utils.__all__
 

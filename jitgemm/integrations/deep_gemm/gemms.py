@@ -151,10 +151,12 @@ def m_grouped_bf16_gemm_nt_masked(
 
 
 def _run(call: Callable[..., Any], compiled_dims: str, *operands: Any, **options: Any) -> None:
+    if options["out"] is None:  # the result would be allocated, and lost
+        raise ArgumentTypeError("d must be the tensor to write the result to, not None")
     if torch.is_grad_enabled():  # DeepGEMM's calls take parameters, and autograd never sees them
         with torch.set_grad_enabled(False):
             return _run(call, compiled_dims, *operands, **options)
-    call(*operands, sm_count=settings.sm_count, dynamic=_dynamic(compiled_dims), **options)
+    call(*operands, sm_count=settings.sm_count, config=settings.config, dynamic=_dynamic(compiled_dims), **options)
     return None
 
 

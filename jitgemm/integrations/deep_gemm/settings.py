@@ -3,10 +3,12 @@
 from jitgemm.api.calls import prepared_calls
 from jitgemm.runtime import driver, launcher
 from jitgemm.spec import checks
+from jitgemm.spec.config import Config
 
 DEFAULT_ALIGNMENT = 128
 
 sm_count: int | None = None
+config: Config | None = None
 alignment = DEFAULT_ALIGNMENT
 
 
@@ -18,6 +20,17 @@ def set_num_sms(num_sms: int) -> None:
 
 def get_num_sms() -> int:
     return sm_count or _device_sms()
+
+
+def set_tc_util(tc_util: int) -> None:
+    """The `max_utilization` of later calls, in percent. 0 stands for 100. Only the tcgen05 kernels heed it."""
+    global config
+    percent = checks.integer("tc_util", tc_util, 0, 100) % 100
+    config = Config(max_utilization=percent) if percent else None
+
+
+def get_tc_util() -> int:
+    return (config and config.max_utilization) or 100
 
 
 def set_pdl(enabled: bool) -> None:

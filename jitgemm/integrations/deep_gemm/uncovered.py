@@ -26,7 +26,7 @@ _NAMES = {
     ),
     "calls to cuBLASLt": "cublaslt_gemm_nt cublaslt_gemm_nn cublaslt_gemm_tn cublaslt_gemm_tt",
     "the settings of DeepGEMM's own compiler": (
-        "set_tc_util get_tc_util set_ignore_compile_dims set_block_size_multiple_of set_compile_mode get_compile_mode"
+        "set_ignore_compile_dims set_block_size_multiple_of set_compile_mode get_compile_mode"
     ),
 }
 REASONS = {name: reason for reason, names in _NAMES.items() for name in names.split()}

@@ -11,7 +11,7 @@ from jitgemm.integrations.deep_gemm.uncovered import not_covered
 from jitgemm.kernels.family import ceil_div
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError
-from jitgemm.spec.problem import FULL_ALIGNMENT, LEAST_INDEXED_BLOCK, SCALE_BLOCK
+from jitgemm.spec.problem import FULL_ALIGNMENT, LEAST_INDEXED_BLOCK, MOST_GROUP_ALIGNMENT, SCALE_BLOCK
 
 __all__ = [
     "align",
@@ -27,8 +27,6 @@ __all__ = [
     "transform_sf_into_required_layout",
 ]
 
-_MOST_ALIGNMENT = 4096
-
 
 def align(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
@@ -36,7 +34,7 @@ def align(size: int, multiple: int) -> int:
 
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     """Each group of a contiguous layout begins at a multiple of this many rows."""
-    settings.alignment = checks.integer("the alignment", new_value, LEAST_INDEXED_BLOCK, _MOST_ALIGNMENT)
+    settings.alignment = checks.integer("the alignment", new_value, LEAST_INDEXED_BLOCK, MOST_GROUP_ALIGNMENT)
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
