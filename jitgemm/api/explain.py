@@ -5,7 +5,7 @@ from jitgemm.planning.ranking import ranked
 from jitgemm.runtime import driver
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError, DriverError
-from jitgemm.spec.options import Options
+from jitgemm.spec.options import Options, dynamic_for
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target, parse_target
 
@@ -41,7 +41,7 @@ def explain(
     config: Config | None = None,
     constant_b: bool = False,
     batch_invariant: bool = False,
-    dynamic: str = "m",
+    dynamic: str | None = None,
     expected_m: int | None = None,
 ) -> Explanation:
     """What `plan` chooses with the same arguments, why, and how that fills the GPU. With a `target`, none is needed.
@@ -53,10 +53,10 @@ def explain(
         config=config,
         constant_b=constant_b,
         batch_invariant=batch_invariant,
-        dynamic=dynamic,
+        dynamic=dynamic_for(_checked(problem).grouping, dynamic),
         expected_m=expected_m,
     )
-    return explanation_of(_checked(problem), _target(target), options)
+    return explanation_of(problem, _target(target), options)
 
 
 def _checked(problem: Problem) -> Problem:

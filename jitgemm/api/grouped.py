@@ -7,6 +7,7 @@ from jitgemm.api.prepared import ONE
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.options import dynamic_for
 
 
 def grouped_gemm(
@@ -71,7 +72,7 @@ def grouped_call(
 ) -> Any:
     """`grouped_gemm` for any of `Problem`'s groupings. `alignment` is that of `spec.matrix.Groups`."""
     if dynamic is None:
-        dynamic = "k" if grouping == "k" else "m"
+        dynamic = dynamic_for(grouping)
     settings = (
         False, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32, scaling,
         fast_accumulation, grouping, alignment, expected_m,

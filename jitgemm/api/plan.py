@@ -22,7 +22,7 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
-from jitgemm.spec.options import Options
+from jitgemm.spec.options import Options, dynamic_for
 from jitgemm.spec.problem import FULL_ALIGNMENT, LEAST_INDEXED_BLOCK, Problem
 from jitgemm.spec.target import Target, parse_target
 
@@ -38,7 +38,7 @@ def plan(
     config: Config | None = None,
     constant_b: bool = False,
     batch_invariant: bool = False,
-    dynamic: str = "m",
+    dynamic: str | None = None,
     expected_m: int | None = None,
 ) -> "Plan":
     """Chooses the kernel for `problem`. It is compiled, or read from the cache, by the plan's first call.
@@ -53,7 +53,7 @@ def plan(
         config=config,
         constant_b=constant_b,
         batch_invariant=batch_invariant,
-        dynamic=dynamic,
+        dynamic=dynamic_for(problem.grouping, dynamic),
         expected_m=expected_m,
     )
     return Plan(

@@ -49,9 +49,10 @@ def tune(
     """
     from jitgemm.tuning.tuner import Tuner
 
+    dynamic = options.pop("dynamic", None)
     names = [field.name for field in dataclasses.fields(Options)]
     of_calls = Options(**{name: options.pop(name) for name in names if name in options})
-    requests = requests_of(problems, of_calls, options, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
+    requests = requests_of(problems, of_calls, dynamic, options, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
     tuner = Tuner(
         requests,
         budget=checked_budget("budget", budget),

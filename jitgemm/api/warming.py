@@ -33,7 +33,7 @@ def warm(
     config: Config | None = None,
     constant_b: bool = False,
     batch_invariant: bool = False,
-    dynamic: str = "m",
+    dynamic: str | None = None,
     tp: int | Iterable[int] | None = None,
     ep: int | Iterable[int] | None = None,
     max_tokens: int | None = None,
@@ -57,10 +57,8 @@ def warm(
         dry_run: Only counts what is `cached` and `missing`.
         fields: Those of `Problem`, such as `dtype`. The other options are those of `gemm`.
     """
-    options = Options(
-        sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
-    )
-    requests = requests_of(problems, options, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
+    options = Options(sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant)
+    requests = requests_of(problems, options, dynamic, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
     jobs = checked_jobs(jobs)
     kernels = kernels_to_warm(
         requests, driver.device(driver.current_device()).target if target is None else parse_target(target)
@@ -85,7 +83,7 @@ def preload(
     config: Config | None = None,
     constant_b: bool = False,
     batch_invariant: bool = False,
-    dynamic: str = "m",
+    dynamic: str | None = None,
     tp: int | Iterable[int] | None = None,
     ep: int | Iterable[int] | None = None,
     max_tokens: int | None = None,
@@ -97,10 +95,8 @@ def preload(
     `device` is an ordinal, "cuda:1" or a `torch.device`, and defaults to the current GPU. The other arguments are
     those of `warm`. A kernel that the cache lacks is a miss, and one that cannot be compiled or loaded raises.
     """
-    options = Options(
-        sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant, dynamic=dynamic
-    )
-    requests = requests_of(problems, options, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
+    options = Options(sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant)
+    requests = requests_of(problems, options, dynamic, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
     return report_of(load_all(requests, ordinal_of(device), checked_jobs(jobs)))
 
 
@@ -113,9 +109,12 @@ def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
     misses.chosen = checks.choice("on_miss", on_miss, misses.POLICIES)
 
 
-def requests_of(problems: Any, options: Options, fields: dict[str, Any], **scope: Any) -> list[Request]:
+def requests_of(
+    problems: Any, options: Options, dynamic: str | None, fields: dict[str, Any], **scope: Any
+) -> list[Request]:
+    """`dynamic` stands apart from the options, since its default depends on each problem."""
     check_names(fields, PROBLEM_FIELDS)
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {name: value for name, value in (fields | {"dynamic": dynamic}).items() if value is not None}
     return requests_from(problems, given | option_fields(options), **scope)
 
 

@@ -40,7 +40,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "bias_dtype": {"help": "add a bias of this dtype"},
     "c_dtype": {"help": "add a c of this dtype"},
     "activation": {"choices": ACTIVATIONS},
-    "dynamic": {"help": "the dimensions that stay arguments (default: m)"},
+    "dynamic": {"help": "the dimensions that stay arguments (default: m; k with --grouping k)"},
     "kernel": {"choices": KERNELS},
     "max_utilization": {"metavar": "PERCENT", "help": "cap on tcgen05's use of the tensor cores"},
     "cluster": {"metavar": "MxN"},

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jitgemm.inputs.shapes import Shape, parse_extents
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ArgumentError, Error
-from jitgemm.spec.options import Options
+from jitgemm.spec.options import Options, dynamic_for
 from jitgemm.spec.problem import Problem
 
 if TYPE_CHECKING:
@@ -51,7 +51,8 @@ def request_for_call(problem: Problem, options: Options) -> Request:
 
 
 def options_of(fields: Fields) -> Options:
-    return Options(config=config_of(fields), **_among(fields, OPTION_FIELDS))
+    given = {"dynamic": dynamic_for(fields.get("grouping"))} | _among(fields, OPTION_FIELDS)
+    return Options(config=config_of(fields), **given)
 
 
 def config_of(fields: Fields) -> Config:
@@ -70,9 +71,11 @@ def takes_extents(name: str) -> bool:
     return "tuple" in str(FIELDS[name].type)
 
 
-def option_fields(options: Options) -> dict[str, Any]:
+def option_fields(options: Options, grouping: str | None = None) -> dict[str, Any]:
     """Those that differ from their defaults, the config's among them."""
-    return _changed(options, OPTION_FIELDS) | chosen_fields(options.config or Config())
+    defaults = Options(dynamic=dynamic_for(grouping))
+    changed = {name: value for name in OPTION_FIELDS if (value := getattr(options, name)) != getattr(defaults, name)}
+    return changed | chosen_fields(options.config or Config())
 
 
 def fields_of(request: Request) -> dict[str, Any]:
@@ -85,7 +88,7 @@ def fields_of(request: Request) -> dict[str, Any]:
             with contextlib.suppress(Error):  # the default out_dtype may not suit the epilogue
                 if dataclasses.replace(problem, **unsaid).traits == problem.traits:
                     del fields[name]
-    return fields | option_fields(request.options)
+    return fields | option_fields(request.options, problem.grouping)
 
 
 def is_alike_at_every_m(problem: Problem) -> bool:

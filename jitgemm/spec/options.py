@@ -34,3 +34,8 @@ class Options:
                 f"dynamic must name the dimensions that stay arguments, such as 'm', 'k' or '', not {self.dynamic!r}"
             )
         object.__setattr__(self, "dynamic", "".join(letter for letter in "mnk" if letter in self.dynamic))
+
+
+def dynamic_for(grouping: object, given: str | None = None) -> str:
+    """By default, the dimension that counts the tokens."""
+    return given if given is not None else "k" if grouping == "k" else "m"

@@ -8,6 +8,7 @@ import jitgemm
 from jitgemm import Problem
 from jitgemm.api import calls
 from jitgemm.api.grouped import grouped_call
+from jitgemm.cli import main
 from jitgemm.runtime.arrays.torch import Torch
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import ACTIVATIONS
@@ -156,3 +157,29 @@ def test_the_offsets_that_cumsum_makes_by_default_are_told_to_be_int32(gpu):
 def test_an_alignment_out_of_range_is_refused(gpu, grouping, alignment):
     with pytest.raises(jitgemm.ArgumentError, match="alignment"):
         grouped_call(integers(M, K), integers(G, K, N), vector(1, 2, 3), grouping=grouping, alignment=alignment)
+
+
+@pytest.mark.parametrize("dynamic", [None, "m"])
+@pytest.mark.parametrize("way", ["warm", "preload", "explain", "command", "the miss's command"])
+def test_what_readies_groups_of_k_has_the_calls_default_for_dynamic(gpu, way, dynamic):
+    options = {"dynamic": dynamic} if dynamic else {}
+    problem = Problem(64, 64, 24, "fp16", layout_a="col", layout_b="row", batch=G, grouping="k")
+    a, b = integers(24, 64), integers(24, 64)
+
+    def call():
+        return jitgemm.grouped_gemm(a.T, b, offsets=vector(24, 24, 24), axis="k", **options)
+
+    if way == "command":
+        flags = "--shape 64x64x24 --dtype fp16 --layout-a col --layout-b row --batch 3 --grouping k"
+        assert main(["warm", *flags.split(), *(["--dynamic", dynamic] if dynamic else [])]) == 0
+    elif way == "the miss's command":
+        jitgemm.freeze()
+        with pytest.raises(jitgemm.MissError) as miss:
+            call()
+        assert main(miss.value.command.split()[1:]) == 0
+    else:
+        getattr(jitgemm, way)(problem, **options)
+    calls.forget()
+    jitgemm.freeze()
+    assert np.array_equal(call()[0], product(a.T, b))
+    jitgemm.plan(problem, **options)(gpu.array(a.T), gpu.array(b), gpu.array(call()), groups=gpu.array(vector(1, 2, 3)))
