@@ -51,7 +51,7 @@ def request_for_call(problem: Problem, options: Options) -> Request:
 
 
 def options_of(fields: Fields) -> Options:
-    given = {"dynamic": dynamic_for(fields.get("grouping"))} | _among(fields, OPTION_FIELDS)
+    given: Fields = {"dynamic": dynamic_for(fields.get("grouping"))} | _among(fields, OPTION_FIELDS)
     return Options(config=config_of(fields), **given)
 
 
