@@ -261,7 +261,7 @@ static std::map<std::string, Instruction> instructions = {
     {"mbarrier.init.shared::cta.b64", DO(own().barriers[o[0]] = {int(o[1]), int(o[1])})},
     {"mbarrier.arrive.shared::cta.b64", DO(arrive(o[0], 0, false))},
     {"mbarrier.arrive.expect_tx.shared::cta.b64", DO(arrive(o[0], o[1], false))},
-    {"mbarrier.arrive.relaxed.cluster.shared::cluster.b64", DO(arrive(o[0], 0, true))},
+    {"mbarrier.arrive.shared::cluster.b64", DO(arrive(o[0], 0, true))},
     {"mbarrier.arrive.release.cluster.shared::cluster.b64", DO(arrive(o[0], 0, true))},
     {"mbarrier.try_wait.parity.shared::cta.b64", {try_wait}},
     {"mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64", {try_wait}},
