@@ -19,6 +19,8 @@ def brief(config: Config) -> str:
         config.split_k and config.split_k > 1 and f"split-K {config.split_k}",
         config.stream_k and "stream-K",
         config.swap_ab and "swapped",
-        config.max_utilization and f"tensor cores at most {config.max_utilization}% busy",
+        config.kernel == "tcgen05"
+        and config.max_utilization
+        and f"tensor cores at most {config.max_utilization}% busy",
     )
     return ", ".join(str(part) for part in parts if part)

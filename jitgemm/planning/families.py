@@ -33,9 +33,13 @@ def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family
 
 def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
     """The first that can complete `wanted`. The error for a config that none can is the nearest family's."""
+    announce_if_held_back(traits, target, wanted)
+    return _first_to_complete(traits, target, wanted, () if wanted.kernel else _on_offer(traits, target))
+
+
+def announce_if_held_back(traits: Traits, target: Target, wanted: Config) -> None:
     if _is_held_back(traits, target, wanted):
         gate.announce(target)
-    return _first_to_complete(traits, target, wanted, () if wanted.kernel else _on_offer(traits, target))
 
 
 # Equal targets may differ in what is on offer, so that is part of the key.
@@ -52,7 +56,9 @@ def _first_to_complete(traits: Traits, target: Target, wanted: Config, on_offer:
     closest = min(errors, key=lambda error: len(error.rules))
     nearest = nearest_legal(wanted, functools.partial(_completions, families, traits, target))
     advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
-    refusals = (family.refusal(traits, target) for family in on_offer)
+    refusals = [family.refusal(traits, target) for family in on_offer]
+    if _is_held_back(traits, target, wanted):
+        refusals.append(f"the {gate.FAMILY} kernels could complete it, but {gate.why_closed(target)}")
     others = "".join(f"\nNote that {refusal}." for refusal in refusals if refusal)
     raise ConfigError(f"{closest}{others}{advice}", closest.rules)
 
@@ -85,9 +91,19 @@ def _on_offer(traits: Traits, target: Target) -> tuple[Family, ...]:
 
 
 def _is_held_back(traits: Traits, target: Target, wanted: Config) -> bool:
-    if wanted.kernel or not gate.applies_to(target):
+    """Whether only the gate keeps its family from serving."""
+    if wanted.kernel or not gate.applies_to(target) or gate.is_open(target):
         return False
-    return not gate.is_open(target) and not EVERY_FAMILY[gate.FAMILY].refusal(traits, target)
+    family = EVERY_FAMILY[gate.FAMILY]
+    return not family.refusal(traits, target) and _can_complete(family, traits, target, wanted)
+
+
+@functools.cache
+def _can_complete(family: Family, traits: Traits, target: Target, wanted: Config) -> bool:
+    try:
+        return bool(menu_of(family, traits, target, wanted))
+    except ConfigError:
+        return False
 
 
 def _completions(families: list[Family], traits: Traits, target: Target, wanted: Config) -> list[Config]:

@@ -67,9 +67,9 @@ def forget() -> None:
 
 @functools.cache
 def sources() -> str:
-    """A digest of what a pass vouches for: the templates, and the Python that gives them descriptors and counts."""
+    """A digest of what a pass vouches for: the templates, and the Python that chooses and fills them in."""
     package = Path(tcgen05.__file__).parent
-    paths = (package.parent / "tma.py", *(package / f"{name}.py" for name in ("__init__", "descriptors", "layout")))
+    paths = (package.parent / "tma.py", *sorted(package.glob("*.py")))
     texts = (sources_digest(tcgen05.TEMPLATE), *(path.read_text(encoding="utf-8") for path in paths))
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 

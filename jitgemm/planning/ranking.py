@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import isfinite
 
-from jitgemm.planning.families import able_families, menu_of
+from jitgemm.planning.families import able_families, announce_if_held_back, menu_of
 from jitgemm.planning.resolve import resolve, traits_of, wishes, workload_of
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.errors import ConfigError
@@ -18,6 +18,7 @@ def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, f
         return {}
     traits, wanted, workload = traits_of(problem, options), wishes(options), workload_of(problem, target, options)
     settings = launch_fields(options.config)
+    announce_if_held_back(traits, target, wanted)
     timed = []
     for family in able_families(traits, target, wanted):
         try:
