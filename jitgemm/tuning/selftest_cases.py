@@ -53,7 +53,7 @@ def cases_of(subject: Subject, sm_count: int, random: Random) -> list[Case]:
     first = _sized(subject, random, large=True)
     fixed = {letter: getattr(first, letter) for letter in "mnk" if letter not in subject.dynamic}
     others = [replace(_sized(subject, random, large=False), **fixed) for _ in range(CASES_PER_KERNEL - 1)]
-    return [_case(subject, problem, sm_count, random) for problem in (first, *others)]
+    return [case_of(subject, problem, sm_count, random) for problem in (first, *others)]
 
 
 def _sized(subject: Subject, random: Random, large: bool) -> Problem:
@@ -83,7 +83,7 @@ def _sized(subject: Subject, random: Random, large: bool) -> Problem:
     return replace(subject.problem, m=m, n=n, k=k, batch=batch)
 
 
-def _case(subject: Subject, problem: Problem, sm_count: int, random: Random) -> Case:
+def case_of(subject: Subject, problem: Problem, sm_count: int, random: Random) -> Case:
     traits, batch, m, n, k = problem.traits, problem.batch, problem.m, problem.n, problem.k
     c = None
     if traits.c_dtype and (traits.c_dtype != traits.out_dtype or random.random() < 0.6):

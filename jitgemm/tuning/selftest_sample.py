@@ -16,7 +16,7 @@ from jitgemm.spec.problem import FULL_ALIGNMENT, GROUPINGS, LAYOUTS, Problem
 from jitgemm.spec.target import Target
 from jitgemm.tuning.selftest_cases import Case, Subject, cases_of
 from jitgemm.tuning.selftest_convolutions import convolution_case, convolution_cases, random_convolution
-from jitgemm.tuning.selftest_trial import trial_subjects
+from jitgemm.tuning.selftest_trial import trial_cases, trial_subjects
 
 Triple = tuple[int, int, int]
 
@@ -97,7 +97,7 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
         menu = menu_of(family, _WIDE_LAYER.traits, target, Config())
         cases += convolution_cases(_subject(_WIDE_LAYER, menu, random.randrange(len(menu))), random)
 
-    trial = [case for subject in trial_subjects(target) for case in cases_of(subject, target.sm_count, random)]
+    trial = [case for subject in trial_subjects(target) for case in trial_cases(subject, target.sm_count, random)]
     cases += trial
 
     if count is None:

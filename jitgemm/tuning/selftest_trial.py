@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from random import Random
 from typing import Any
 
 from jitgemm.kernels import FAMILIES
+from jitgemm.kernels.family import ceil_div
 from jitgemm.planning import gate
 from jitgemm.planning.families import menu_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
 from jitgemm.spec.target import Target
-from jitgemm.tuning.selftest_cases import Subject
+from jitgemm.tuning.selftest_cases import Case, Subject, case_of, cases_of
 
 # The MMA's columns, the tile's K, the stages, and the problem. Each runs alone and as a pair, swapped and not.
 _VARIANTS: tuple[tuple[int, int, int | None, dict[str, Any]], ...] = (
@@ -43,3 +45,30 @@ def trial_subjects(target: Target) -> Iterator[Subject]:
         )
         config = menu_of(FAMILIES[gate.FAMILY], problem.traits, target, wanted).config(0)
         yield Subject(problem, replace(config, max_utilization=50 if problem.dtype == "fp16" else None), ctas)
+
+
+def trial_cases(subject: Subject, sm_count: int, random: Random) -> list[Case]:
+    return [_long_case(subject, random), *cases_of(subject, sm_count, random)[:-1]]
+
+
+def _long_case(subject: Subject, random: Random) -> Case:
+    """Three groups of two tiles, one of them narrowed, all on one CTA or pair.
+
+    Every stage and accumulator is then reused in both of its phases, which random sizes leave to luck.
+    """
+    problem, config, ctas, _ = subject
+    assert config.tile
+    assert config.stages
+    (tile_m, tile_n, tile_k), groups, edge = config.tile, 3, 16
+    m, n = (tile_m + edge, ctas * tile_n - edge) if config.swap_ab else (ctas * tile_m - edge, tile_n + edge)
+    k = ceil_div(config.stages, 2) * tile_k - edge
+    entries: dict[str | None, list[int]] = {
+        None: [],
+        "counts": [m] * groups,
+        "offsets": [m * (group + 1) for group in range(groups)],
+        "indices": [row // m for row in range(groups * m)],
+        "k": [k * (group + 1) for group in range(groups)],
+    }
+    m, k = m * (groups if problem.traits.stacked else 1), k * (groups if problem.grouping == "k" else 1)
+    case = case_of(subject, replace(problem, m=m, n=n, k=k, batch=groups), ctas, random)
+    return case._replace(sm_count=ctas, groups=tuple(entries[problem.grouping]))
