@@ -13,4 +13,4 @@ def test_two_thousand_seeded_cases_are_exact(capsys):
     assert not report["failures"], "\n".join(map(json.dumps, report["failures"][:20]))
     assert (status, report["states"]) == (0, {"right": max(2000, report["cases"])})
     assert set(report["families"]) == set(EVERY_FAMILY) - {"wgmma" if report["verdicts"] else "tcgen05"}
-    assert [pair["state"] in ("right", "refused") for pair in report["pairs"]] == [True] * 8
+    assert [pair["state"] in ("right", "refused") for pair in report["pairs"]] == [True] * 12

@@ -8,20 +8,16 @@ import pytest
 from jitgemm import Config, Problem
 from jitgemm.compiler.render import render
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning.selftest_trial import trial_subjects
 from tests.nvrtc.test_kernels import LAYER, VARIANTS, flawless
+from tests.trial import tcgen05_trial
 from tests.unit.test_planning import kernel_for
 
 B200, FORCED = CARDS["b200"], Config(kernel="tcgen05")
-TRIAL = list(trial_subjects(B200))
 
 
-# A third of them here, which is each variant and each form, and the rest when asked for.
-@pytest.mark.parametrize(
-    "index", [pytest.param(i, marks=pytest.mark.lengthy if i % 3 else ()) for i in range(len(TRIAL))]
-)
-def test_the_machine_code_is_what_the_config_says(sass, index):
-    problem, config, ctas, dynamic = TRIAL[index]
+@pytest.mark.parametrize("subject", tcgen05_trial())
+def test_the_machine_code_is_what_the_config_says(sass, subject):
+    problem, config, ctas, dynamic = subject
     kernel = kernel_for(problem, B200, config=config, dynamic=dynamic)
     code, pair = sass(flawless(kernel)), ".2CTA" * (ctas == 2)
     assert re.findall(r"UTCHMMA\S*", code) == [f"UTCHMMA{pair}"] * (config.tile[2] // 16)
@@ -31,9 +27,13 @@ def test_the_machine_code_is_what_the_config_says(sass, index):
     assert ("UTMASTG" in code) == (problem.traits.align_out == 16)
     assert code.index("ACQBULK") < code.index("UTCATOMSWS")  # the wait for the previous kernel, and the allocation
     assert set(re.findall(r"cta_group::(\d)", render(kernel))) == {str(ctas)}
+    assert "UTCATOMSWS.AND" in code  # the deallocation
+    # Waits that empty the L1 would throw away what the epilogue has prefetched.
+    assert bool(re.search(r"TRYWAIT.*\n.*CCTL\.IVALL", code)) == (ctas == 2 and problem.grouping == "k")
 
 
-@pytest.mark.parametrize("swap_ab", [False, pytest.param(True, marks=pytest.mark.lengthy)])
+@pytest.mark.lengthy
+@pytest.mark.parametrize("swap_ab", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_the_planners_choice_under_each_epilogue_and_layout(variant, swap_ab):
     flawless(kernel_for(replace(LAYER, **variant), B200, config=replace(FORCED, swap_ab=swap_ab)))

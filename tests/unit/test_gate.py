@@ -48,12 +48,12 @@ def cli(capsys):
 
 @pytest.fixture
 def short_selftest(b200, monkeypatch):
-    """Of two tcgen05 kernels and nothing else, in a real child process."""
+    """Of one tcgen05 kernel and nothing else, in a real child process."""
     monkeypatch.setattr(selftest, "_CHILD", "tests.unit.selftest_child")
     monkeypatch.setattr(selftest_sample, "_PAIRS", ())
     monkeypatch.setattr(selftest_sample, "_CONVOLVED_PAIRS", ())
     monkeypatch.setattr(selftest_sample, "convolution_cases", lambda *_: [])
-    monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 5, 7))
+    monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 6, 7))
     monkeypatch.setenv("SELFTEST_GPU", "b200")
 
 
@@ -71,7 +71,35 @@ def test_the_portable_kernels_are_the_default_and_one_line_says_why(cache_dir, c
 
 def test_nothing_is_said_where_the_family_could_not_have_served(cache_dir, caplog):
     jitgemm.plan(replace(LAYER, dtype="fp64"), target="b200")
+    assert family(config=Config(split_k=2)) == "mma"
     assert (family("a100"), family(config=Config(kernel="mma")), caplog.messages) == ("mma", "mma", [])
+
+
+def test_a_list_of_configs_says_that_the_family_is_left_out(cache_dir, caplog):
+    jitgemm.configs(LAYER, target="b200")
+    assert "`jitgemm selftest`" in caplog.text
+
+
+@pytest.mark.parametrize(("switch", "reason"), [("", "this release's have not"), ("0", "JITGEMM_TCGEN05 turns")])
+def test_a_config_that_only_the_family_could_complete_is_told_so(cache_dir, monkeypatch, switch, reason):
+    monkeypatch.setenv(gate.VARIABLE, switch)
+    with pytest.raises(jitgemm.ConfigError, match=f"tcgen05 kernels could complete it, but {reason}"):
+        family(config=Config(swap_ab=True))
+
+
+def test_no_cap_on_utilisation_is_claimed_for_a_family_that_ignores_it(fake_compiler):
+    for kernel in (None, "tcgen05"):
+        text = str(jitgemm.explain(LAYER, target="b200", config=Config(kernel=kernel, max_utilization=60)))
+        assert ("at most 60% busy" in text) == bool(kernel)
+
+
+@pytest.mark.parametrize("name", ["tcgen05/rules.py", "tcgen05/descriptors.py", "tma.py"])
+def test_a_pass_does_not_outlive_a_change_to_the_familys_python(tmp_path, monkeypatch, name):
+    shutil.copytree(Path(gate.tcgen05.__file__).parents[1], tmp_path / "kernels")
+    monkeypatch.setattr(gate.tcgen05, "__file__", str(tmp_path / "kernels/tcgen05/__init__.py"))
+    before = gate.sources.__wrapped__()
+    (tmp_path / "kernels" / name).write_text("")
+    assert gate.sources.__wrapped__() != before
 
 
 def test_a_config_or_the_variable_opts_in(cache_dir, monkeypatch):
@@ -144,14 +172,14 @@ def test_the_self_test_records_a_pass(short_selftest, cli):
     assert cli("selftest", "--only", 0)[1]["verdicts"] == {}
     assert family(None) == "mma"
     status, report = cli("selftest", "--cases", 1)
-    assert (status, report["states"], report["verdicts"]) == (0, {"right": 17}, {"tcgen05": True})
+    assert (status, report["states"], report["verdicts"]) == (0, {"right": 9}, {"tcgen05": True})
     assert family(None) == "tcgen05"
 
 
-@pytest.mark.parametrize("fault", ["wrong", "kill"])
+@pytest.mark.parametrize("fault", ["wrong", pytest.param("kill", marks=pytest.mark.lengthy)])
 def test_a_fault_takes_a_pass_back(short_selftest, cli, monkeypatch, fault):
     gate.record(B200, passed=True)
-    monkeypatch.setenv("SELFTEST_FAULT", f"{fault}:{selftest_sample.sample(B200, 0, 1).cases[8].problem.m}")
+    monkeypatch.setenv("SELFTEST_FAULT", f"{fault}:{selftest_sample.sample(B200, 0, 1).cases[0].problem.m}")
     status, report = cli("selftest", "--cases", 1)
     assert (status, report["verdicts"]) == (1, {"tcgen05": False})
     assert "at fault on b200" in str(jitgemm.explain(LAYER))

@@ -13,6 +13,7 @@ from tests.unit.protocol.hopper import Hopper
 from tests.unit.test_planning import kernel_for
 
 SEEDS = 40
+HOPPER_SEEDS = 6  # its clusters take longer, and a GPU tests them too
 
 
 def hopper(stages=2, problem=None, **fields):
@@ -47,9 +48,11 @@ def run(model, constants, seeds=SEEDS):
         model(constants, seed).run()
 
 
+@pytest.mark.parametrize("scale", [1, pytest.param(10, marks=pytest.mark.lengthy)])
 @pytest.mark.parametrize("name", KERNELS)
-def test_no_interleaving_goes_wrong(name):
-    run(*KERNELS[name]())
+def test_no_interleaving_goes_wrong(name, scale):
+    model, constants = KERNELS[name]()
+    run(model, constants, scale * (SEEDS if model is Blackwell else HOPPER_SEEDS))
 
 
 @pytest.mark.parametrize("config", SPREAD.values(), ids=SPREAD)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from math import ceil
 from random import Random
 
 import pytest
@@ -11,17 +12,14 @@ import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cache import fetch
 from jitgemm.cache.key import key_of
+from jitgemm.kernels.tcgen05.layout import ACCUMULATORS
 from jitgemm.runtime import driver
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning.selftest_cases import Placement, Subject, cases_of
 from jitgemm.tuning.selftest_check import fault_in
-from jitgemm.tuning.selftest_trial import trial_subjects
+from jitgemm.tuning.selftest_trial import trial_cases, trial_subjects
+from tests.trial import tcgen05_trial
 from tests.unit.emulator import Builder, EmulatedB200
-
-TRIAL = list(trial_subjects(CARDS["b200"]))
-
-# Of each variant's four forms, one here and the others when asked for.
-QUICK = [4 * variant + form for variant, form in enumerate((1, 2, 3, 0, 3, 3, 1, 2, 1, 2))]
 
 
 @pytest.fixture(scope="module")
@@ -51,19 +49,27 @@ def fault_of(b200, case):
         return b200.faults[-1]
 
 
-def name_of(index):
-    config = TRIAL[index].config
-    return f"{index // 4}{'-swapped' * config.swap_ab}{'-pair' * (config.cluster != (1, 1))}"
-
-
 @pytest.mark.parametrize(
-    "index",
-    [pytest.param(i, id=name_of(i), marks=() if i in QUICK else pytest.mark.lengthy) for i in range(len(TRIAL))],
+    "drawn", [slice(2, 3), pytest.param(slice(1, None), marks=pytest.mark.lengthy)], ids=["one", "all"]
 )
-def test_the_self_tests_kernels_are_exact(b200, index):
-    first, *others = cases_of(TRIAL[index], 148, Random(index))
-    for case in [first._replace(sm_count=2), *others[: 1 if index in QUICK else None]]:
+@pytest.mark.parametrize("subject", tcgen05_trial())
+def test_the_self_tests_kernels_are_exact(b200, request, subject, drawn):
+    cases = trial_cases(subject, 148, Random(request.node.name))
+    for case in (cases[0], *cases[drawn]):
         assert fault_of(b200, case) is None, case
+
+
+def test_the_self_test_takes_each_kernel_round_both_rings_twice():
+    for subject in trial_subjects(CARDS["b200"]):
+        long = trial_cases(subject, 148, Random(0))[0]
+        problem, config, groups = long.problem, long.config, long.problem.batch
+        m = problem.m // groups if problem.traits.stacked else problem.m
+        k = problem.k // groups if problem.grouping == "k" else problem.k
+        span_m, span_n = (side * ctas for side, ctas in zip(config.tile, config.cluster, strict=False))
+        tiles = groups * ceil(m / span_m) * ceil(problem.n / span_n)
+        assert long.sm_count == config.cluster[0] * config.cluster[1]
+        assert tiles > 2 * ACCUMULATORS
+        assert tiles * ceil(k / config.tile[2]) > 2 * config.stages
 
 
 def pair_case(m=300, n=296, k=200, **fields):
@@ -94,13 +100,14 @@ def test_a_cap_on_utilisation_spaces_the_stages_out_with_the_same_kernel(b200):
 @pytest.mark.parametrize(
     ("right", "wrong", "complaint"),
     [
-        ("allocation + (lane << 16)", "allocation", "lanes that are not its own"),
-        ("return allocation + ", "return ", "beyond the allocation"),
+        ("at(first_lane_, column)", "at(first_lane_, column ^ 64)", "elements are wrong"),
         ("if (warp == MMA_WARP) free_tensor_memory", "if (false) free_tensor_memory", "exit with tensor memory"),
-        ("live_columns(arguments_, work) / 2", "COLUMNS / 2", "elements are wrong"),
         *(
             pytest.param(*each, marks=pytest.mark.lengthy)
             for each in (
+                ("allocation + (lane << 16)", "allocation", "lanes that are not its own"),
+                ("return allocation + ", "return ", "beyond the allocation"),
+                ("live_columns(arguments_, work) / 2", "COLUMNS / 2", "elements are wrong"),
                 ("mma.cta_group::2", "mma.cta_group::1", "a bad shape"),
                 ("0x4000404000010", "0x4000402000010", "elements are wrong"),
                 ("        fence_before_sync();\n", "", "no wait and fence"),

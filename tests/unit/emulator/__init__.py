@@ -32,7 +32,8 @@ class Builder:
             "-U_FORTIFY_SOURCE",
             f"-I{_HERE}",
         ]
-        subprocess.run([*self._command, "-O2", "-c", _HERE / "machine.cpp", "-o", folder / "machine.o"], check=True)
+        machine = ["-O1", "-ftree-vectorize", "-c", _HERE / "machine.cpp", "-o", folder / "machine.o"]
+        subprocess.run([*self._command, *machine], check=True)
         self.library = functools.cache(self._library)
 
     def _library(self, source, name):
