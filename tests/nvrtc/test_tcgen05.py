@@ -15,7 +15,8 @@ from tests.unit.test_planning import kernel_for
 B200, FORCED = CARDS["b200"], Config(kernel="tcgen05")
 
 
-@pytest.mark.parametrize("subject", tcgen05_trial())
+# The quick ones have each form, each way of storing, and groups along K.
+@pytest.mark.parametrize("subject", tcgen05_trial(quick_variants=(0, 1, 3, 4, 8)))
 def test_the_machine_code_is_what_the_config_says(sass, subject):
     problem, config, ctas, dynamic = subject
     kernel = kernel_for(problem, B200, config=config, dynamic=dynamic)
@@ -39,7 +40,7 @@ def test_the_planners_choice_under_each_epilogue_and_layout(variant, swap_ab):
     flawless(kernel_for(replace(LAYER, **variant), B200, config=replace(FORCED, swap_ab=swap_ab)))
 
 
-@pytest.mark.parametrize("c_dtype", [None, "fp32"])
+@pytest.mark.parametrize("c_dtype", [pytest.param(None, marks=pytest.mark.lengthy), "fp32"])
 def test_the_fullest_epilogues(c_dtype):
     fields = {"grouping": "offsets", "scaling": "row", "bias_dtype": "fp32", "activation": "gelu", "c_dtype": c_dtype}
     flawless(kernel_for(replace(LAYER, **fields), B200, config=replace(FORCED, swap_ab=False), dynamic="mnk"))

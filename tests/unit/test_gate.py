@@ -168,9 +168,13 @@ def test_the_released_format_opens_and_travels(cache_dir, cli, tmp_path, monkeyp
     assert family() == "tcgen05"
 
 
-def test_the_self_test_records_a_pass(short_selftest, cli):
+def test_part_of_the_self_test_records_no_pass(short_selftest, cli, monkeypatch):
+    monkeypatch.setattr(selftest, "_answers", lambda cases, *_: (("right", "") for _ in cases))
     assert cli("selftest", "--only", 0)[1]["verdicts"] == {}
     assert family(None) == "mma"
+
+
+def test_the_self_test_records_a_pass(short_selftest, cli):
     status, report = cli("selftest", "--cases", 1)
     assert (status, report["states"], report["verdicts"]) == (0, {"right": 9}, {"tcgen05": True})
     assert family(None) == "tcgen05"
