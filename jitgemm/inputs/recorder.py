@@ -25,7 +25,7 @@ _log = logging.getLogger("jitgemm")
 
 
 class Recorder:
-    """Holds no lock or descriptor between calls, so a fork can come at any time. A race costs only a repeated line."""
+    """Holds no lock or descriptor between calls, so a fork can come at any time. A race costs a spare line at most."""
 
     def __init__(self, path: str) -> None:
         self._path = os.path.expanduser(path)

@@ -106,7 +106,8 @@ for rank in range(8):
 [os.wait() for _ in range(8)]
 """
     subprocess.run([sys.executable, "-c", code, path], cwd=Path(__file__).parents[2], check=True, timeout=120)
-    written = {json.loads(line)["shape"] for line in path.read_text().splitlines()}
+    # A thread that sees another's line half written starts a new one, which leaves a blank that readers skip.
+    written = {json.loads(line)["shape"] for line in path.read_text().splitlines() if line}
     assert written == {f"1x{n}x{k}" for n in range(1, 31) for k in range(1, 18)}
 
 
