@@ -3,7 +3,7 @@
 import pytest
 
 from jitgemm import Problem
-from jitgemm.planning.resolve import resolve
+from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
 from tests.nvrtc.test_kernels import flawless
@@ -22,7 +22,6 @@ KERNELS = {
         4096,
         {"grouping": "k", "layout_a": "col", "layout_b": "row", "out_dtype": "fp32", "c_dtype": "fp32"},
     ),
-    "ada-row": ("l40s", 4096, {"dtype": "e4m3", "scaling": "row"}),
     "turing-offsets": ("t4", 4096, {"dtype": "fp16", "grouping": "offsets"}),
     "ampere-counts": ("a100", 512, {"grouping": "counts"}),
     "ampere-k": ("a100", 512, {"grouping": "k"}),
@@ -35,3 +34,11 @@ def test_the_planners_choice_is_flawless(name):
     problem = Problem(m, 4096, 7168, batch=8 if "grouping" in fields else 1, **fields)
     options = Options(dynamic="k" if problem.grouping == "k" else "m")
     assert flawless(resolve(problem, CARDS[card], options)[0].kernel)
+
+
+@pytest.mark.parametrize("fast_accumulation", [False, True])
+def test_every_fp8_kernel_of_a_weight_is_flawless_on_ada(fast_accumulation):
+    problem = Problem(1, 4096, 7168, dtype="e4m3", scaling="row", fast_accumulation=fast_accumulation)
+    kernels = kernels_for(problem, CARDS["l40s"], Options()).kernels
+    assert len(kernels) > 1
+    assert all(map(flawless, kernels))

@@ -28,12 +28,15 @@ _SHAPES = (
     ((32, 32, 128), (16, 16, 128)),
 )
 
+# Where FP8 products are added outside the tensor cores, ptxas keeps so many in flight that a larger warp tile spills.
+_MOST_PROMOTED_SUMS = 32 * 32
+
 
 def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iterator[Layout]:
     instruction = wanted.instruction or (instructions.available(traits.dtype, target)[0] if family == "mma" else None)
     # Stream-K cuts K only as far as the problem leaves SMs idle, so the planner needs no fixed splits.
     streams = (False,) if wanted.split_k else (False, True)
-    tiles = _tiles(DTYPES[traits.dtype].bytes, wanted)
+    tiles = _tiles(traits, wanted)
     for (tile, warp_tile), stream_k in product(tiles, streams if wanted.stream_k is None else [wanted.stream_k]):
         config = Config(
             tile=tile,
@@ -48,7 +51,7 @@ def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iter
         yield Layout(family, traits, target, config)
 
 
-def _tiles(size: int, wanted: Config) -> list[tuple[Triple, Triple]]:
+def _tiles(traits: Traits, wanted: Config) -> list[tuple[Triple, Triple]]:
     if wanted.tile and wanted.warp_tile:
         return [(wanted.tile, wanted.warp_tile)]
     if wanted.tile:
@@ -60,4 +63,9 @@ def _tiles(size: int, wanted: Config) -> list[tuple[Triple, Triple]]:
         m, n, k = wanted.warp_tile
         cuts = ((2, 2), (2, 4), (4, 2), (1, 2), (1, 1)) if max(m, n) <= 256 else ((1, 1),)
         return [((x * m, y * n, k), wanted.warp_tile) for x, y in cuts]
-    return [((m, n, k // size), (x, y, z // size)) for (m, n, k), (x, y, z) in _SHAPES]
+    size = DTYPES[traits.dtype].bytes
+    return [
+        ((m, n, k // size), (x, y, z // size))
+        for (m, n, k), (x, y, z) in _SHAPES
+        if not traits.promotes or x * y <= _MOST_PROMOTED_SUMS
+    ]
