@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 
 import jitgemm
 from jitgemm import Problem
 from jitgemm.api import calls
 from jitgemm.api.grouped import grouped_call
 from jitgemm.cli import main
-from jitgemm.runtime.arrays.torch import Torch
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import ACTIVATIONS
 from tests.unit.test_scales import K, N, by_block, powers
@@ -103,11 +101,8 @@ def test_no_rows_or_no_groups_launch_nothing(gpu, m, count):
 
 
 @pytest.mark.parametrize("offset", [0, 1])
-def test_a_repeated_call_takes_the_shortcut_with_its_new_addresses(gpu, monkeypatch, offset):
-    def describe(self, array, name, stream):
-        return array.data_ptr(), (array.shape, array.stride(), array.dtype, 0, array.data_ptr() & 15, 0)
-
-    monkeypatch.setattr(Torch, "describe", describe)
+def test_a_repeated_call_takes_the_shortcut_with_its_new_addresses(host_tensors, monkeypatch, offset):
+    torch = host_tensors
     a, b, out = torch.ones(8, 64), torch.ones(2, 64, 16), torch.zeros(8, 16)
 
     def call(ends, scale):

@@ -4,7 +4,6 @@ import types
 
 import numpy as np
 import pytest
-import torch
 
 import jitgemm
 from jitgemm import Problem
@@ -137,9 +136,10 @@ def test_out_may_not_overlap_a_scale(gpu):
         jitgemm.gemm(*operands(), out=out, scale_a=out[:, 0], scale_b=powers(N), scaling="row")
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)])
+@pytest.mark.parametrize(("name", "dtype"), [("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2")])
 def test_fp8_has_the_dlpack_codes_that_torch_gives_it(gpu, name, dtype):
-    tensor = torch.zeros(4, 16).to(dtype)
+    torch = pytest.importorskip("torch")
+    tensor = torch.zeros(4, 16).to(getattr(torch, dtype))
     array = gpu.array(integers(4, 16, dtype=name))
     for producer in (types.SimpleNamespace(__dlpack__=lambda **_: tensor.__dlpack__()), array):
         assert dlpack.read(producer, 1)[1:4] == ((4, 16), (16, 1), name)
