@@ -58,7 +58,7 @@ def tune(
         budget=checked_budget("budget", budget),
         exhaustive=checks.flag("exhaustive", exhaustive),
         stores=checks.flag("store", store),
-        jobs=checked_jobs(jobs),
+        jobs=checked_jobs("jobs", jobs),
         device=ordinal_of(device),
     )
     try:

@@ -19,7 +19,7 @@ from jitgemm.warming.compiling import confirmed, fetch_all, find_all
 from jitgemm.warming.kernels import kernels_to_warm
 from jitgemm.warming.report import WarmReport, report_of
 
-MAX_JOBS = 1024
+_MAX_JOBS = 1024
 
 _log = logging.getLogger("jitgemm")
 
@@ -59,7 +59,7 @@ def warm(
     """
     options = Options(sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant)
     requests = requests_of(problems, options, dynamic, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
-    jobs = checked_jobs(jobs)
+    jobs = checked_jobs("jobs", jobs)
     kernels = kernels_to_warm(
         requests, driver.device(driver.current_device()).target if target is None else parse_target(target)
     )
@@ -97,7 +97,7 @@ def preload(
     """
     options = Options(sm_count=sm_count, config=config, constant_b=constant_b, batch_invariant=batch_invariant)
     requests = requests_of(problems, options, dynamic, fields, m=m, tp=tp, ep=ep, max_tokens=max_tokens)
-    return report_of(load_all(requests, ordinal_of(device), checked_jobs(jobs)))
+    return report_of(load_all(requests, ordinal_of(device), checked_jobs("jobs", jobs)))
 
 
 def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
@@ -118,8 +118,8 @@ def requests_of(
     return requests_from(problems, given | option_fields(options), **scope)
 
 
-def checked_jobs(jobs: int | None) -> int | None:
-    return None if jobs is None else checks.integer("jobs", jobs, 1, MAX_JOBS)
+def checked_jobs(name: str, jobs: int | None) -> int | None:
+    return None if jobs is None else checks.integer(name, jobs, 1, _MAX_JOBS)
 
 
 def ordinal_of(device: Any) -> int:

@@ -61,7 +61,7 @@ class Folder:
     def names(self) -> list[str]:
         """Of all entries, whole or not. Raises `OSError`."""
         folders = (f"{ENTRIES}/nvrtc-{version}" for version in self.versions())
-        names = (f"{folder}/{item}" for folder in folders for item in _list(self.root / folder))
+        names = (f"{folder}/{item}" for folder in folders for item in listing(self.root / folder))
         return sorted(filter(ENTRY_NAME.fullmatch, names))
 
     def paths(self) -> list[Path]:
@@ -69,7 +69,7 @@ class Folder:
 
     def versions(self) -> list[str]:
         """The NVRTCs that have a folder, newest first. Raises `OSError`."""
-        found = (match[1] for item in _list(self.root / ENTRIES) if (match := COMPILER_FOLDER.fullmatch(item)))
+        found = (match[1] for item in listing(self.root / ENTRIES) if (match := COMPILER_FOLDER.fullmatch(item)))
         return sorted(found, key=_numbers, reverse=True)
 
     def find(self, key: str, newest_major: int, damage: Damage) -> Entry | None:
@@ -134,9 +134,9 @@ class Folder:
         warn_once(f"cannot read from the kernel cache {self.root}: {error.strerror}")
 
 
-def _list(folder: Path) -> list[str]:
+def listing(folder: Path) -> list[str]:
     try:
-        return os.listdir(folder)
+        return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
 

@@ -3,17 +3,15 @@
 Each is named after its content and never changes, so tuners and imports add to a folder without a lock or a merge.
 """
 
-import contextlib
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 from jitgemm.cache import pruning
 from jitgemm.cache.entry import DamagedEntry, NewerFormat
-from jitgemm.cache.folder import Folder
+from jitgemm.cache.folder import Folder, listing
 
 VERSION = 1
 MARK = "jitgemm_tuning"
@@ -83,9 +81,3 @@ def clear(root: Path, *, dry_run: bool = False) -> int:
 def _digest(content: dict[str, Any]) -> str:
     """Of the values rather than the bytes, which a checkout or a formatter may change."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def listing(folder: Path) -> list[str]:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return sorted(os.listdir(folder))
-    return []

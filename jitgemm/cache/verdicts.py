@@ -6,7 +6,7 @@ from typing import Any
 
 from jitgemm.cache import tuned
 from jitgemm.cache.entry import DamagedEntry
-from jitgemm.cache.folder import Folder
+from jitgemm.cache.folder import Folder, listing
 
 VERSION = 1
 MARK = "jitgemm_selftest"
@@ -22,9 +22,7 @@ def name_of(gpu: Any, family: Any, sources: Any) -> str:
 
 def names_in(folder: Folder) -> list[str]:
     """Of all verdicts, whole or not. Raises `OSError`."""
-    names = (
-        f"{TOP}/{gpu}/{item}" for gpu in tuned.gpus_in(folder, TOP) for item in tuned.listing(folder.root / TOP / gpu)
-    )
+    names = (f"{TOP}/{gpu}/{item}" for gpu in tuned.gpus_in(folder, TOP) for item in listing(folder.root / TOP / gpu))
     return list(filter(NAME.fullmatch, names))
 
 

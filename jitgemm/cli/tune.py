@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from jitgemm.api.tune import checked_budget, logged_report
-from jitgemm.api.warming import MAX_JOBS
+from jitgemm.api.warming import checked_jobs
 from jitgemm.cache import tuned
 from jitgemm.cache.folder import cache_root
 from jitgemm.cli import output, parsing
@@ -16,7 +16,6 @@ from jitgemm.inputs.command import flags_of
 from jitgemm.inputs.request import request_for_call
 from jitgemm.planning import snapshot
 from jitgemm.runtime import driver
-from jitgemm.spec import checks
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ArgumentError
 from jitgemm.spec.target import parse_target
@@ -40,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _list(arguments)
     from jitgemm.tuning.tuner import Tuner  # imports NumPy
 
-    jobs = None if arguments.jobs is None else checks.integer("--jobs", arguments.jobs, 1, MAX_JOBS)
+    jobs = checked_jobs("--jobs", arguments.jobs)
     budget, requests = checked_budget("--budget", arguments.budget), parsing.requests_named(arguments)
     _check_target(arguments.target)
     tuner = Tuner(requests, 0, budget=budget, exhaustive=arguments.exhaustive, stores=not arguments.no_store, jobs=jobs)

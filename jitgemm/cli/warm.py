@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from jitgemm.api.warming import MAX_JOBS
+from jitgemm.api.warming import checked_jobs
 from jitgemm.cache.folder import cache_root
 from jitgemm.cli import output, parsing
 from jitgemm.compiler import toolchain
 from jitgemm.inputs.command import flags_of
 from jitgemm.inputs.request import Request
 from jitgemm.kernels.family import Kernel
-from jitgemm.spec import checks
 from jitgemm.warming.compiling import Outcome, confirmed, fetch_all, find_all
 from jitgemm.warming.kernels import kernels_to_warm
 from jitgemm.warming.report import report_of
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
-    jobs = None if arguments.jobs is None else checks.integer("--jobs", arguments.jobs, 1, MAX_JOBS)
+    jobs = checked_jobs("--jobs", arguments.jobs)
     requests, target = parsing.requests_named(arguments), parsing.target_from(arguments)
     if arguments.cuda:
         os.environ["JITGEMM_CUDA"] = arguments.cuda
