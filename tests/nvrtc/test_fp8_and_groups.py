@@ -2,13 +2,14 @@
 
 import pytest
 
-from jitgemm import Problem
+from jitgemm import Config, Problem
 from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
 from tests.nvrtc.test_kernels import flawless
 
 BLOCK = {"dtype": "e4m3", "scaling": "block"}
+ROW = {"dtype": "e4m3", "scaling": "row"}
 KERNELS = {
     "block": ("h100", 4096, BLOCK),
     "block-decode": ("h100", 16, BLOCK | {"activation": "swiglu"}),
@@ -34,6 +35,23 @@ def test_the_planners_choice_is_flawless(name):
     problem = Problem(m, 4096, 7168, batch=8 if "grouping" in fields else 1, **fields)
     options = Options(dynamic="k" if problem.grouping == "k" else "m")
     assert flawless(resolve(problem, CARDS[card], options)[0].kernel)
+
+
+@pytest.mark.parametrize(
+    ("fields", "tile", "swap_ab"),
+    [
+        ({"activation": "swiglu", "bias_dtype": "bf16"}, (128, 176, 64), False),
+        ({"activation": "silu", "bias_dtype": "bf16"}, (128, 224, 64), False),
+        ({"activation": "swiglu", "grouping": "offsets", "batch": 8}, (128, 256, 64), False),
+        (ROW | {"bias_dtype": "bf16"}, (192, 128, 128), False),
+        (ROW | {"activation": "silu", "fast_accumulation": True}, (160, 128, 128), True),
+        (ROW | {"activation": "silu", "fast_accumulation": True}, (240, 128, 128), True),
+    ],
+    ids=str,
+)
+def test_an_epilogue_that_is_short_of_registers_is_flawless(fields, tile, swap_ab):
+    options = Options(config=Config(tile=tile, swap_ab=swap_ab, split_k=1))
+    assert flawless(resolve(Problem(4096, 7168, 4096, **fields), CARDS["h100"], options)[0].kernel)
 
 
 @pytest.mark.parametrize("fast_accumulation", [False, True])

@@ -14,6 +14,7 @@ from tests.unit.test_planning import kernel_for
 
 SEEDS = 40
 HOPPER_SEEDS = 6  # its clusters take longer, and a GPU tests them too
+GELU = Problem(512, 512, 512, activation="gelu")
 
 
 def hopper(stages=2, problem=None, **fields):
@@ -38,6 +39,8 @@ KERNELS = {
     "hopper-row": lambda: hopper(cluster=(1, 2)),
     "hopper-grid": lambda: hopper(3, cluster=(2, 2)),
     "hopper-scales": lambda: hopper(problem=Problem(512, 512, 512, "e4m3", scaling="block"), cluster=(2, 1)),
+    "hopper-staggered": lambda: hopper(4, GELU, cluster=(1, 2), tile=(128, 256, 64)),
+    "hopper-three-staggered": lambda: hopper(3, GELU, cluster=(1, 1), tile=(192, 128, 64), warp_tile=(64, 128, 64)),
     "hopper-split": lambda: hopper(cluster=(1, 1), tile=(32, 128, 64), split_k=3, swap_ab=True),
     "hopper-split-multicast": lambda: hopper(cluster=(2, 1), split_k=2),
 }
@@ -98,6 +101,28 @@ def test_freeing_the_inbox_after_the_last_tile_is_caught():
 
     with pytest.raises(Violation, match="has exited"):
         run(Tidy, KERNELS["hopper-split"]()[1])
+
+
+def test_a_lead_longer_than_the_ring_is_caught():
+    model, constants = KERNELS["hopper-staggered"]()
+    assert constants["lead"] == 3
+    with pytest.raises(Violation):
+        run(model, constants | {"lead": constants["stages"] + 1})
+
+
+def test_staggering_a_short_tile_is_caught():
+    class Eager(Hopper):
+        def __init__(self, constants, seed):
+            super().__init__(constants | {"lead": 1}, seed)
+            self.tiles = [self._tile(self.machine.random) for _ in range(3)]
+            for tile in self.tiles:
+                tile.steps = 2
+
+        def is_long_enough_to_stagger(self, uses):
+            return True
+
+    with pytest.raises(Violation, match="stagger barrier"):
+        run(Eager, KERNELS["hopper-staggered"]()[1])
 
 
 def test_trimming_in_a_grid_of_ctas_is_caught():

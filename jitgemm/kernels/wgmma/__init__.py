@@ -69,6 +69,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "ptx_types": _PTX_TYPES[traits.dtype].format(rows=row_dtype, columns=column_dtype),
         "sum_kind": "r" if traits.dtype == "int8" else "f",
         "tma_store": tma_store,
+        "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
         "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
         "staging": layout.staging._asdict(),
@@ -121,4 +122,5 @@ _LAYOUT_CONSTANTS = (
     *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
     *("groups", "row_groups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
+    *("lead", "passes_over"),
 )

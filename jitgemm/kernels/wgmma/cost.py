@@ -130,7 +130,7 @@ class Features(NamedTuple):
         tile_m, tile_n, tile_k = layout.tile
         a, b, staging = layout.a, layout.b, layout.staging
         out_bytes = DTYPES[layout.traits.out_dtype].bytes
-        own_bytes = layout.inbox_slot_bytes // 4 * out_bytes
+        own_bytes = layout.inbox_slot_bytes // 4 * out_bytes // (1 + layout.traits.gated)
         mflop = 1e-6 * tile_m * tile_n * tile_k * layout.size  # as 16-bit work: the rate is the same in bytes
         promotion, products = layout.promotion, layout.promotion.spans * layout.blocks
         return cls(

@@ -25,7 +25,8 @@ SMEM_PER_SM = 233_472
 SMEM_RESERVED_PER_CTA = 1024
 MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand
-_LEAST_TO_HOLD = 96
+_LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
+_MOST_LEAD = 3
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
 
 
@@ -139,11 +140,29 @@ class Layout:
         by_tma = self.traits.align_out == FULL_ALIGNMENT
         return self.traits.promotes and by_tma and self.staging.buffers >= self.staging.chunks > 1
 
-    def _holds_results(self) -> bool:
+    @property
+    def passes_over(self) -> bool:
+        """Whether a warpgroup whose rows all lie beyond its group's end skips the multiplying."""
+        return self.traits.ragged and self.groups > 1 and not self.swap_ab
+
+    @property
+    def may_overwrite(self) -> bool:
+        """Whether a tile's first wgmma can spare it clearing its sums, whose registers then never come free."""
+        needs_them = self.traits.scaling == "row" or (self.traits.bias_dtype and not self.swap_ab)  # for each column
+        return self._overlaps_tiles() and not (self.traits.promotes or self.passes_over or needs_them)
+
+    @property
+    def lead(self) -> int:
+        """By how many steps each warpgroup ends a tile before the next one does. Only a slow epilogue repays this."""
+        slow = self.traits.activation not in (None, "relu")
+        staggers = slow and self.groups > 1 and self._overlaps_tiles() and not self.traits.promotes
+        return min(_MOST_LEAD, self.stages - 1) if staggers else 0
+
+    def _overlaps_tiles(self) -> bool:
         """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""
-        if self.traits.grouping == "k":  # the next tile may have too few steps to send them in
+        if self.traits.grouping == "k":  # a tile may have few steps, and all warpgroups meet to mask its last one
             return False
-        return self.split_k == 1 and self.ctas_per_sm == 1 and self.groups * self.accumulators >= _LEAST_TO_HOLD
+        return self.split_k == 1 and self.ctas_per_sm == 1 and self.groups * self.accumulators >= _LEAST_LARGE_TILE
 
     def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
         """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
@@ -183,9 +202,9 @@ class Layout:
 
         self.registers_needed = kept + max(staging.registers, looping)
         has_room = self.traits.promotes and self.staging.buffers >= staging.chunks
-        holds = self._holds_results() and not has_room
+        holds = self._overlaps_tiles() and not has_room
         self.held_chunks = held_chunks(self.traits, staging, spare_registers - looping) if holds else 0
-        wanted = max(self.registers_needed, kept + looping + registers_holding(staging, self.held_chunks))
+        wanted = max(self.registers_needed, kept + looping + registers_holding(self.traits, staging, self.held_chunks))
 
         # The producers need a few warps, but only a whole warpgroup can hand its registers to the consumers.
         self.register_split = split if wanted > self.launch_registers else None

@@ -9,6 +9,10 @@ from jitgemm.spec.problem import GATE_RUN, SCALE_BLOCK, Traits
 # A stage whose products all fit in this many registers waits for the tensor cores once, not once for each.
 _MOST_AT_ONCE = 64
 
+# Unrolling gains a large block-scaled tile 2 to 4%, and doubles its time to compile. Others do as well without.
+_UNROLLED_STEPS = 4
+_LEAST_TO_UNROLL = 192 * 112
+
 
 class Promotion(NamedTuple):
     """A product is one of a warpgroup's blocks over one span of `SCALE_BLOCK` of K. All is 0 without promotion."""
@@ -18,6 +22,7 @@ class Promotion(NamedTuple):
     registers: int = 0  # for those products and their factors
     segment: int = 0  # columns of b that are sure to share a block scale
     span_scales: int = 0  # the floats staged for a span: one for each row of a, then for each segment of b
+    unrolled_steps: int = 1
 
     @classmethod
     def of(
@@ -32,7 +37,8 @@ class Promotion(NamedTuple):
         segment = GATE_RUN if traits.gated else gcd(SCALE_BLOCK, warp_n)
         factors = columns // 4 * (1 + traits.gated) if swap_ab else 2 * ceil_div(columns, segment)
         span_scales = ceil_div(tile[0] + ceil_div(tile[1], segment), 4) * 4
-        return cls(spans, at_once, at_once * (columns // 2 + factors), segment, span_scales)
+        unrolled = _UNROLLED_STEPS if tile[0] * tile[1] >= _LEAST_TO_UNROLL else 1
+        return cls(spans, at_once, at_once * (columns // 2 + factors), segment, span_scales, unrolled)
 
     @property
     def stage_bytes(self) -> int:

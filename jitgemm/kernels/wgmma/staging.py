@@ -15,10 +15,6 @@ _BOXES_PER_CHUNK = 5
 BOOKKEEPING_REGISTERS = 24
 
 
-# Where the held chunks belong, and the addresses that sending one needs.
-_HOLDING_REGISTERS = 12
-
-
 class Staging(NamedTuple):
     """One warpgroup's output buffers. A chunk is 64 of wgmma's rows by `sum_columns`, and gating halves one."""
 
@@ -52,7 +48,8 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
         values = width * sums_per_column // 2
         # Each element of c needs an address as well as a place. A bias repeats, but for one row in two or one column.
         loaded = 2 * values * bool(traits.c_dtype) + (4 if swap_ab else values // 2) * bool(traits.bias_dtype)
-        loaded += (values // 2 + 2) * (traits.scaling == "row")
+        if traits.scaling == "row":  # with a bias too, a wide chunk has more addresses in flight
+            loaded += values // 2 + 2 + 8 * (bool(traits.bias_dtype) and values > 16)
         line_bytes, box_lines = (min(128, rows * size), gcd(width, columns)) if transposed else (width * size, rows)
         chunks, registers = blocks * ceil_div(columns, width), BOOKKEEPING_REGISTERS + values + loaded
         return Staging(
@@ -76,9 +73,13 @@ def held_chunks(traits: Traits, staging: Staging, spare_registers: int) -> int:
     # Their epilogue is unrolled, which c and erf would make slow to compile. Without TMA, storing takes the threads.
     if traits.c_dtype or traits.activation == "gelu" or traits.align_out < FULL_ALIGNMENT:
         return 0
-    room = spare_registers - _HOLDING_REGISTERS - 8 * (bool(traits.bias_dtype) + (traits.scaling == "row"))
-    return max(0, min(staging.chunks, room // staging.words))
+    return max(0, min(staging.chunks, (spare_registers - _holding_overhead(traits)) // staging.words))
 
 
-def registers_holding(staging: Staging, chunks: int) -> int:
-    return _HOLDING_REGISTERS + chunks * staging.words if chunks else 0
+def registers_holding(traits: Traits, staging: Staging, chunks: int) -> int:
+    return _holding_overhead(traits) + chunks * staging.words if chunks else 0
+
+
+def _holding_overhead(traits: Traits) -> int:
+    """Where the held chunks belong, the addresses that sending one needs, and the terms being loaded to finish them."""
+    return 12 + 8 * bool(traits.bias_dtype) + (20 if traits.activation else 8) * (traits.scaling == "row")

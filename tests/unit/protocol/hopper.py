@@ -1,4 +1,4 @@
-"""The protocol of templates/wgmma: two producers, the scale warp, multicast, and split-K's inbox."""
+"""The protocol of templates/wgmma: two producers, the scale warp, multicast, staggering, and split-K's inbox."""
 
 from types import SimpleNamespace
 
@@ -19,6 +19,7 @@ class Hopper:
             cta.inbox = Buffer("an inbox")
             cta.inbox_full = Barrier(cta, "inbox_full", 1)
             cta.inbox_empty = Barrier(cta, "inbox_empty", c.inbox_arrivals)
+            cta.turns = [Barrier(cta, "a stagger barrier", 8) for _ in range(c.groups)]
 
     def run(self):
         for cta in self.ctas:
@@ -92,15 +93,25 @@ class Hopper:
                 sender.empty[stage].arrive(lap)
 
         lag = 0 if self.c.promotes else 1  # the plain main loop keeps one stage in flight
+        group, turn = warp // 4, 0
         for number, (tile, uses) in enumerate(self._uses(cta)):
             parts = [(name, each) for name in "ab" for each in self._slices(cta, tile, name)]
             parts += ["scales"] * (self.c.scaling == "block")
+            staggers = self.c.lead and self.is_long_enough_to_stagger(uses) and number + 1 < len(self.tiles)
             for use in uses:
                 lap, stage = divmod(use, self.c.stages)
+                waits = staggers and group > 0 and use == uses.stop - self.c.lead
+                if waits:
+                    yield from release(use - 1, parts)
+                    cta.turns[group].arrive(turn)
+                    yield cta.turns[group].ended(turn)
                 yield cta.full[stage].ended(lap)
                 cta.stages[stage].check(parts, use)
-                if use - lag in uses:
+                if staggers and group + 1 < self.c.groups and use == uses[-1]:
+                    cta.turns[group + 1].arrive(turn)
+                if use - lag in uses and not waits:
                     yield from release(use - lag, parts)
+            turn += bool(staggers)
             if uses and lag:
                 yield from release(uses[-1], parts)
             if self.c.split_k > 1:
@@ -122,6 +133,9 @@ class Hopper:
         yield from cta.inbox.read([(other, warp) for other in range(c.split_k) if other != part], number)
         for partner in partners if self.has_a_tile_after(number) else ():
             partner.inbox_empty.arrive(number)
+
+    def is_long_enough_to_stagger(self, uses):
+        return len(uses) > self.c.stages
 
     def has_a_tile_after(self, number):
         return number + 1 < len(self.tiles)
