@@ -1,12 +1,13 @@
 """Times convolutions' configs, and fits the patch and im2col coefficients to those times.
 
-python -m tools.fit_convolution_models measure times.jsonl    # needs a Hopper GPU and torch
+python -m tools.fit_convolution_models measure times.jsonl    # needs an H100
 python -m tools.fit_convolution_models fit times.jsonl        # needs SciPy
 """
 
 import argparse
 import json
 from collections.abc import Callable
+from itertools import islice
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -24,31 +25,32 @@ from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.config import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
-from jitgemm.tuning.conv_suites import SUITES
 from jitgemm.warming.compiling import fetch_all
+from tools.fitted_layers import LAYERS
+from tools.racing import TARGET, race_configs
 
-TARGET = CARDS["h100"]
 CONFIGS_PER_LAYER = 24
 
 Model = Callable[[Any], Any]  # from coefficients to each config's microseconds
 
 
-def measure(path: Path) -> None:
-    from jitgemm.tuning import timing
-    from jitgemm.tuning.bench_convolution import ConvolutionOperands
+def contenders(problem: Problem) -> dict[Config, float]:
+    """The best estimates in the family that the planner uses."""
+    family = Config(kernel=resolve(problem, TARGET, Options())[0].config.kernel)
+    return dict(islice(ranked(problem, TARGET, Options(config=family)).items(), CONFIGS_PER_LAYER))
 
-    for name, layer in (named for suite in SUITES.values() for named in suite.items()):
-        problem = layer.problem("fp16")
-        if not problem.window:
-            continue
-        family = Config(kernel=resolve(problem, TARGET, Options())[0].config.kernel)
-        configs = list(ranked(problem, TARGET, Options(config=family)))[:CONFIGS_PER_LAYER]
-        list(fetch_all([resolve(problem, TARGET, Options(config=config))[0].kernel for config in configs]))
-        operands = ConvolutionOperands(layer, "fp16", tf32=False)
-        contenders = {config: operands.ours(config=config) for config in configs}
-        times = timing.race(contenders, operands.inputs, operands.rough_us, rounds=5)
-        line = {"name": name, "layer": layer, "configs": [(chosen_fields(c), us) for c, us in times.items()]}
+
+def compile_all() -> None:
+    problems = [layer.problem("fp16") for layer in LAYERS]
+    list(fetch_all([resolve(p, TARGET, Options(config=c))[0].kernel for p in problems for c in contenders(p)]))
+
+
+def measure(path: Path) -> None:
+    compile_all()
+    for layer in LAYERS:
+        estimates = contenders(problem := layer.problem("fp16"))
+        times = race_configs(problem, Options(), list(estimates), min(estimates.values()))
+        line = {"layer": layer, "configs": [(chosen_fields(config), us) for config, us in times.items()]}
         with path.open("a") as file:
             print(json.dumps(line), file=file)
 

@@ -15,9 +15,7 @@ import jitgemm
 from jitgemm.kernels.family import Workload
 from jitgemm.kernels.wgmma import cost
 from jitgemm.kernels.wgmma.layout import Layout
-from jitgemm.spec.target import CARDS
-
-TARGET = CARDS["h100"]
+from tools.racing import TARGET
 
 
 class Races:

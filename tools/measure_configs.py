@@ -1,4 +1,4 @@
-"""Times many configs on many shapes, for fit_cost_model.py. Needs an H100 and torch.
+"""Times many configs on many shapes, for fit_cost_model.py. Needs an H100.
 
     python -m tools.measure_configs times.jsonl [--kind dense|fp8|grouped]
 
@@ -21,9 +21,9 @@ from jitgemm.planning.kernel_set import kernel_of
 from jitgemm.planning.resolve import workload_of
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
 from jitgemm.tuning.suites import Case
 from jitgemm.warming.compiling import fetch_all
+from tools.racing import TARGET, race_configs
 
 # (N, K) of layers from Qwen, Gemma, Phi, Llama-2, Mistral-Nemo, Falcon, OLMo and the GPTs, some sharded.
 WEIGHTS = (
@@ -42,7 +42,6 @@ M_RANGES = (
 EXPERTS = ((64, 1536, 2048), (16, 3072, 4096), (64, 2048, 1024), (8, 3584, 4096))
 GROUP_ROWS = (3, 12, 40, 100, 300, 1100)
 
-TARGET = CARDS["h100"]
 FP8 = {"dtype": "e4m3", "scaling": "block"}
 
 
@@ -96,13 +95,10 @@ def compile_all(work: dict[Race, list[Config]]) -> None:
 
 
 def measure(race: Race, configs: list[Config]) -> dict[str, object]:
-    from jitgemm.tuning import timing
-    from jitgemm.tuning.operands import CaseOperands
-
-    operands = CaseOperands(race.case)
-    calls = {config: operands.ours(**vars(replace(race.options, config=config))) for config in configs}
-    times = timing.race(calls, operands.weights, operands.rough_us, rounds=3, turn_us=400)
-    problem = {name: getattr(race.case, name) for name in ("dtype", "scaling", "grouping")}
+    case = race.case
+    rough_us = float(race.menu.microseconds([race.workload]).min())
+    times = race_configs(case.problem(), race.options, configs, rough_us)
+    problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping")}
     measured = [[chosen_fields(config), round(times[config], 3)] for config in configs]
     return {"workload": race.workload, "problem": problem, "configs": measured}
 

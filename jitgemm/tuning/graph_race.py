@@ -1,8 +1,6 @@
 """The timing method on the driver API alone."""
 
 import contextlib
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -16,7 +14,7 @@ Name = TypeVar("Name", bound=Hashable)
 def race(
     contenders: Mapping[Name, Callable[[int, int], None]], copies: int, calls: int, rounds: int
 ) -> dict[Name, float]:
-    """Each contender's median microseconds per call. A contender takes the number of a weight's copy, and a stream.
+    """Each contender's microseconds per call. A contender takes the number of a weight's copy, and a stream.
 
     The device's context must be current, and the operands ready.
     """
@@ -41,10 +39,8 @@ def race(
             driver.call("cuEventRecord", end, stream)
         driver.call("cuStreamSynchronize", stream)
 
-        milliseconds = defaultdict(list)
-        for name, (start, end) in zip(turns, pairwise(events), strict=True):
-            milliseconds[name].append(driver.call("cuEventElapsedTime", start, end))
-    return {name: statistics.median(milliseconds[name][1:]) * 1000 / calls for name in contenders}
+        times = [driver.call("cuEventElapsedTime", start, end) * 1000 / calls for start, end in pairwise(events)]
+    return method.at_one_clock(turns[len(graphs) :], times[len(graphs) :])
 
 
 def _capture(contender: Callable[[int, int], None], copies: int, calls: int, stream: int) -> Any:

@@ -77,7 +77,8 @@ def held_chunks(traits: Traits, staging: Staging, spare_registers: int) -> int:
 
 
 def registers_holding(traits: Traits, staging: Staging, chunks: int) -> int:
-    return _holding_overhead(traits) + chunks * staging.words if chunks else 0
+    """With a margin for an activation's temporaries, which ptxas would sooner spill than do without."""
+    return _holding_overhead(traits) + chunks * staging.words + 16 * bool(traits.activation) if chunks else 0
 
 
 def _holding_overhead(traits: Traits) -> int:
