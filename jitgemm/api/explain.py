@@ -4,8 +4,8 @@ from jitgemm.explaining.explanation import Explanation, explanation_of
 from jitgemm.planning.ranking import ranked
 from jitgemm.runtime import driver
 from jitgemm.spec.config import Config
-from jitgemm.spec.errors import ArgumentError, ArgumentTypeError, DriverError
-from jitgemm.spec.options import Options, dynamic_for
+from jitgemm.spec.errors import ArgumentError, DriverError
+from jitgemm.spec.options import options_for
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target, parse_target
 
@@ -24,13 +24,10 @@ def configs(
     `config` keeps those that agree with it, and may name shapes that the planner would not try by itself. The options
     mean what they do for `plan`. An empty problem has no configs.
     """
-    return list(
-        ranked(
-            _checked(problem),
-            _target(target),
-            Options(sm_count=sm_count, config=config, batch_invariant=batch_invariant, expected_m=expected_m),
-        )
+    options = options_for(
+        problem, sm_count=sm_count, config=config, batch_invariant=batch_invariant, expected_m=expected_m
     )
+    return list(ranked(problem, _target(target), options))
 
 
 def explain(
@@ -48,21 +45,16 @@ def explain(
 
     The kernel is compiled, or read from the cache, to count its registers.
     """
-    options = Options(
+    options = options_for(
+        problem,
         sm_count=sm_count,
         config=config,
         constant_b=constant_b,
         batch_invariant=batch_invariant,
-        dynamic=dynamic_for(_checked(problem).grouping, dynamic),
+        dynamic=dynamic,
         expected_m=expected_m,
     )
     return explanation_of(problem, _target(target), options)
-
-
-def _checked(problem: Problem) -> Problem:
-    if not isinstance(problem, Problem):
-        raise ArgumentTypeError(f"problem must be a jitgemm.Problem, not {problem!r}")
-    return problem
 
 
 def _target(name: str | None) -> Target:

@@ -78,3 +78,7 @@ def grouped_call(
         fast_accumulation, grouping, alignment, expected_m,
     )  # fmt: skip
     return execute(a, b, out, (c, bias, scale_a, scale_b, groups), alpha, beta, stream, settings)
+
+
+# Python names the function when it refuses a keyword, and this is the one that was called.
+grouped_call.__qualname__ = grouped_gemm.__qualname__

@@ -22,7 +22,7 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.matrix import Operands
-from jitgemm.spec.options import Options, dynamic_for
+from jitgemm.spec.options import Options, options_for
 from jitgemm.spec.problem import FULL_ALIGNMENT, LEAST_INDEXED_BLOCK, Problem
 from jitgemm.spec.target import Target, parse_target
 
@@ -46,14 +46,13 @@ def plan(
     `target` is a card such as "h100", or "sm_90a:114", and defaults to the current GPU. With one, no GPU is needed.
     The other options are those of `gemm` and `grouped_gemm`.
     """
-    if not isinstance(problem, Problem):
-        raise ArgumentTypeError(f"problem must be a jitgemm.Problem, not {problem!r}")
-    options = Options(
+    options = options_for(
+        problem,
         sm_count=sm_count,
         config=config,
         constant_b=constant_b,
         batch_invariant=batch_invariant,
-        dynamic=dynamic_for(problem.grouping, dynamic),
+        dynamic=dynamic,
         expected_m=expected_m,
     )
     return Plan(

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jitgemm.inputs.files import check_version, parsed, within
-from jitgemm.inputs.request import Request, fields_of, request_of
-from jitgemm.inputs.shapes import parse_shape
+from jitgemm.inputs.request import Request, request_from, written
 from jitgemm.spec.errors import ArgumentError
 
 FORMAT_VERSION = 1
@@ -28,7 +27,7 @@ def is_recording(text: str) -> bool:
 
 
 def line_of(request: Request) -> str:
-    return json.dumps({MARK: FORMAT_VERSION, "shape": str(request.shape), **fields_of(request)})
+    return json.dumps({MARK: FORMAT_VERSION, **written(request)})
 
 
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
@@ -48,7 +47,7 @@ def request_in(line: str) -> Request:
     if not isinstance(fields, dict) or MARK not in fields:
         raise ArgumentError(f'it must be a JSON object with "{MARK}" in it, as JITGEMM_RECORD writes them')
     check_version(fields.pop(MARK), FORMAT_VERSION)
-    return request_of(parse_shape(fields.pop("shape", None), "shape"), fields)
+    return request_from(fields)
 
 
 def requests_in(text: str, path: Path) -> Iterator[Request]:

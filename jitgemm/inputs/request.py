@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jitgemm.inputs.shapes import Shape, parse_extents
+from jitgemm.inputs.shapes import Shape, parse_extents, parse_shape
 from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ArgumentError, Error
 from jitgemm.spec.options import Options, dynamic_for
@@ -89,6 +89,16 @@ def fields_of(request: Request) -> dict[str, Any]:
                 if dataclasses.replace(problem, **unsaid).traits == problem.traits:
                     del fields[name]
     return fields | option_fields(request.options, problem.grouping)
+
+
+def written(request: Request) -> dict[str, Any]:
+    """A call as recordings and tuning results store it."""
+    return {"shape": str(request.shape), **fields_of(request)}
+
+
+def request_from(stored: Fields) -> Request:
+    fields = dict(stored)
+    return request_of(parse_shape(fields.pop("shape", None), "shape"), fields)
 
 
 def is_alike_at_every_m(problem: Problem) -> bool:

@@ -95,11 +95,11 @@ def _is_held_back(traits: Traits, target: Target, wanted: Config) -> bool:
     if wanted.kernel or not gate.applies_to(target) or gate.is_open(target):
         return False
     family = EVERY_FAMILY[gate.FAMILY]
-    return not family.refusal(traits, target) and _can_complete(family, traits, target, wanted)
+    return not family.refusal(traits, target) and can_complete(family, traits, target, wanted)
 
 
 @functools.cache
-def _can_complete(family: Family, traits: Traits, target: Target, wanted: Config) -> bool:
+def can_complete(family: Family, traits: Traits, target: Target, wanted: Config) -> bool:
     try:
         return bool(menu_of(family, traits, target, wanted))
     except ConfigError:

@@ -28,10 +28,9 @@ class Result(NamedTuple):
     tuned_at: float  # Unix time. Of two results for the same call, the later holds.
 
     def content(self) -> dict[str, Any]:
-        from jitgemm.inputs.request import fields_of, request_for_call
+        from jitgemm.inputs.request import request_for_call, written
 
-        request = request_for_call(self.problem, self.options)
-        call = {"shape": str(request.shape), **fields_of(request)}
+        call = written(request_for_call(self.problem, self.options))
         return {"call": call, "config": chosen_fields(self.config), **{name: getattr(self, name) for name in _NUMBERS}}
 
 
@@ -109,8 +108,7 @@ def _results(gpu: str, sizes: Sizes) -> Results:
 
 
 def _result_of(content: dict[str, Any]) -> Result:
-    from jitgemm.inputs.request import CONFIG_FIELDS, check_names, config_of, request_of
-    from jitgemm.inputs.shapes import parse_shape
+    from jitgemm.inputs.request import CONFIG_FIELDS, check_names, config_of, request_from
 
     call, config, numbers = content.get("call"), content.get("config"), [content.get(name, 0) for name in _NUMBERS]
     if not isinstance(call, dict) or not isinstance(config, dict):
@@ -118,5 +116,5 @@ def _result_of(content: dict[str, Any]) -> Result:
     if not all(isinstance(number, int | float) and 0 < number < _LARGEST for number in numbers):
         raise ArgumentError(f"{', '.join(_NUMBERS)} must be positive numbers")
     check_names(config, CONFIG_FIELDS)
-    request = request_of(parse_shape(call.pop("shape", None), "shape"), call)
+    request = request_from(call)
     return Result(request.problem, request.options, config_of(config), *numbers)

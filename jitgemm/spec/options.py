@@ -1,11 +1,12 @@
 """The choices that shape a call's kernel and launch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.problem import MAX_EXTENT, Problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +40,10 @@ class Options:
 def dynamic_for(grouping: object, given: str | None = None) -> str:
     """By default, the dimension that counts the tokens."""
     return given if given is not None else "k" if grouping == "k" else "m"
+
+
+def options_for(problem: Problem, dynamic: str | None = None, **others: Any) -> Options:
+    """For the functions that take a `Problem`, which this checks too."""
+    if not isinstance(problem, Problem):
+        raise ArgumentTypeError(f"problem must be a jitgemm.Problem, not {problem!r}")
+    return Options(dynamic=dynamic_for(problem.grouping, dynamic), **others)

@@ -48,6 +48,11 @@ class Case(NamedTuple):
     groups: tuple[int, ...] = ()
 
 
+def aligned_problem(dtype: str = "bf16", tf32: bool = False) -> Problem:
+    full = FULL_ALIGNMENT
+    return Problem(full, full, full, dtype, tf32=tf32, align_a=full, align_b=full, align_out=full)
+
+
 def cases_of(subject: Subject, sm_count: int, random: Random) -> list[Case]:
     # The first is the largest, so that the sizes that are compiled in span several tiles.
     first = _sized(subject, random, large=True)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from jitgemm.kernels import families_for
 from jitgemm.kernels.family import Family, Menu
-from jitgemm.planning.families import able_families, menu_of
+from jitgemm.planning.families import able_families, can_complete, menu_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES, FP8, RESULT_DTYPES, TERM_DTYPES, epilogue_dtype
 from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.problem import FULL_ALIGNMENT, GROUPINGS, LAYOUTS, Problem
 from jitgemm.spec.target import Target
-from jitgemm.tuning.selftest_cases import Case, Subject, cases_of
+from jitgemm.tuning.selftest_cases import Case, Subject, aligned_problem, cases_of
 from jitgemm.tuning.selftest_convolutions import convolution_case, convolution_cases, random_convolution
 from jitgemm.tuning.selftest_trial import trial_cases, trial_subjects
 
@@ -78,7 +78,7 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
     pairs = []
     layer = Problem.conv2d(_FRAME, _FILTERS, "fp16", padding=1)
     for problem, kernel, tile, warp_tile in (
-        *((_aligned(dtype, False), _PAIRS_FAMILY, tile, part) for dtype, tile, part in _PAIRS),
+        *((aligned_problem(dtype, False), _PAIRS_FAMILY, tile, part) for dtype, tile, part in _PAIRS),
         *((layer, "patch", tile, part) for _, tile, part in _CONVOLVED_PAIRS),
     ):
         start, refusal, wanted = len(cases), None, Config(kernel=kernel, tile=tile, warp_tile=warp_tile)
@@ -114,11 +114,6 @@ def _cases(subject: Subject, target: Target, random: Random) -> list[Case]:
     return convolution_cases(subject, random) if subject.problem.window else cases_of(subject, target.sm_count, random)
 
 
-def _aligned(dtype: str, tf32: bool) -> Problem:
-    full = FULL_ALIGNMENT
-    return Problem(full, full, full, dtype, tf32=tf32, align_a=full, align_b=full, align_out=full)
-
-
 def _subject(problem: Problem, menu: Menu, index: int) -> Subject:
     return Subject(problem, menu.config(index), menu.subset([index]).smallest_cluster, "m" if problem.window else "mnk")
 
@@ -126,19 +121,12 @@ def _subject(problem: Problem, menu: Menu, index: int) -> Subject:
 def _families(problem: Problem, target: Target) -> list[Family]:
     """The gated one too, whatever its verdict so far."""
     able = [family for family in families_for(problem.traits).values() if not family.refusal(problem.traits, target)]
-    return [family for family in able if _has_a_menu(family, problem, target)]
-
-
-def _has_a_menu(family: Family, problem: Problem, target: Target) -> bool:
-    try:
-        return bool(menu_of(family, problem.traits, target, Config()))
-    except ConfigError:  # a large filter leaves no room for a patch
-        return False
+    return [family for family in able if can_complete(family, problem.traits, target, Config())]
 
 
 def _every_subject(target: Target) -> Iterator[Subject]:
     layers = (_WIDE_LAYER, replace(_WIDE_LAYER, k=27))
-    for problem in (*(_aligned(dtype, tf32) for dtype, tf32 in _INPUTS), *layers):
+    for problem in (*(aligned_problem(dtype, tf32) for dtype, tf32 in _INPUTS), *layers):
         for family in _families(problem, target):
             menu = menu_of(family, problem.traits, target, Config())
             yield from (_subject(problem, menu, index) for index in range(len(menu)))
@@ -169,7 +157,7 @@ def _random_problem(random: Random) -> Problem:
     is_fp8, scalings = dtype in FP8, ("tensor", "row") if epilogue_dtype(out_dtype) == "fp32" else ()
     scaling = random.choice((None, *scalings, "block", "block") if is_fp8 else (*[None] * 8, *scalings))
     problem = replace(
-        _aligned(dtype, tf32),
+        aligned_problem(dtype, tf32),
         b_dtype=random.choice(FP8) if is_fp8 else None,
         scaling=scaling,
         fast_accumulation=is_fp8 and scaling != "block" and random.random() < 0.3,

@@ -11,9 +11,8 @@ from jitgemm.kernels.family import ceil_div
 from jitgemm.planning import gate
 from jitgemm.planning.families import menu_of
 from jitgemm.spec.config import Config
-from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
 from jitgemm.spec.target import Target
-from jitgemm.tuning.selftest_cases import Case, Subject, case_of, cases_of
+from jitgemm.tuning.selftest_cases import Case, Subject, aligned_problem, case_of, cases_of
 
 # The MMA's columns, the tile's K, the stages, and the problem. Each runs alone and as a pair, swapped and not.
 _VARIANTS: tuple[tuple[int, int, int | None, dict[str, Any]], ...] = (
@@ -33,10 +32,8 @@ _VARIANTS: tuple[tuple[int, int, int | None, dict[str, Any]], ...] = (
 def trial_subjects(target: Target) -> Iterator[Subject]:
     if not gate.applies_to(target):
         return
-    full = FULL_ALIGNMENT
-    aligned = Problem(full, full, full, align_a=full, align_b=full, align_out=full)
     for (least, depth, stages, fields), swap_ab, ctas in product(_VARIANTS, (False, True), (1, 2)):
-        problem, columns = replace(aligned, **fields), max(least, 16 * ctas)
+        problem, columns = replace(aligned_problem(), **fields), max(least, 16 * ctas)
         wanted = Config(
             tile=(columns, 128, depth) if swap_ab else (128, columns, depth),
             cluster=(1, ctas) if swap_ab else (ctas, 1),

@@ -178,3 +178,8 @@ def test_what_readies_groups_of_k_has_the_calls_default_for_dynamic(gpu, way, dy
     jitgemm.freeze()
     assert np.array_equal(call()[0], product(a.T, b))
     jitgemm.plan(problem, **options)(gpu.array(a.T), gpu.array(b), gpu.array(call()), groups=gpu.array(vector(1, 2, 3)))
+
+
+def test_an_unknown_keyword_names_the_public_function():
+    with pytest.raises(TypeError, match=r"^grouped_gemm\(\) got an unexpected keyword argument 'biass'"):
+        jitgemm.grouped_gemm(None, None, offsets=[1], biass=None)

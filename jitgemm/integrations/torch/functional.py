@@ -7,6 +7,7 @@ from torch import Tensor
 
 from jitgemm.integrations.torch import gradients, grouped_gradients
 from jitgemm.integrations.torch.ops import FP8
+from jitgemm.spec.options import dynamic_for
 
 
 def linear(
@@ -89,7 +90,7 @@ def grouped_gemm(
     if torch.is_autocast_enabled("cuda"):
         a, b, bias = autocast_all(a, b, bias)
     inputs = (a, b, bias, offsets, counts, scale_a, scale_b, scaling, fast_accumulation, axis, expected_m)
-    dynamic = ("k" if axis == "k" else "m") if dynamic is None else dynamic
+    dynamic = dynamic_for(axis, dynamic)
     return grouped_gradients.grouped_gemm(*inputs, activation, out_dtype, sm_count, False, batch_invariant, dynamic)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgemm.kernels.patch.layout import PATCH_WIDTH, STEP_BYTES, Layout
-from jitgemm.kernels.portable.cost import chip_of
+from jitgemm.kernels.portable.cost import CYCLES_PER_MICROSECOND, chip_of
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.target import Target
 
@@ -33,7 +33,6 @@ class Coefficients(NamedTuple):
 
 
 FITTED = Coefficients()
-_CYCLES_PER_MICROSECOND = 1700
 _USUAL_HEIGHT = 160
 
 
@@ -102,4 +101,4 @@ def microseconds(target: Target, columns: Any, w: Any, c: Coefficients = FITTED)
     )
     slower = np.maximum(computing, moving) + c.overlap * np.minimum(computing, moving)
     start = c.launch + together * (c.filter_byte * passes * f.filter_bytes + c.first_byte * f.first_bytes)
-    return (start + slower) / _CYCLES_PER_MICROSECOND
+    return (start + slower) / CYCLES_PER_MICROSECOND

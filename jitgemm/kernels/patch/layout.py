@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import gcd, prod
 
 from jitgemm.kernels.family import ceil_div, register_limit
+from jitgemm.kernels.portable.layout import MAX_PLANNED_CTAS_PER_SM, MAX_PLANNED_THREADS_PER_SM
 from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.lazy import cached_property
@@ -14,8 +15,6 @@ PATCH_WIDTH = 16
 WORD_BYTES = 8  # what a lane takes of a pixel
 STEP_BYTES = 4 * WORD_BYTES
 _BANK_BYTES = 128
-_MAX_PLANNED_THREADS_PER_SM = 1024  # which every architecture allows
-_MAX_PLANNED_CTAS_PER_SM = 4
 
 # Addresses and counters, as ptxas allots them.
 _BOOKKEEPING_REGISTERS = 64
@@ -62,7 +61,7 @@ class Layout:
         self.accumulators = warp_m * warp_n // 32
         self.registers_needed = self.accumulators + (warp_m + warp_n) // 4 + _BOOKKEEPING_REGISTERS
         self.register_limit = register_limit(self.warps)
-        self.ctas_per_sm = max(filter(self._fit, range(1, _MAX_PLANNED_CTAS_PER_SM + 1)), default=1)
+        self.ctas_per_sm = max(filter(self._fit, range(1, MAX_PLANNED_CTAS_PER_SM + 1)), default=1)
 
     @cached_property
     def config(self) -> Config:
@@ -83,5 +82,5 @@ class Layout:
         return (
             self.smem_bytes <= self.target.smem_per_cta(ctas)
             and self.registers_needed <= register_limit(ctas * self.warps)
-            and ctas * self.threads <= _MAX_PLANNED_THREADS_PER_SM
+            and ctas * self.threads <= MAX_PLANNED_THREADS_PER_SM
         )

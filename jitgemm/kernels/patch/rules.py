@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jitgemm.kernels import shared_rules
 from jitgemm.kernels.family import RuleList
 from jitgemm.kernels.patch.layout import STEP_BYTES, Layout
 from jitgemm.kernels.portable import rules as portable
@@ -37,7 +38,4 @@ def _shared_memory(layout: Layout) -> str | None:
     )
 
 
-@RULES.add("whole-k", "Neither `split_k` nor `stream_k` is used")
-def _whole_k(layout: Layout) -> str | None:
-    config = layout.wanted
-    return f"they are {config.split_k} and {config.stream_k}" if config.split_k != 1 or config.stream_k else None
+RULES.append(shared_rules.WHOLE_K)

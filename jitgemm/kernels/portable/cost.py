@@ -32,7 +32,7 @@ _CHIPS = {75: Chip(512, 2, 64, 2, 5), 80: Chip(1024, 64, 64, 32, 11), 90: Chip(1
 _CHIPS[100] = _CHIPS[103] = Chip(1340, 64, 128, 64, 25)
 _GRAPHICS_CHIP = Chip(512, 2, 128, 2, 4)
 
-_CYCLES_PER_MICROSECOND = 1700
+CYCLES_PER_MICROSECOND = 1700
 _SHARED_BYTES_PER_CYCLE = 128
 _L2_BYTES_PER_CYCLE = 32
 _LATENCY_CYCLES = 1000
@@ -125,4 +125,4 @@ def _microseconds(target: Target, distinct_a: float, columns: Any, w: Any) -> An
     )
     summing += np.minimum(parts, 1) * (2 * _LAUNCH_CYCLES + 2 * f.finish) + f.stream_k
     slower = np.maximum(computing, moving) + 0.1 * np.minimum(computing, moving)
-    return (_LAUNCH_CYCLES + slower + summing) / _CYCLES_PER_MICROSECOND
+    return (_LAUNCH_CYCLES + slower + summing) / CYCLES_PER_MICROSECOND

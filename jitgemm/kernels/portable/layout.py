@@ -15,8 +15,8 @@ from jitgemm.spec.target import Target
 MAX_STAGES = 8
 _PARKING_BYTES = 48  # for the piece of work in hand
 _ORIGIN_BYTES = 16  # for each of a convolution's rows
-_MAX_PLANNED_THREADS_PER_SM = 1024  # which every architecture allows
-_MAX_PLANNED_CTAS_PER_SM = 4
+MAX_PLANNED_THREADS_PER_SM = 1024  # which every architecture allows
+MAX_PLANNED_CTAS_PER_SM = 4
 
 # Addresses and counters, as ptxas allots them.
 _BOOKKEEPING_REGISTERS = 48
@@ -123,7 +123,7 @@ class Layout:
     def _fit_stages(self, stages: int | None) -> None:
         most, enough = (4 if self.stage_bytes <= 32768 else 3, 3) if self.asynchronous else (2, 2)
         beside = _PARKING_BYTES + _ORIGIN_BYTES * self.tile[0] * bool(self.traits.window)
-        for ctas in range(_MAX_PLANNED_CTAS_PER_SM, 0, -1):
+        for ctas in range(MAX_PLANNED_CTAS_PER_SM, 0, -1):
             room = self.target.smem_per_cta(ctas)
             self.ctas_per_sm, self.stages = (
                 ctas,
@@ -135,6 +135,6 @@ class Layout:
                 self.smem_bytes <= room
                 and (stages or self.stages >= enough)
                 and self._registers_wanted <= register_limit(ctas * self.warps)
-                and ctas * self.threads <= _MAX_PLANNED_THREADS_PER_SM
+                and ctas * self.threads <= MAX_PLANNED_THREADS_PER_SM
             ):
                 return

@@ -1,5 +1,6 @@
 """Which mma and simt configs are legal. A config that breaks none of these rules gives the right result."""
 
+from jitgemm.kernels import shared_rules
 from jitgemm.kernels.family import Rule, RuleList, times
 from jitgemm.kernels.portable import instructions
 from jitgemm.kernels.portable.layout import MAX_STAGES, Layout
@@ -78,14 +79,7 @@ def _shared_memory(layout: Layout) -> str | None:
     )
 
 
-@_rules.add("registers", "A thread's accumulators and working registers fit its share of the SM's registers")
-def _registers(layout: Layout) -> str | None:
-    if layout.registers_needed <= layout.register_limit:
-        return None
-    return (
-        f"{layout.accumulators} + {layout.registers_needed - layout.accumulators} exceeds the "
-        f"{layout.register_limit} that {layout.threads} threads get"
-    )
+_rules.append(shared_rules.registers(lambda layout: f"{layout.threads} threads"))
 
 
 @_rules.add("no-cluster", "`cluster` is 1x1 and `swap_ab` is off")

@@ -1,5 +1,6 @@
 """Which tcgen05 configs are legal."""
 
+from jitgemm.kernels import shared_rules
 from jitgemm.kernels.family import RuleList, times
 from jitgemm.kernels.tcgen05.layout import MAX_COLUMNS, MAX_STAGES, ROWS, Layout
 
@@ -51,10 +52,7 @@ def _whole_tile(layout: Layout) -> str | None:
     return f"the instruction is {times(instruction)}" if instruction else None
 
 
-@RULES.add("whole-k", "Neither `split_k` nor `stream_k` is used")
-def _whole_k(layout: Layout) -> str | None:
-    split_k, stream_k = layout.wanted.split_k or 1, bool(layout.wanted.stream_k)
-    return f"they are {split_k} and {stream_k}" if split_k > 1 or stream_k else None
+RULES.append(shared_rules.WHOLE_K)
 
 
 @RULES.add("stages", f"There are 2 to {MAX_STAGES} stages")

@@ -3,6 +3,7 @@
 Everything is computed for illegal configs too, so that the rules can quote the numbers.
 """
 
+import functools
 from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
@@ -20,18 +21,15 @@ from jitgemm.spec.config import Config, chosen_fields, launch_fields
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.lazy import cached_property
 from jitgemm.spec.problem import FULL_ALIGNMENT, GATE_RUN, Traits
+from jitgemm.spec.target import CARDS
 
-SMEM_PER_SM = 233_472
-SMEM_RESERVED_PER_CTA = 1024
 MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand
 _LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
 _MOST_LEAD = 3
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
 
-
-def smem_limit(ctas_per_sm: int) -> int:
-    return SMEM_PER_SM // ctas_per_sm - SMEM_RESERVED_PER_CTA
+smem_limit = functools.cache(CARDS["h100"].smem_per_cta)  # every Hopper GPU has as much
 
 
 class Offsets(NamedTuple):
@@ -209,4 +207,4 @@ class Layout:
         # The producers need a few warps, but only a whole warpgroup can hand its registers to the consumers.
         self.register_split = split if wanted > self.launch_registers else None
         self.threads = 128 * (self.groups + 1) if self.register_split else 32 * warps
-        self.consumer_registers = self.register_split.consumer if self.register_split else self.launch_registers
+        self.register_limit = self.register_split.consumer if self.register_split else self.launch_registers

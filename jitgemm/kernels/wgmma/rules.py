@@ -1,5 +1,6 @@
 """Which wgmma configs are legal. A config that breaks none of these rules compiles and gives the right result."""
 
+from jitgemm.kernels import shared_rules
 from jitgemm.kernels.family import RuleList, times
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, smem_limit
@@ -96,14 +97,7 @@ def _shared_memory(layout: Layout) -> str | None:
     )
 
 
-@RULES.add("registers", "A thread's accumulators and working registers fit its share of the SM's registers")
-def _registers(layout: Layout) -> str | None:
-    if layout.registers_needed <= layout.consumer_registers:
-        return None
-    return (
-        f"{layout.accumulators} + {layout.registers_needed - layout.accumulators} exceeds the "
-        f"{layout.consumer_registers} that {layout.groups} warpgroups get"
-    )
+RULES.append(shared_rules.registers(lambda layout: f"{layout.groups} warpgroups"))
 
 
 @RULES.add("instruction-registers", "One wgmma's operands fit the registers that a thread is launched with")
