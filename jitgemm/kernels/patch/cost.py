@@ -17,19 +17,19 @@ from jitgemm.spec.target import Target
 class Coefficients(NamedTuple):
     """Cycles, but for those marked as ratios."""
 
-    launch: float = 3680
-    filter_byte: float = 0.0427  # for each CTA
-    first_byte: float = 0.0246
-    patch: float = 48.1  # a warp's barrier and coordinates
-    tensor: float = 0.868  # ratio
-    shared_byte: float = 0.000946
-    copy: float = 8.45  # one warp's
-    store: float = 1.36  # one warp's
-    latency: float = 172  # what a CTA waits for each patch
-    blocking: float = 338  # extra
-    alone: float = 1.67  # ratio: what a single warp on an SM would lose to its own stalls
-    dram: float = 0.851  # ratio
-    overlap: float = 0.141  # ratio: how much of the lesser of computing and moving shows
+    launch: float = 3530.0
+    filter_byte: float = 0.0285  # for each CTA
+    first_byte: float = 0.0138
+    patch: float = 20.1  # a warp's barrier and coordinates
+    tensor: float = 0.537  # ratio
+    shared_byte: float = 0.00243
+    copy: float = 3.5  # one warp's
+    store: float = 1.55  # one warp's
+    latency: float = 137.0  # what a CTA waits for each patch
+    blocking: float = 322.0  # extra
+    alone: float = 2.73  # ratio: what a single warp on an SM would lose to its own stalls
+    dram: float = 0.86  # ratio
+    overlap: float = 0.457  # ratio: how much of the lesser of computing and moving shows
 
 
 FITTED = Coefficients()

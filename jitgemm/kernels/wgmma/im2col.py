@@ -18,11 +18,11 @@ _MAX_REACH = 127
 class Fetching(NamedTuple):
     """Microseconds of an SM's TMA, fitted on an H100. It finds a window's pixel more slowly than a matrix's line."""
 
-    stage: float = 0.0208
-    a_mb: float = 18.8
-    b_mb: float = 1.56
-    in_step: float = 0.049  # ratio: CTAs that share only their filters wait for each other's windows
-    partial: float = 0.177  # ratio: extra, where a tap ends inside a line
+    stage: float = 0.0401
+    a_mb: float = 16.0
+    b_mb: float = 1.14
+    in_step: float = 0.0407  # ratio: CTAs that share only their filters wait for each other's windows
+    partial: float = 0.272  # ratio: extra, where a tap ends inside a line
 
 
 _FITTED = Fetching()
