@@ -15,6 +15,7 @@ _MOST_COPIES = 256
 _MOST_CALLS = 1000
 _NEIGHBOURS = 3  # on each side of a turn
 _POLISHES = 10
+_LEAST_TIME = 1e-3  # where a turn was too short for the events to tell
 
 
 def copies_of(weight_bytes: int) -> int:
@@ -38,14 +39,17 @@ def at_one_clock(names: Sequence[Name], times: Sequence[float]) -> dict[Name, fl
     At the power limit it moves by several percent within a race, far more than good configs differ by. So each turn
     is measured against how slow its neighbours were for their own contenders, and the two are refined in turn.
     """
-    typical = _medians(names, times)
+    times = [max(time, _LEAST_TIME) for time in times]
+    typical = plain = _medians(names, times)
     for _ in range(_POLISHES):
         seen = [time / typical[name] for name, time in zip(names, times, strict=True)]
         around = (seen[max(0, at - _NEIGHBOURS) : at] + seen[at + 1 : at + 1 + _NEIGHBOURS] for at in range(len(seen)))
         better = _medians(names, [time / median(each or [1]) for time, each in zip(times, around, strict=True)])
         # Only halfway, or two contenders that judge each other would swing back and forth.
         typical = {name: (typical[name] + better[name]) / 2 for name in typical}
-    return typical
+    # Neighbours settle only the ratios.
+    level = median([plain[name] / typical[name] for name in typical] or [1])
+    return {name: time * level for name, time in typical.items()}
 
 
 def _medians(names: Sequence[Name], times: Sequence[float]) -> dict[Name, float]:

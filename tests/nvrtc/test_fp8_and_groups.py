@@ -43,6 +43,9 @@ def test_the_planners_choice_is_flawless(name):
         ({"activation": "swiglu", "bias_dtype": "bf16"}, (128, 176, 64), False),
         ({"activation": "silu", "bias_dtype": "bf16"}, (128, 224, 64), False),
         ({"activation": "swiglu", "grouping": "offsets", "batch": 8}, (128, 256, 64), False),
+        ({"dtype": "int8", "out_dtype": "bf16"}, (256, 128, 128), True),
+        ({"dtype": "int8", "out_dtype": "bf16", "scaling": "tensor", "activation": "gelu"}, (256, 128, 128), True),
+        ({"dtype": "int8", "out_dtype": "fp32"}, (128, 256, 128), False),
         (ROW | {"bias_dtype": "bf16"}, (192, 128, 128), False),
         (ROW | {"activation": "silu", "fast_accumulation": True}, (160, 128, 128), True),
         (ROW | {"activation": "silu", "fast_accumulation": True}, (240, 128, 128), True),
@@ -52,6 +55,13 @@ def test_the_planners_choice_is_flawless(name):
 def test_an_epilogue_that_is_short_of_registers_is_flawless(fields, tile, swap_ab):
     options = Options(config=Config(tile=tile, swap_ab=swap_ab, split_k=1))
     assert flawless(resolve(Problem(4096, 7168, 4096, **fields), CARDS["h100"], options)[0].kernel)
+
+
+@pytest.mark.parametrize(("tile", "blocks", "copies"), [((128, 128, 128), 1, 1), ((256, 128, 128), 2, 4)])
+def test_only_the_loop_that_all_warps_take_in_step_is_unrolled(sass, tile, blocks, copies):
+    options = Options(config=Config(tile=tile, swap_ab=False, split_k=1))
+    code = sass(flawless(resolve(Problem(4096, 7168, 4096, **BLOCK), CARDS["h100"], options)[0].kernel))
+    assert code.count("QGMMA") == 4 * blocks * copies
 
 
 @pytest.mark.parametrize("fast_accumulation", [False, True])

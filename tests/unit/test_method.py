@@ -35,3 +35,7 @@ def test_a_steady_clock_and_one_stray_turn_change_nothing():
 @pytest.mark.parametrize("names", ["", "a", "aaa"])
 def test_a_race_without_rivals(names):
     assert method.at_one_clock(names, [7.0] * len(names)) == dict.fromkeys(names, 7.0)
+
+
+def test_a_turn_that_took_no_time():
+    assert method.at_one_clock("ab", [0.0, 1.0]) == pytest.approx({"a": 0, "b": 1}, abs=0.01)

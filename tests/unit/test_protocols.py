@@ -103,6 +103,25 @@ def test_freeing_the_inbox_after_the_last_tile_is_caught():
         run(Tidy, KERNELS["hopper-split"]()[1])
 
 
+@pytest.mark.parametrize(
+    ("k", "dynamic", "fields", "overwrites", "lead"),
+    [
+        (512, "m", {}, True, 3),
+        (512, "m", {"activation": "relu"}, True, 0),
+        (0, "m", {}, False, 3),
+        (512, "mk", {}, False, 3),
+        (512, "m", {"grouping": "offsets"}, False, 3),
+        (512, "m", {"grouping": "k"}, False, 0),
+    ],
+    ids=str,
+)
+def test_what_a_tile_without_steps_or_with_a_meeting_forgoes(k, dynamic, fields, overwrites, lead):
+    config = Config(kernel="wgmma", tile=(128, 256, 64), split_k=1, swap_ab=False, stages=4)
+    problem = Problem(512, 512, k, **{"activation": "silu"} | fields)
+    constants = kernel_for(problem, config=config, dynamic=dynamic).constants
+    assert (constants["overwrites"], constants["lead"]) == (overwrites, lead)
+
+
 def test_a_lead_longer_than_the_ring_is_caught():
     model, constants = KERNELS["hopper-staggered"]()
     assert constants["lead"] == 3

@@ -13,7 +13,8 @@ class Hopper:
         self.machine = Machine(seed)
         self.roles = [SimpleNamespace(**role) for role in c.roles]
         self.warps = 4 * c.groups
-        self.tiles = [self._tile(self.machine.random) for _ in range(self.machine.random.randint(1, 3))]
+        count = self.machine.random.randint(1, 3) + 3 * bool(c.lead)  # only some tiles are staggered
+        self.tiles = [self._tile(self.machine.random) for _ in range(count)]
         self.ctas = [Cta(rank, c.stages, c.full_arrivals, c.empty_arrivals) for rank in range(c.cluster_size)]
         for cta in self.ctas:
             cta.inbox = Buffer("an inbox")
