@@ -57,6 +57,11 @@ def test_an_epilogue_that_is_short_of_registers_is_flawless(fields, tile, swap_a
     assert flawless(resolve(Problem(4096, 7168, 4096, **fields), CARDS["h100"], options)[0].kernel)
 
 
+def test_the_scale_warp_fits_the_registers_that_three_warpgroups_leave():
+    options = Options(config=Config(tile=(192, 128, 128), cluster=(1, 2), swap_ab=False))
+    assert flawless(resolve(Problem(4096, 7168, 4096, **BLOCK), CARDS["h100"], options)[0].kernel)
+
+
 @pytest.mark.parametrize(("tile", "blocks", "copies"), [((128, 128, 128), 1, 1), ((256, 128, 128), 2, 4)])
 def test_only_the_loop_that_all_warps_take_in_step_is_unrolled(sass, tile, blocks, copies):
     options = Options(config=Config(tile=tile, swap_ab=False, split_k=1))
