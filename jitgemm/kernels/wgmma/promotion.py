@@ -9,7 +9,7 @@ from jitgemm.spec.problem import GATE_RUN, SCALE_BLOCK, Traits
 # A stage whose products all fit in this many registers waits for the tensor cores once, not once for each.
 _MOST_AT_ONCE = 64
 
-# Unrolling gains a large block-scaled tile 2 to 4%, and doubles its time to compile. Others do as well without.
+# Unrolling gains a large block-scaled tile 2 to 4%, and doubles its time to compile. A swapped one would spill.
 _UNROLLED_STEPS = 4
 _LEAST_TO_UNROLL = 192 * 112
 
@@ -37,7 +37,7 @@ class Promotion(NamedTuple):
         segment = GATE_RUN if traits.gated else gcd(SCALE_BLOCK, warp_n)
         factors = columns // 4 * (1 + traits.gated) if swap_ab else 2 * ceil_div(columns, segment)
         span_scales = ceil_div(tile[0] + ceil_div(tile[1], segment), 4) * 4
-        unrolled = _UNROLLED_STEPS if tile[0] * tile[1] >= _LEAST_TO_UNROLL else 1
+        unrolled = _UNROLLED_STEPS if tile[0] * tile[1] >= _LEAST_TO_UNROLL and not swap_ab else 1
         return cls(spans, at_once, at_once * (columns // 2 + factors), segment, span_scales, unrolled)
 
     @property
