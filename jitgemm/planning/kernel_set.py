@@ -32,6 +32,7 @@ _LEAST_GAIN = _UNIT * 11 // 100
 # Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 3% apart.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _RAGGED_SIZES = (*(265 * 103**step // 100**step for step in range(84)), 5000, 6500, 11000, 16384, 65536)
+_OVERHANGING_SIZES = tuple(range(129, 2050, 128))  # one row into another tile, which is the worst case for most
 _DECODE_SIZES = (1, 16, 32, 64, 128, 256)
 _COARSE_SIZES = (16, 64, 128, 256, 512, 1024, 2048, 4096)
 _PIXEL_COUNTS = (*(49 * 112**step // 100**step for step in range(72)), *(49 << step for step in range(18)))
@@ -107,7 +108,7 @@ def _probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
 
     return [
         *at((512,), 1, fewest_sms),
-        *at(_ROUND_SIZES + _RAGGED_SIZES, 1, sm_count),
+        *at(_ROUND_SIZES + _OVERHANGING_SIZES + _RAGGED_SIZES, 1, sm_count),
         *(probe._replace(constant_b=True) for probe in at(_DECODE_SIZES, 1, sm_count)),
         *(
             probe

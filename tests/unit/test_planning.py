@@ -125,3 +125,11 @@ def test_some_member_of_the_set_fits_each_cap_that_servers_use(weight):
         losses.append(kernels_for(problem, H100, options).microseconds(workload_of(problem, H100, options)) / best)
     assert sum(losses) / len(losses) < 1.03
     assert max(losses) < 1.2
+
+
+@pytest.mark.parametrize("weight", [(7168, 2048), (5120, 5120), (9216, 3072)], ids=str)
+def test_one_row_into_another_tile_finds_a_kernel_near_the_best(weight):
+    for m in range(129, 2050, 128):
+        problem = Problem(m, *weight)
+        estimates = ranked(problem, H100, Options(config=Config(kernel="wgmma")))
+        assert estimates[kernel_for(problem).config] < 1.06 * min(estimates.values())
