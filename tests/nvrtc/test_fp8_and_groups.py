@@ -47,6 +47,8 @@ def test_the_planners_choice_is_flawless(name):
         ({"dtype": "int8", "out_dtype": "bf16", "scaling": "tensor", "activation": "gelu"}, (256, 128, 128), True),
         ({"dtype": "int8", "out_dtype": "fp32"}, (128, 256, 128), False),
         (ROW | {"bias_dtype": "bf16"}, (192, 128, 128), False),
+        (ROW | {"fast_accumulation": True}, (240, 128, 128), True),
+        (ROW | {"dtype": "int8", "out_dtype": "bf16"}, (176, 192, 128), True),
         (ROW | {"activation": "silu", "fast_accumulation": True}, (160, 128, 128), True),
         (ROW | {"activation": "silu", "fast_accumulation": True}, (240, 128, 128), True),
     ],
@@ -57,9 +59,10 @@ def test_an_epilogue_that_is_short_of_registers_is_flawless(fields, tile, swap_a
     assert flawless(resolve(Problem(4096, 7168, 4096, **fields), CARDS["h100"], options)[0].kernel)
 
 
-def test_the_scale_warp_fits_the_registers_that_three_warpgroups_leave():
-    options = Options(config=Config(tile=(192, 128, 128), cluster=(1, 2), swap_ab=False))
-    assert flawless(resolve(Problem(4096, 7168, 4096, **BLOCK), CARDS["h100"], options)[0].kernel)
+@pytest.mark.parametrize("tile_m", [192, 256])
+def test_the_scale_warp_fits_the_registers_that_a_large_tile_leaves(tile_m):
+    options = Options(config=Config(tile=(tile_m, 128, 128), stages=4, cluster=(1, 2), swap_ab=False))
+    assert flawless(resolve(Problem(4096, 4096, 7168, **BLOCK), CARDS["h100"], options)[0].kernel)
 
 
 @pytest.mark.parametrize(("tile", "blocks", "copies"), [((128, 128, 128), 1, 1), ((256, 128, 128), 2, 4)])

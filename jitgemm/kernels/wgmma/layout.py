@@ -145,7 +145,7 @@ class Layout:
 
     @property
     def may_overwrite(self) -> bool:
-        """Whether a tile's first wgmma can spare it clearing its sums, whose registers then never come free."""
+        """Whether a tile's first wgmma may overwrite its sums, whose registers then never come free."""
         needs_them = self.traits.scaling == "row" or (self.traits.bias_dtype and not self.swap_ab)  # for each column
         return self._overlaps_tiles() and not (self.traits.promotes or self.passes_over or needs_them)
 

@@ -83,5 +83,4 @@ def registers_holding(traits: Traits, staging: Staging, chunks: int) -> int:
 
 def _holding_overhead(traits: Traits) -> int:
     """Where the held chunks belong, the addresses that sending one needs, and the terms being loaded to finish them."""
-    scales = (20 if traits.activation or traits.bias_dtype else 8) * (traits.scaling == "row")
-    return 12 + 8 * bool(traits.bias_dtype) + scales
+    return 12 + 8 * bool(traits.bias_dtype) + 20 * (traits.scaling == "row")
