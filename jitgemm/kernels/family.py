@@ -78,6 +78,7 @@ class Kernel:
     tensor_maps: tuple[TensorMapSpec, ...]  # the kernel's one parameter is these, then `Arguments`
     partial_tile_bytes: int = 0  # of one tile's sums in the workspace; 0 if K is never shared out that way
     summing: Kernel | None = None  # the cubin's second entry point, which adds up the workspace
+    hands_over: bool = True  # whether the next kernel may start before this one ends
     entry_suffix: str = ""
     ctas_per_tile: int = 1
     patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels

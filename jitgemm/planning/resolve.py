@@ -32,6 +32,11 @@ class Launch(NamedTuple):
         return bool(self.kernel.entry_suffix)
 
     @property
+    def hands_over(self) -> bool:
+        """Not where K is shared out: started early, the second launch would read all the parts through a few SMs."""
+        return self.kernel.hands_over and not self.schedule.parts
+
+    @property
     def config(self) -> Config:
         return replace(self.kernel.config, swizzle=self.schedule.band_rows, max_utilization=self.max_utilization)
 

@@ -34,7 +34,7 @@ class Launcher:
                 "a_read_once": schedule.columns == 1 and (a.batch == 1 or a.batch_stride != 0),
                 "b_read_once": schedule.rows == 1 and (b.batch == 1 or b.batch_stride != 0),
                 "constant_b": launch.constant_b,
-                "overlap_next": self.overlaps,
+                "overlap_next": self.overlaps and launch.hands_over,
                 "max_utilization": (launch.max_utilization or 0) % 100,
                 "sm_trace": sm_trace,
             }

@@ -1,8 +1,12 @@
 """Every target compiles without spills, to the instructions that it should use."""
 
+import re
+
 import pytest
 
 from jitgemm import Config, Problem
+from jitgemm.compiler.nvrtc import compile_source
+from jitgemm.compiler.render import render
 from jitgemm.spec.target import CARDS
 from tests.nvrtc.test_kernels import flawless
 from tests.unit.test_planning import kernel_for
@@ -43,3 +47,23 @@ def test_a_ragged_transposed_deep_gemm_with_an_epilogue(card, name):
 @pytest.mark.parametrize(("name", "instruction"), [("tf32", "HGMMA"), ("int8", "IGMMA")])
 def test_tf32_and_int8_on_wgmma(sass, name, instruction, m):
     assert instruction in sass(flawless(kernel_for(Problem(m, 1280, 8192, **TYPES[name][0]))))
+
+
+def bank_conflicts(code):
+    """FFMAs that read no operand from one of the two register banks, and several from the other."""
+    count, reusable = 0, {}
+    for sources in re.findall(r"FFMA R\d+, (.*);", code):
+        operands = list(enumerate(re.findall(r"R(\d+)(\.reuse)?", sources)))
+        banks = [int(register) % 2 for slot, (register, _) in operands if reusable.get(slot) != register]
+        reusable = {slot: register for slot, (register, reuse) in operands if reuse}
+        count += len(banks) > 1 and len(set(banks)) == 1
+    return count
+
+
+def test_the_fp32_loop_has_few_bank_conflicts(sass):
+    kernel = kernel_for(Problem(4096, 4096, 4096, "fp32"))
+    compiled = compile_source(render(kernel), kernel.name, kernel.arch)
+    if not compiled.nvrtc_version.startswith(("12.8", "13.0")):
+        pytest.skip("other versions allot registers differently, and have not been timed")
+    code = sass(compiled.cubin)
+    assert bank_conflicts(code) < code.count("FFMA") / 100

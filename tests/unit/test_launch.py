@@ -57,6 +57,17 @@ def test_launches_overlap_unless_capped_or_switched_off(gpu, wide, monkeypatch, 
     assert (gpu.launches[-1].pdl, gpu.launches[-1].fields.overlap_next) == (overlaps, overlaps)
 
 
+@pytest.mark.parametrize(
+    ("tile", "split_k", "hands_over"),
+    [((128, 256, 64), 1, [True]), ((128, 256, 64), 2, [False, False]), ((64, 64, 32), 1, [False])],
+    ids=["one CTA to an SM", "shared K", "several CTAs to an SM"],
+)
+def test_a_portable_kernel_lets_the_next_start_only_where_it_cannot_crowd(gpu, tile, split_k, hands_over):
+    config = Config(kernel="mma", tile=tile, split_k=split_k, stream_k=False)
+    jitgemm.gemm(gpu.array(integers(8, 512)), gpu.array(integers(512, 8)), config=config)
+    assert [(launch.pdl, launch.fields.overlap_next) for launch in gpu.launches] == [(True, x) for x in hands_over]
+
+
 def test_constant_b_is_never_inferred_and_needs_no_other_kernel(gpu, wide):
     jitgemm.gemm(*wide)
     compiles = jitgemm.stats().compiles

@@ -85,6 +85,7 @@ class Portable:
             smem_bytes=layout.smem_bytes,
             ctas_per_sm=layout.ctas_per_sm,
             tensor_maps=(),
+            hands_over=layout.ctas_per_sm == 1,  # or the next kernel crowds onto whichever SMs have room first
         )
         if not layout.shares_k:
             return kernel
