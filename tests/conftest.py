@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jitgemm.api import calls
+from jitgemm.api import calls, first_use
 from jitgemm.cache import folder, misses
 from jitgemm.planning import gate, snapshot
 
@@ -35,4 +35,5 @@ def forget():
     snapshot.forget()
     gate.forget()
     misses.chosen = None
+    first_use._missed_sizes.clear()
     folder.warn_once.cache_clear()

@@ -4,15 +4,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jitgemm.api.images import convolution_of, problem_of_convolution
+from jitgemm.api.images import ScatteredFilters, convolution_of, problem_of_convolution
 from jitgemm.api.layouts import ScatteredRows, problem_of
 from jitgemm.api.prepared import NO_EXTRAS, ONE, Prepared, Remembered
 from jitgemm.api.shapes import EXTRAS, Product, Views, product_of
 from jitgemm.api.shortcut import shortcut_for
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver, modules
-from jitgemm.runtime.arrays import LIBRARIES, library_of
-from jitgemm.runtime.arrays.library import Library
+from jitgemm.runtime.arrays.library import LIBRARIES, Library, Loan, library_of, settle
 from jitgemm.runtime.arrays.view import Signature, view_of
 from jitgemm.runtime.streams import stream_handle
 from jitgemm.spec import checks
@@ -45,6 +44,7 @@ class Settings(NamedTuple):
     alignment: int = 1
     expected_m: int | None = None
     steps: tuple[Any, Any, Any] | None = None  # a convolution's stride, padding and dilation
+    weight_layout: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ class Settings(NamedTuple):
     def product(self, signatures: tuple[Signature | None, ...]) -> Product:
         views = views_of(self.names, signatures)
         if self.steps:
-            return convolution_of(views, self.steps, self.out_dtype, self.activation)
+            return convolution_of(views, self.steps, self.weight_layout, self.out_dtype, self.activation)
         return product_of(
             views, self.out_dtype, self.linear, self.activation, self.scaling, self.grouping, self.alignment
         )
@@ -197,25 +197,55 @@ def execute(
 
         return execute_on_copies(a, b, out, extras, alpha, beta, stream, Settings(*settings))
 
+    loans: list[Loan] = []
     try:
-        prepared, a_address, b_address, out_address, addresses = _look_up(library, a, b, out, extras, stream, settings)
-    except ScatteredRows:
-        # The library's copy would not keep to a cap on SMs.
-        packed = library.packed_copy(a, stream) if settings[3] is None else None
-        if packed is None or packed is a:
-            raise
-        return execute(packed, b, out, extras, alpha, beta, stream, settings)
+        prepared, a_address, b_address, out_address, addresses = _look_up(
+            library, a, b, out, extras, stream, settings, loans
+        )
+    except (ScatteredRows, ScatteredFilters) as refusal:
+        return _execute_on_a_copy(refusal, library, a, b, out, extras, alpha, beta, stream, Settings(*settings), loans)
 
     result = out
     if out is None:
         result, out_address = library.empty(prepared.out, stream)
+        library.lend_result(result, stream, loans)
     used = prepared.run(library, a_address, b_address, out_address, addresses, alpha, beta, stream)
+    if loans and used is not None:
+        settle(loans, prepared.out.device, used)
     if guess:
         prepared_calls.keep(guess, shortcut_for(prepared, library, a, b, out, extras))
     if out is None:
         return library.deliver(result, used)
-    library.wrote(out, used)
+    (LIBRARIES.get(type(out)) or library_of(out)).wrote(out, used)
     return out
+
+
+def _execute_on_a_copy(
+    refusal: ScatteredRows | ScatteredFilters,
+    library: Library,
+    a: Any,
+    b: Any,
+    out: Any,
+    extras: Sequence[Any] | None,
+    alpha: Any,
+    beta: Any,
+    stream: int | None,
+    settings: Settings,
+    loans: list[Loan],
+) -> Any:
+    """For an operand whose layout no kernel reads. The library's copy would not keep to a cap on SMs."""
+    of_weight = isinstance(refusal, ScatteredFilters)
+    source, axes = (b, (0, 2, 3, 1)) if of_weight else (a, None)
+    may_copy = settings.sm_count is None and library_of(source) is library and refusal.copy_helps
+    copy = library.packed_copy(source, axes, stream) if may_copy else None
+    if copy is None:
+        raise refusal
+    if loans:
+        device = library.describe(copy, "the copy", None, [])[1][3]
+        settle(loans, device, library.stream_for(device, stream))
+    if of_weight:  # the copy is queued work that writes b
+        settings = settings._replace(weight_layout="krsc", constant_b=False)
+    return execute(a if of_weight else copy, copy if of_weight else b, out, extras, alpha, beta, stream, settings)
 
 
 def _look_up(
@@ -226,16 +256,17 @@ def _look_up(
     extras: Sequence[Any] | None,
     stream: int | None,
     settings: tuple[Any, ...],
+    loans: list[Loan],
 ) -> tuple[Prepared, int, int, int, Sequence[int]]:
     describe = library.describe
-    a_address, a_signature = describe(a, "x" if settings[0] else "a", stream)
-    b_address, b_signature = describe(b, "weight" if settings[0] else "b", stream)
-    out_address, out_signature = (0, None) if out is None else describe(out, "out", stream)
+    a_address, a_signature = describe(a, "x" if settings[0] else "a", stream, loans)
+    b_address, b_signature = describe(b, "weight" if settings[0] else "b", stream, loans)
+    out_address, out_signature = (0, None) if out is None else describe(out, "out", stream, loans)
     addresses, signatures = NO_EXTRAS, NO_SIGNATURES
     if extras:
         names = EXTRAS if extras[-1] is None else Settings(*settings).names[3:]
         described = (
-            (0, None) if x is None else describe(x, name, stream) for x, name in zip(extras, names, strict=True)
+            (0, None) if x is None else describe(x, name, stream, loans) for x, name in zip(extras, names, strict=True)
         )
         addresses, signatures = zip(*described, strict=True)
 
@@ -271,7 +302,5 @@ def _prepare(signatures: tuple[Signature | None, ...], settings: Settings) -> Pr
         problem, operands = problem_of_convolution(product, settings.activation, settings.tf32)
     else:
         problem, operands = problem_of(product, settings.activation, settings.tf32, settings.fast_accumulation)
-    if problem.is_empty:
-        return Prepared(product, operands, problem, options, ())
-    target = driver.device(product.a.device).target
-    return Prepared(product, operands, problem, options, resolve(problem, target, options))
+    launches = () if problem.is_empty else resolve(problem, driver.device(product.a.device).target, options)
+    return Prepared(product, operands, problem, options, launches, allocates=signatures[2] is None)

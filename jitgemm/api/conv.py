@@ -3,6 +3,7 @@
 from typing import Any
 
 from jitgemm.api.calls import execute
+from jitgemm.api.images import checked_weight_layout
 from jitgemm.api.prepared import ONE
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
@@ -19,6 +20,7 @@ def conv2d(
     padding: int | tuple[int, int] = 0,
     dilation: int | tuple[int, int] = 1,
     groups: int = 1,
+    weight_layout: str | None = None,
     c: Any = None,
     out: Any = None,
     alpha: float = ONE,
@@ -43,6 +45,8 @@ def conv2d(
         padding: Zeros on each side, likewise.
         dilation: The distance between a filter's taps, likewise.
         groups: Must be 1.
+        weight_layout: "krsc", the shape above, or "kcrs" for torch's [K, C, height, width]. A torch weight that fits
+            both needs it, unless it is `channels_last`.
     """
     if groups != 1:
         raise UnsupportedError(grouped_advice(checks.integer("groups", groups, 1)))
@@ -54,7 +58,7 @@ def conv2d(
     )
     settings = (
         True, activation, out_dtype, sm_count, config, constant_b, batch_invariant, dynamic, tf32, None, False, None, 1,
-        None, steps,
+        None, steps, weight_layout and checked_weight_layout(weight_layout),
     )  # fmt: skip
     extras = None if c is None and bias is None else (c, bias, None, None, None)
     return execute(x, weight, out, extras, alpha, beta, stream, settings)

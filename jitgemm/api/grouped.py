@@ -22,8 +22,8 @@ def grouped_gemm(
 ) -> Any:
     """Multiplies each group of `a`'s rows by its own matrix of `b`, which is [G, K, N], in one launch.
 
-    The groups' sizes are read on the GPU, so they may change between replays of a graph. Rows that no group owns are
-    not written: in a result that the call allocates they are uninitialised.
+    The groups' sizes are read on the GPU, so they may change between replays of a graph. Rows that no group owns keep
+    their values in `out`, and are zero in a result that the call allocates.
 
     Args:
         offsets: int32 [G], the row at which each group ends. `a` is [M, K], and the result [M, N].

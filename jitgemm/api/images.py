@@ -1,28 +1,66 @@
 """Reads a convolution's arrays as the operands of a GEMM."""
 
 from dataclasses import replace
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 from jitgemm.api.layouts import MAX_STRIDE_BYTES, problem_from
 from jitgemm.api.shapes import Product, Views, merged_stride, product_of, readings
-from jitgemm.runtime.arrays.view import View, packed_strides
+from jitgemm.runtime.arrays.view import FROM_TORCH, View, packed_strides
+from jitgemm.spec import checks
 from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.errors import UnsupportedError
+from jitgemm.spec.errors import ArgumentError, UnsupportedError
 from jitgemm.spec.matrix import Images, Operands
 from jitgemm.spec.problem import FULL_ALIGNMENT, Problem, check_convolved, geometry_fields
 from jitgemm.spec.window import MAX_IMAGE_SIDE, Window, channels_first_advice, pair, window_of
 
+WEIGHT_LAYOUTS = ("krsc", "kcrs")
 
-def convolution_of(views: Views, steps: tuple[Any, Any, Any], out_dtype: Any, activation: str | None) -> Product:
+
+class ScatteredFilters(UnsupportedError):
+    """A filter's elements are not evenly spaced."""
+
+    copy_helps = False  # whether the weight is KCRS, and so is meant to be repacked
+
+
+def checked_weight_layout(layout: Any) -> str | None:
+    if layout is None:
+        return None
+    return checks.choice("weight_layout", layout.lower() if isinstance(layout, str) else layout, WEIGHT_LAYOUTS)
+
+
+def convolution_of(
+    views: Views, steps: tuple[Any, Any, Any], weight_layout: str | None, out_dtype: Any, activation: str | None
+) -> Product:
     """`steps` are the stride, the padding and the dilation."""
     x, weight = views.a, views.b
+    is_kcrs = len(x.shape) == len(weight.shape) == 4 and (weight_layout or _layout_of(weight, x.shape[3])) == "kcrs"
+    if is_kcrs:
+        weight = weight._replace(shape=channels_last(weight.shape), strides=channels_last(weight.strides))
     window = window_of(x.shape, weight.shape, *steps)
     check_convolved(x.dtype)
     if window.channels > 1 and x.strides[3] != 1 and 0 not in x.shape:
         raise UnsupportedError(f"{x}, so its channels are apart, as in NCHW; {_packing_advice(x)}")
-    flat = views._replace(a=_windows(x, window), b=_filters(weight))
+    flat = views._replace(a=_windows(x, window), b=_filters(weight, is_kcrs))
     return product_of(flat, out_dtype, True, activation)._replace(a=x, b=weight, window=window)
+
+
+def channels_last(values: tuple[int, ...]) -> tuple[int, ...]:
+    return values[0], *values[2:], values[1]
+
+
+def _layout_of(weight: View, channels: int) -> str:
+    """KRSC, unless it is torch's and also fits torch's own order, in which the channels come second."""
+    count, *filter_shape = weight.shape
+    has_both_readings = filter_shape[0] == filter_shape[2] == channels and count * prod(filter_shape) > count
+    if not (has_both_readings and weight.flags & FROM_TORCH):
+        return "krsc"
+    if channels > 1 and channels_last(weight.strides)[1:] == packed_strides(channels_last(weight.shape))[1:]:
+        return "kcrs"  # torch.channels_last
+    raise ArgumentError(
+        f"{weight.name} has shape {list(weight.shape)}, which fits both [K, height, width, C] and torch's "
+        "[K, C, height, width]; say which it is with weight_layout='krsc' or weight_layout='kcrs'"
+    )
 
 
 def as_gemm(product: Product, may_be_plain: bool = True) -> tuple[Product, Operands]:
@@ -73,14 +111,17 @@ def _pixel_strides(x: View) -> list[int]:
     ]
 
 
-def _filters(weight: View) -> View:
+def _filters(weight: View, is_kcrs: bool = False) -> View:
     """The weight as [N, K]."""
     count, height, width, channels = weight.shape
     stride = merged_stride([height, width, channels], weight.strides[1:]) if count else 1
     if stride is None:
-        raise UnsupportedError(
-            f"{weight}, so a filter's elements are not evenly spaced, as in KCRS or a slice; {_packing_advice(weight)}"
+        advice = "make its channels last in memory, as torch.channels_last does" if is_kcrs else _packing_advice(weight)
+        refusal = ScatteredFilters(
+            f"{weight}, so a filter's elements are not evenly spaced, as in KCRS or a slice; {advice}"
         )
+        refusal.copy_helps = is_kcrs
+        raise refusal
     return weight._replace(shape=(count, height * width * channels), strides=(weight.strides[0], stride))
 
 

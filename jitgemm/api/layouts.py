@@ -3,7 +3,7 @@
 from math import gcd
 
 from jitgemm.api.shapes import Product, readings
-from jitgemm.runtime.arrays.view import View
+from jitgemm.runtime.arrays.view import View, packed_strides
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.errors import UnsupportedError
 from jitgemm.spec.matrix import Matrix, Operands
@@ -15,6 +15,8 @@ MAX_STRIDE_BYTES = 2**40
 class ScatteredRows(UnsupportedError):
     """The leading dimensions do not reduce to a batch and an M."""
 
+    copy_helps = False  # whether the first operand is among those at fault
+
 
 def problem_of(
     product: Product, activation: str | None, tf32: bool, fast_accumulation: bool
@@ -22,7 +24,11 @@ def problem_of(
     options = list(readings(product))
     if not options:
         views = "; ".join(str(view) for view in (product.a, product.out, product.c, product.scale_a) if view)
-        raise ScatteredRows(f"the leading dimensions do not reduce to two strides ({views}); make them contiguous")
+        refusal = ScatteredRows(f"the leading dimensions do not reduce to two strides ({views}); make them contiguous")
+        refusal.copy_helps = any(
+            readings(product._replace(a=product.a._replace(strides=packed_strides(product.a.shape))))
+        )
+        raise refusal
     # Stacking a batch into M is faster, unless it leaves strides that need a slower kernel.
     operands = max(
         options,

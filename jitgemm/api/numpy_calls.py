@@ -13,6 +13,7 @@ from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import Array
 from jitgemm.runtime.arrays.host import download, numpy_dtype, upload
 from jitgemm.runtime.arrays.view import BYTE_STRIDES, HOST, READ_ONLY, Signature
+from jitgemm.runtime.lifetimes import keeper
 from jitgemm.spec import checks
 from jitgemm.spec.dtypes import epilogue_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
@@ -30,6 +31,8 @@ def execute_on_copies(
     settings: Settings,
 ) -> Any:
     extras = extras and [np.asarray(x) if isinstance(x, np.generic) else x for x in extras]
+    if settings.weight_layout == "kcrs" and isinstance(b, np.ndarray) and b.ndim == 4:
+        b, settings = b.transpose(0, 2, 3, 1).copy(), settings._replace(weight_layout="krsc")
     # Mistakes are reported before anything is copied, and on machines with no GPU too.
     arrays = (a, b, out, *(extras or NO_SIGNATURES))
     signatures = tuple(_signature(name, array) for name, array in zip(settings.names, arrays, strict=True))
@@ -55,6 +58,7 @@ def execute_on_copies(
     result = download(
         execute(a, b, kept, copies or None, alpha, beta, stream, settings._replace(out_dtype=product.out.dtype))
     )
+    keeper.release_finished()  # so that the copies are freed as this call ends
     if out is None:
         return result
     out[...] = result

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitgemm.api.calls import GEMM_NAMES, views_of
-from jitgemm.api.images import as_gemm, convolution_of
+from jitgemm.api.images import as_gemm, checked_weight_layout, convolution_of
 from jitgemm.api.layouts import alignment_as
 from jitgemm.api.prepared import ONE, Prepared, Remembered
 from jitgemm.api.scales import scale_shapes
@@ -13,8 +13,7 @@ from jitgemm.api.shapes import EXTRAS, Product, Views, product_of, readings
 from jitgemm.api.shortcut import Shortcut, never, shortcut_for
 from jitgemm.planning.resolve import resolve
 from jitgemm.runtime import driver
-from jitgemm.runtime.arrays import LIBRARIES, library_of
-from jitgemm.runtime.arrays.library import Library
+from jitgemm.runtime.arrays.library import LIBRARIES, Library, Loan, library_of, settle
 from jitgemm.runtime.arrays.view import Signature, packed_bytes, packed_strides
 from jitgemm.runtime.streams import stream_handle
 from jitgemm.spec import checks
@@ -40,11 +39,12 @@ def plan(
     batch_invariant: bool = False,
     dynamic: str | None = None,
     expected_m: int | None = None,
+    weight_layout: str | None = None,
 ) -> "Plan":
     """Chooses the kernel for `problem`. It is compiled, or read from the cache, by the plan's first call.
 
     `target` is a card such as "h100", or "sm_90a:114", and defaults to the current GPU. With one, no GPU is needed.
-    The other options are those of `gemm` and `grouped_gemm`.
+    The other options are those of `gemm`, `grouped_gemm` and `conv2d`.
     """
     options = options_for(
         problem,
@@ -55,15 +55,15 @@ def plan(
         dynamic=dynamic,
         expected_m=expected_m,
     )
-    return Plan(
-        problem, driver.device(driver.current_device()).target if target is None else parse_target(target), options
-    )
+    chosen = driver.device(driver.current_device()).target if target is None else parse_target(target)
+    return Plan(problem, chosen, options, checked_weight_layout(weight_layout))
 
 
 class Plan:
     """A problem with its kernel chosen. Made by `plan`, and safe to share between threads and streams."""
 
-    def __init__(self, problem: Problem, target: Target, options: Options) -> None:
+    def __init__(self, problem: Problem, target: Target, options: Options, weight_layout: str | None = None) -> None:
+        self._weight_layout = weight_layout
         self._problem, self._target, self._options = problem, target, options
         self._launches = resolve(problem, target, options)
         self._prepared = Remembered()
@@ -119,23 +119,30 @@ class Plan:
             return out
 
         library = LIBRARIES.get(type(a)) or library_of(a)
-        prepared, addresses = self._look_up(library, (a, b, out, c, bias, scale_a, scale_b, groups), stream)
-        scratch = 0 if workspace is None else self._workspace_address(library, workspace, prepared.out.device, stream)
+        loans: list[Loan] = []
+        prepared, addresses = self._look_up(library, (a, b, out, c, bias, scale_a, scale_b, groups), stream, loans)
+        device = prepared.out.device
+        scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream, loans)
         if scratch:
             prepared.check_workspace(scratch, addresses)
         a_address, b_address, out_address, *others = addresses
-        library.wrote(
-            out, prepared.run(library, a_address, b_address, out_address, others, alpha, beta, stream, scratch)
-        )
+        used = prepared.run(library, a_address, b_address, out_address, others, alpha, beta, stream, scratch)
+        if loans and used is not None:
+            settle(loans, device, used)
+        (LIBRARIES.get(type(out)) or library_of(out)).wrote(out, used)
+        if scratch:
+            library_of(workspace).wrote(workspace, used)
         if library.has_guards and workspace is None:
             self._repeat = shortcut_for(prepared, library, a, b, out, extras)
         return out
 
-    def _look_up(self, library: Library, arrays: Sequence[Any], stream: int | None) -> tuple[Prepared, list[int]]:
+    def _look_up(
+        self, library: Library, arrays: Sequence[Any], stream: int | None, loans: list[Loan]
+    ) -> tuple[Prepared, list[int]]:
         addresses, signatures = [], []
         for name, array in zip(GEMM_NAMES, arrays, strict=True):
             absent = array is None and name in EXTRAS
-            address, signature = (0, None) if absent else _describe(library, array, name, stream)
+            address, signature = (0, None) if absent else _describe(library, array, name, stream, loans)
             addresses.append(address)
             signatures.append(signature)
         device = signatures[2][3] if isinstance(signatures[2], tuple) else self._device_of(addresses[2])
@@ -144,11 +151,13 @@ class Plan:
         prepared = self._prepared.recent.get(key)
         return prepared or self._prepared.recall(key, functools.partial(self._prepare, signatures, device)), addresses
 
-    def _workspace_address(self, library: Library, workspace: Any, device: int, stream: int | None) -> int:
+    def _workspace_address(
+        self, library: Library, workspace: Any, device: int, stream: int | None, loans: list[Loan]
+    ) -> int:
         needed = self.workspace_bytes
         if not needed:
             return 0
-        address, signature = _describe(library, workspace, "workspace", stream)
+        address, signature = _describe(library, workspace, "workspace", stream, loans)
         if address % FULL_ALIGNMENT or driver.device_of(address) != device:
             raise ArgumentError(f"workspace must be memory on GPU {device} that is aligned to {FULL_ALIGNMENT} bytes")
         if not isinstance(signature, int) and (size := packed_bytes("workspace", signature)) < needed:
@@ -179,18 +188,18 @@ class Plan:
         if problem.window or (
             len(views.a.shape) == len(views.b.shape) == 4 and not (problem.scaling or problem.grouping)
         ):
-            return self._prepare_convolution(views)
+            return self._prepare_convolution(views, None if isinstance(signatures[1], int) else self._weight_layout)
         alignment = LEAST_INDEXED_BLOCK if problem.grouping == "indices" else 1
         product = product_of(views, None, False, problem.activation, problem.scaling, problem.grouping, alignment)
         *_, operands = readings(product)  # the last keeps the batch apart from M, as the problem does
         self._check_fits(product, operands)
         return Prepared(product, operands, self._problem, self._options, self._launches)
 
-    def _prepare_convolution(self, views: Views) -> Prepared:
+    def _prepare_convolution(self, views: Views, weight_layout: str | None) -> Prepared:
         """A 1x1 convolution's problem is a plain GEMM, so that too may be given images."""
         problem = self._problem
         steps = (problem.stride or 1, problem.padding or 0, problem.dilation or 1)
-        product = convolution_of(views, steps, None, problem.activation)
+        product = convolution_of(views, steps, weight_layout, None, problem.activation)
         flat, operands = as_gemm(product, may_be_plain=not problem.window)
         if problem.window and product.window:
             planned, given = (problem.window, problem.image), (product.window.size, product.a.shape[1:3])
@@ -282,7 +291,7 @@ class Plan:
                 )
 
 
-def _raw(pointer: Any, name: str, stream: int | None) -> tuple[int, Signature | int]:
+def _raw(pointer: Any, name: str, stream: int | None, loans: list[Loan]) -> tuple[int, Signature | int]:
     """A raw pointer's signature is just its alignment."""
     address = int(pointer)
     if address >> 64:
@@ -290,5 +299,7 @@ def _raw(pointer: Any, name: str, stream: int | None) -> tuple[int, Signature | 
     return address, address & 15
 
 
-def _describe(library: Library, operand: Any, name: str, stream: int | None) -> tuple[int, Signature | int]:
-    return (_raw if type(operand).__name__ in _POINTERS else library.describe)(operand, name, stream)
+def _describe(
+    library: Library, operand: Any, name: str, stream: int | None, loans: list[Loan]
+) -> tuple[int, Signature | int]:
+    return (_raw if type(operand).__name__ in _POINTERS else library.describe)(operand, name, stream, loans)

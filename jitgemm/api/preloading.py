@@ -20,7 +20,7 @@ def load_all(requests: Iterable[Request], device: int, jobs: int | None) -> Iter
     misses.policy()  # a mistyped one should show at start-up
 
     def missed(*kernels: Kernel) -> None:
-        commands = dict.fromkeys(covering_command(kernel, needs[kernel], target) for kernel in kernels)
+        commands = dict.fromkeys(covering_command(kernel, needs[kernel][0], target) for kernel in kernels)
         misses.missed(f"{len(kernels)} of the {len(needs)} kernels to preload", " && ".join(commands))
 
     # Looked for first, so that one message covers them all.

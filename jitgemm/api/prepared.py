@@ -10,9 +10,9 @@ from jitgemm.api import first_use, overlap
 from jitgemm.api.shapes import EXTRAS, Product
 from jitgemm.kernels.arguments import TERMS
 from jitgemm.planning.resolve import Launch
-from jitgemm.runtime import streams
+from jitgemm.runtime import driver, streams
 from jitgemm.runtime.arrays.library import Library
-from jitgemm.runtime.arrays.view import FOREIGN, REQUIRES_GRAD, View
+from jitgemm.runtime.arrays.view import FOREIGN, View
 from jitgemm.runtime.launcher import Launcher
 from jitgemm.spec.dtypes import DTYPES, epilogue_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
@@ -35,7 +35,13 @@ PLAIN_TERMS = TERMS.pack(0, ONE, ONE, *NO_EXTRAS)
 
 class Prepared:
     def __init__(
-        self, product: Product, operands: Operands, problem: Problem, options: Options, launches: Sequence[Launch]
+        self,
+        product: Product,
+        operands: Operands,
+        problem: Problem,
+        options: Options,
+        launches: Sequence[Launch],
+        allocates: bool = False,
     ) -> None:
         a, b, out, *extras = product.views
         assert out
@@ -46,11 +52,10 @@ class Prepared:
         self.launchers: list[Launcher] | None = None
         self.workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
         self._arithmetic = epilogue_dtype(out.dtype)
-        views = [view for view in product.views if view]
+        self._zeroes_unowned = allocates and problem.traits.ragged
         self.is_aligned = not any(view.address_offset for view in (a, b, out))
         # Kernels read the other operands element by element.
         self.extra_masks = [DTYPES[view.dtype].bytes - 1 if view else 0 for view in extras]
-        self.tracked = next((view.name for view in views if view.flags & REQUIRES_GRAD), None)
         self._foreign = bool((a.flags | out.flags) & FOREIGN)
         self.zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
         self._extra_zones = [(index, *overlap.danger_zone(out, view)) for index, view in enumerate(extras) if view]
@@ -73,11 +78,6 @@ class Prepared:
             alpha = scalar("alpha", alpha, self._arithmetic)
         if beta is not ONE:
             beta = scalar("beta", beta, self._arithmetic)
-        if self.tracked and library.records_gradients():
-            raise ArgumentError(
-                f"{self.tracked} requires grad, and autograd cannot see this call; use jitgemm.integrations.torch, "
-                "which has a backward pass, or call under torch.no_grad() or torch.inference_mode(), or detach it"
-            )
         a_low, a_high, b_low, b_high = self.zones
         if not (a and b and out) or a_low < out - a < a_high or b_low < out - b < b_high:
             self._check_addresses(a, b, out, extras)
@@ -91,7 +91,10 @@ class Prepared:
         launchers = self.launchers
         if launchers is None:  # only now, so that a call that is refused costs no compile
             first_use.load_kernels(self._problem, self._options, self._launches, self._device)
-            launchers = self.launchers = [Launcher(each, self._operands, self._device) for each in self._launches]
+            launchers = self.launchers = [
+                Launcher(each, self._operands, self._device, zeroes_unowned=self._zeroes_unowned)
+                for each in self._launches
+            ]
         handle = library.current_stream(self._device) if stream is None else stream
         if self.workspace_bytes and not workspace:
             with library.scratch(self.workspace_bytes, self._device, stream) as workspace:
@@ -101,8 +104,12 @@ class Prepared:
             for launcher in launchers:
                 launcher.launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), handle)
         if not launchers:
-            return None
-        if self._foreign and stream is None:
+            if not (self._zeroes_unowned and out):
+                return None
+            with driver.on_device(self._device):  # there are rows, but no group to own any
+                size = math.prod(self.out.shape) * DTYPES[self.out.dtype].bytes
+                driver.call("cuMemsetD8Async", out, 0, size, handle or streams.LEGACY_STREAM)
+        if self._foreign and stream is None and not streams.is_capturing(self._device, handle):
             # The caller's library does not know this stream, and may read or free the memory as soon as we return.
             streams.synchronize(self._device, handle)
             return None

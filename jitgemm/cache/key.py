@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 
-from jitgemm.compiler import nvrtc, render
+from jitgemm.compiler import nvrtc, render, toolchain
 from jitgemm.kernels.family import Kernel
 
 
@@ -12,6 +12,8 @@ from jitgemm.kernels.family import Kernel
 def key_of(kernel: Kernel) -> str:
     """A hash of all that goes into the cubin, but for NVRTC's version. It needs no rendering and holds no path."""
     inputs = [sources_digest(kernel.template), kernel.template, kernel.constants, kernel.arch, nvrtc.OPTIONS]
+    if kernel.pins_nvrtc:
+        inputs.append(toolchain.version_for(kernel.arch))
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -17,6 +17,7 @@ from jitgemm.cache.survey import Surveyed, survey
 from jitgemm.cli import output
 from jitgemm.explaining.wording import counted
 from jitgemm.spec.errors import Error
+from jitgemm.spec.quoting import clipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command.set_defaults(action=action)
         return command
 
-    add("ls", _ls, "List the entries of every layer.")
+    output.add_listing_flags(add("ls", _ls, "List the entries of every layer."))
     verify = add("verify", _verify, "Check every layer's kernels, tuning results and verdicts. Exits 1 if one is bad.")
     verify.add_argument("--delete", action="store_true", help="delete damaged entries from the writable folder")
     prune = add("prune", _prune, "Delete the least recently used entries beyond the limit, and stale drafts.")
@@ -53,15 +54,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _ls(arguments: argparse.Namespace) -> int:
     surveys = {root: list(survey(root)) for root in _roots()}
+    listed = output.listed(
+        (entry for entries in surveys.values() for entry in sorted(entries, key=_row)), _row, arguments
+    )
     if arguments.json:
-        output.print_json([_facts(entry) for entries in surveys.values() for entry in entries])
+        output.print_json(list(map(_facts, listed)))
         return 0
     for root, entries in surveys.items():
         size = format_size(sum(entry.size for entry in entries))
-        print(f"{root}{' (read-only)' * (root != cache_root())}: {counted(len(entries), 'kernel')}, {size}")
-        if entries:
+        rows = [_row(entry) for entry in listed if entry.root == root]
+        heading = f"{root}{' (read-only)' * (root != cache_root())}: {counted(len(entries), 'kernel')}, {size}"
+        print(output.printable_lines(heading + f"; {len(rows):,} listed" * (len(rows) < len(entries))))
+        if rows:
             columns = ("Kernel", "N", "K", "Arch", "NVRTC", "Size", "Last used", "Key")
-            output.print_table(columns, sorted(map(_row, entries)), numeric=[1, 2, 5])
+            output.print_table(columns, rows, numeric=[1, 2, 5])
     return 0
 
 
@@ -145,8 +151,7 @@ def _row(entry: Surveyed) -> tuple[str, ...]:
     about = entry.about or {}
     problem = about["problem"] if isinstance(about.get("problem"), dict) else {}
     values = (about.get("name"), problem.get("n"), problem.get("k"), about.get("arch"))
-    # A header may come from anyone's bundle, so its control characters must not reach the terminal.
-    name, n, k, arch = (repr(value or "").strip("'") for value in values)
+    name, n, k, arch = (clipped(str(value or "")) for value in values)
     used = "" if entry.last_used is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
     return name or f"({entry.status})", n, k, arch, entry.nvrtc, format_size(entry.size), used, entry.key
 
@@ -171,9 +176,9 @@ def _report(arguments: argparse.Namespace, facts: dict[str, Any], text: str) -> 
     if arguments.json:
         output.print_json(facts)
     else:
-        print(text)
+        print(output.printable_lines(text))
 
 
 def _complain(reasons: Iterable[str]) -> None:
     for reason in reasons:
-        print(f"jitgemm: {reason}", file=sys.stderr)
+        print(output.printable_lines(f"jitgemm: {reason}"), file=sys.stderr)

@@ -9,14 +9,16 @@ from jitgemm.spec.config import chosen_fields
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parsing.add_one_problem_flags(parser)
+    output.add_listing_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     problem, options = parsing.one_problem_from(arguments), parsing.options_from(arguments)
     times = ranked(problem, parsing.target_from(arguments), options)
+    configs = output.listed(times, lambda config: [output.brief(config)], arguments)
     if arguments.json:
-        output.print_json([chosen_fields(config) for config in times])
+        output.print_json([chosen_fields(config) for config in configs])
     else:
-        rows = [(f"{time:.1f}", output.brief(config)) for config, time in times.items()]
+        rows = [(f"{times[config]:.1f}", output.brief(config)) for config in configs]
         output.print_table(("Estimated us", "Config"), rows, numeric=(0,))
     return 0

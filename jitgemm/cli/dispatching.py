@@ -7,12 +7,17 @@ import sys
 from collections.abc import Sequence
 
 import jitgemm
-from jitgemm.cli import bench, cache, configs, demo, doctor, explain, selftest, tune, warm
+from jitgemm.cli import bench, cache, configs, demo, doctor, explain, output, selftest, tune, warm
 from jitgemm.spec.errors import Error
 
 _COMMANDS = (demo, doctor, warm, tune, cache, explain, configs, bench, selftest)
 
 _FAILURE, _BAD_INPUT = 1, 2
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return output.printable_lines(super().format(record))
 
 
 def dispatch(argv: Sequence[str] | None) -> int:
@@ -28,16 +33,18 @@ def dispatch(argv: Sequence[str] | None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
 
-    logging.basicConfig(format="jitgemm: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter("jitgemm: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     try:
         status = int(arguments.run(arguments))
         sys.stdout.flush()
         return status
     except Error as error:
-        print(f"jitgemm: {error}", file=sys.stderr)
+        print(output.printable_lines(f"jitgemm: {error}"), file=sys.stderr)
         return _BAD_INPUT if isinstance(error, ValueError | TypeError) else _FAILURE
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
-            print(f"jitgemm: {error}", file=sys.stderr)
+            print(output.printable_lines(f"jitgemm: {error}"), file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again, flushing at exit
         return _FAILURE

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jitgemm
-from jitgemm.cache import layers, limit, pruning
+from jitgemm.cache import layers, limit, misses, pruning
 from jitgemm.cache.folder import ENTRIES, Folder, cache_root
 from jitgemm.cache.sizes import format_size
 from jitgemm.cli import output
@@ -24,6 +24,11 @@ from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
 
 _PROBLEM = jitgemm.Problem(8, 64, 64, "fp16")
+_ON_MISS = {
+    "compile": "a call that lacks its kernel compiles it",
+    "warn": "a call that lacks its kernel logs a warning, and compiles it",
+    "error": "a call that lacks its kernel raises MissError",
+}
 
 
 class Finding(NamedTuple):
@@ -40,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     findings = [
         Finding("jitgemm", "ok", f"{jitgemm.__version__} on Python {platform.python_version()}"),
         _attempt("compiler", _compile),
+        _attempt("misses", lambda: f"{_ON_MISS[misses.policy()]}; JITGEMM_ON_MISS sets it"),
         *_gpus(),
         _cache(),
         *(_read_only_cache(number, root) for number, root in enumerate(layers.read_only_roots(), 1)),

@@ -38,4 +38,4 @@ def _code(kernel: Kernel, form: str) -> str:
         return render(kernel)
     if form == "ptx":
         return compile_to_ptx(render(kernel), kernel.name, kernel.arch)
-    return disassemble(fetch(kernel, toolchain.chosen_major()).entry.cubin)
+    return disassemble(fetch(kernel, toolchain.chosen_major(kernel.arch)).entry.cubin)

@@ -1,11 +1,14 @@
 """Tables and progress, on a terminal or in a log."""
 
+import argparse
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jitgemm.explaining.wording import brief as brief
+from jitgemm.spec import checks
+from jitgemm.spec.quoting import printable
 
 Item = TypeVar("Item")
 
@@ -23,8 +26,27 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
     for index, name in enumerate(columns):
         table.add_column(name, justify="right" if index in numeric else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def printable_lines(text: str) -> str:
+    """For text that holds users' names and paths."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def add_listing_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--filter", action="append", default=[], metavar="TEXT", help="list only rows that hold this text; repeatable"
+    )
+    parser.add_argument("--limit", type=int, metavar="COUNT", help="list at most this many rows")
+
+
+def listed(items: Iterable[Item], row_of: Callable[[Item], Sequence[str]], arguments: argparse.Namespace) -> list[Item]:
+    """The items that --filter and --limit leave."""
+    limit = None if arguments.limit is None else checks.integer("--limit", arguments.limit, 1)
+    wanted = [text.lower() for text in arguments.filter]
+    return [item for item in items if all(text in " ".join(row_of(item)).lower() for text in wanted)][:limit]
 
 
 def with_progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:

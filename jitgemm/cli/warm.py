@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(report.failed > 0 or (arguments.check and report.missing > 0))
 
 
-def _compile(needs: Mapping[Kernel, Request], jobs: int | None) -> list[Outcome]:
+def _compile(needs: Mapping[Kernel, list[Request]], jobs: int | None) -> list[Outcome]:
     try:
         outcomes = confirmed(list(output.with_progress(fetch_all(needs, jobs), len(needs), "warming")))
     except KeyboardInterrupt:
@@ -64,10 +64,10 @@ def _compile(needs: Mapping[Kernel, Request], jobs: int | None) -> list[Outcome]
     return outcomes
 
 
-def _by_request(needs: Mapping[Kernel, Request], outcomes: Sequence[Outcome]) -> list[dict[str, str | int]]:
-    """A kernel that several requests share counts under the first."""
-    missing = Counter(needs[outcome.kernel] for outcome in outcomes if outcome.state == "missing")
+def _by_request(needs: Mapping[Kernel, list[Request]], outcomes: Sequence[Outcome]) -> list[dict[str, str | int]]:
+    """A kernel that several requests share counts under each."""
+    missing = Counter(user for outcome in outcomes if outcome.state == "missing" for user in needs[outcome.kernel])
     return [
         {"name": request.name, "flags": flags_of(request), "kernels": count, "missing": missing[request]}
-        for request, count in Counter(needs.values()).items()
+        for request, count in Counter(user for users in needs.values() for user in users).items()
     ]

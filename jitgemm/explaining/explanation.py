@@ -70,7 +70,7 @@ def launches_of(problem: Problem, target: Target, options: Options) -> tuple[Lau
 def explanation_of(problem: Problem, target: Target, options: Options) -> Explanation:
     launch, *later = launches_of(problem, target, options)
     kernel = launch.kernel
-    registers = int(fetch(kernel, toolchain.chosen_major()).entry.about["registers"])
+    registers = int(fetch(kernel, toolchain.chosen_major(kernel.arch)).entry.about["registers"])
     allowed = ctas_by_resource(target, kernel.threads, registers, kernel.smem_bytes)
     ctas_per_sm = min(allowed.values())
     limits = tuple(resource for resource, count in allowed.items() if count == ctas_per_sm)

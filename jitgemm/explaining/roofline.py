@@ -28,7 +28,20 @@ _CARDS = {
     89: _Card("L40S", 142, 864, 362, 362, 183, 91.6, 1.4, 733),
     90: _Card("H100 SXM", 132, 3350, 989, 989, 495, 67, 67, 1979),
     100: _Card("B200", 148, 7700, 2250, 2250, 1100, 75, 37, 4500),
+    103: _Card("B300", 148, 7700, 2250, 2250, 1100, 75, 1.2, 150),
     120: _Card("RTX 5090", 170, 1792, 210, 210, 105, 105, 1.6, 838),
+}
+
+# Those that differ from the card that stands for their compute capability, other than in their count of SMs.
+_OTHER_CARDS = {
+    "h100-nvl": _Card("H100 NVL", 132, 3900, 835, 835, 417, 60, 60, 1670),
+    "h100-pcie": _Card("H100 PCIe", 114, 2000, 756, 756, 378, 51, 51, 1513),
+    "h200": _Card("H200", 132, 4800, 989, 989, 495, 67, 67, 1979),
+    "gh200": _Card("GH200", 132, 4000, 989, 989, 495, 67, 67, 1979),
+    "h800": _Card("H800", 132, 3350, 989, 989, 495, 67, 1, 1979),
+    "h20": _Card("H20", 78, 4000, 148, 148, 74, 44, 1, 296),
+    "l4": _Card("L4", 58, 300, 121, 121, 60, 30.3, 0.47, 242),
+    "gb200": _Card("GB200", 152, 8000, 2500, 2500, 1250, 80, 40, 5000),
 }
 
 
@@ -44,14 +57,14 @@ class Roofline(NamedTuple):
 
 def roofline(problem: Problem, target: Target, sms: int, expected_m: int | None = None) -> Roofline | None:
     """The least time for each, on `sms` of the target's SMs. None for an architecture that has no figures."""
-    card = _CARDS.get(target.capability)
+    card = _OTHER_CARDS.get(target.card or "") or _CARDS.get(target.capability)
     if card is None:
         return None
     traits = problem.traits
     # Smaller cards of a kind have less of both. A cap on SMs leaves the whole memory system in use.
     bytes_per_us = card.gb_per_second * 1e3 * target.sm_count / card.sm_count
-    rate = "tf32" if traits.tf32 else "int8" if traits.dtype in FP8 else traits.dtype  # FP8 runs as fast as int8
-    operations_per_us = getattr(card, rate) * 1e6 * sms / card.sm_count
+    rate = 2 * card.fp16 if traits.dtype in FP8 else getattr(card, "tf32" if traits.tf32 else traits.dtype)
+    operations_per_us = rate * 1e6 * sms / card.sm_count
     count, m, k = _products(problem, expected_m)
     operations = 2 * count * m * problem.n * k
     return Roofline(card.name, _least_bytes(problem, count, m, k) / bytes_per_us, operations / operations_per_us)

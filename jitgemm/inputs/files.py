@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.quoting import clipped, printable, shown
 
 MAX_FILE_BYTES = 16 << 20
+MAX_DEPTH = 32
+_MAX_BITS = 256
 
 # Not left to the utf-8-sig codec, which Python imports on first use, at a time when another thread may fork.
 BYTE_ORDER_MARK = "\ufeff"
@@ -20,7 +23,7 @@ def within(place: object) -> Iterator[None]:
     try:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
-        error.args = (f"{place}: {error}" if place else str(error),)
+        error.args = (f"{printable(str(place))}: {error}" if place else str(error),)
         raise
 
 
@@ -43,13 +46,24 @@ def read_text(path: Path) -> str:
 
 def parsed(text: str, language: str = "JSON", loads: Callable[[str], Any] = json.loads) -> Any:
     try:
-        return loads(text)
+        document = loads(text)
     except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"it is not valid {language}: {error}") from None
+        reason, _, place = str(error).rpartition(" (at ")  # the first may quote a key of any length
+        raise ArgumentError(
+            f"it is not valid {language}: {f'{clipped(reason)} (at ' if reason else ''}{place}"
+        ) from None
+    level = [document]
+    for _ in range(MAX_DEPTH):
+        if any(isinstance(each, int) and each.bit_length() > _MAX_BITS for each in level):
+            raise ArgumentError(f"it holds a number of more than {_MAX_BITS} bits")
+        nests = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [inner for nest in nests for inner in nest]):
+            return document
+    raise ArgumentError(f"its values are nested more than {MAX_DEPTH} deep")
 
 
 def check_version(version: Any, newest: int) -> None:
     if type(version) is not int or version < 1:
-        raise ArgumentError(f"the format's version must be a whole number such as {newest}, not {version!r}")
+        raise ArgumentError(f"the format's version must be a whole number such as {newest}, not {shown(version)}")
     if version > newest:
         raise ArgumentError(f"its format is version {version}, but this release reads up to {newest}; upgrade jitgemm")

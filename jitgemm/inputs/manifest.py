@@ -1,21 +1,27 @@
 """Manifests: lists of problems and models in TOML. docs/warming.md gives the format."""
 
 import os
+import re
 import tomllib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from jitgemm.inputs import models
-from jitgemm.inputs.files import check_version, parsed, read_text, within
+from jitgemm.inputs.files import MAX_DEPTH, check_version, parsed, read_text, within
 from jitgemm.inputs.request import FIELDS, Request, check_names
 from jitgemm.inputs.scope import Scope, parallel_sizes
 from jitgemm.inputs.shapes import parse_shape
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.quoting import clipped, shown
 
 FORMAT_VERSION = 1
+
+# The parser takes hundreds of bytes for each key or value, and for a dotted key the square of its length.
+_MAX_ITEMS = 400_000
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -28,6 +34,7 @@ def shipped() -> dict[str, Path]:
 
 
 def requests_in(text: str, path: Path, scope: Scope) -> Iterator[Request]:
+    _check_size(text)
     document = parsed(text, "TOML", tomllib.loads)
     check_version(document.get("version", FORMAT_VERSION), FORMAT_VERSION)  # first: a newer one may have new fields
     top, defaults = _split(document, ("version", "problem", "model", "tp", "ep", "max_tokens"))
@@ -39,8 +46,16 @@ def requests_in(text: str, path: Path, scope: Scope) -> Iterator[Request]:
         for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
             with within(f"[[{kind}]] {number}"):
                 if not isinstance(table, dict):
-                    raise ArgumentTypeError(f"it must be a table under a [[{kind}]] line, not {table!r}")
+                    raise ArgumentTypeError(f"it must be a table under a [[{kind}]] line, not {shown(table)}")
                 yield from read(table, path, f"{path.name} {kind} {number}", scope)
+
+
+def _check_size(text: str) -> None:
+    if sum(map(text.count, ".,=[{")) > _MAX_ITEMS:
+        raise ArgumentError(f"it has over {_MAX_ITEMS:,} keys and values, the limit for a manifest")
+    if found := _LONG_KEY.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ArgumentError(f"line {line} has a dotted key of more than {MAX_DEPTH} parts")
 
 
 def _problem(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Iterator[Request]:
@@ -49,21 +64,21 @@ def _problem(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Ite
     if not shapes:
         raise ArgumentError('shape is missing; add one such as shape = "1-16384x4096x4096"')
     for shape in shapes if isinstance(shapes, list) else [shapes]:
-        yield scope.request(parse_shape(shape, "shape"), fields, str(own.get("name", place)))
+        yield scope.request(parse_shape(shape, "shape"), fields, clipped(str(own.get("name", place))))
 
 
 def _model(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Iterator[Request]:
     own, fields = _split(table, ("config", "name", "tp", "ep", "max_tokens"))
     scope = _inner(scope, own, fields)
-    config, name = own.get("config"), str(own.get("name", place))
+    config, name = own.get("config"), clipped(str(own.get("name", place)))
     if isinstance(config, dict):
         yield from models.requests_for(config, name, scope)
     elif isinstance(config, str):
         file = models.config_file(path.parent / os.path.expanduser(config))
-        with within(file):
+        with within(file if os.path.exists(file) else clipped(config)):
             yield from models.requests_for(parsed(read_text(file)), name, scope)
     else:
-        raise ArgumentError(f"config must be the path of a config.json, or a table of its fields, not {config!r}")
+        raise ArgumentError(f"config must be the path of a config.json, or a table of its fields, not {shown(config)}")
 
 
 def _inner(scope: Scope, own: dict[str, Any], fields: dict[str, Any]) -> Scope:
@@ -81,7 +96,7 @@ def _split(table: dict[str, Any], own_names: Collection[str]) -> tuple[dict[str,
     """The table's own keys, and its fields. A key may be spelled as its flag is."""
     tidy = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
     if len(tidy) < len(table):
-        raise ArgumentError(f"two of {', '.join(table)} spell the same field; keep one")
+        raise ArgumentError(f"two of {clipped(', '.join(table))} spell the same field; keep one")
     check_names(tidy, [*own_names, *FIELDS])
     checks.integer("batch", tidy.get("batch", 1), 1)  # a Problem may be empty, but here that would hide a mistake
     own = {name: tidy.pop(name) for name in own_names if name in tidy}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from jitgemm.inputs.files import check_version, parsed, within
+from jitgemm.inputs.files import BYTE_ORDER_MARK, check_version, parsed, within
 from jitgemm.inputs.request import Request, request_from, written
 from jitgemm.spec.errors import ArgumentError
 
@@ -33,7 +33,9 @@ def line_of(request: Request) -> str:
 def lines_of(text: str) -> Iterator[tuple[int, str]]:
     """With their numbers. One that was written straight after a torn one is set apart from it."""
     for number, line in enumerate(text.splitlines(), 1):
-        yield from ((number, part) for part in re.split(f'(?={{"{MARK}")', line) if part.strip())
+        yield from (
+            (number, part) for part in re.split(f'(?={{"{MARK}")', line.replace(BYTE_ORDER_MARK, "")) if part.strip()
+        )
 
 
 def request_in(line: str) -> Request:
@@ -51,8 +53,11 @@ def request_in(line: str) -> Request:
 
 
 def requests_in(text: str, path: Path) -> Iterator[Request]:
-    whole = 0
+    whole, seen = 0, set()
     for number, line in lines_of(text):
+        if line in seen:  # as when many hosts' files are joined
+            continue
+        seen.add(line)
         try:
             with within(f"line {number}"):
                 request = request_in(line)

@@ -12,6 +12,7 @@ from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ArgumentError, Error
 from jitgemm.spec.options import Options, dynamic_for
 from jitgemm.spec.problem import Problem
+from jitgemm.spec.quoting import shown
 
 if TYPE_CHECKING:
     from jitgemm.inputs.models.layers import Layer
@@ -109,9 +110,9 @@ def is_alike_at_every_m(problem: Problem) -> bool:
 def check_names(fields: Fields, known: Collection[str]) -> None:
     for name in fields:
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
+            close = difflib.get_close_matches(name[:100], known, 1)
             advice = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(known)}"
-            raise ArgumentError(f"there is no field named {name!r}; {advice}")
+            raise ArgumentError(f"there is no field named {shown(name)}; {advice}")
 
 
 def _among(fields: Fields, names: Collection[str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.quoting import clipped, shown
 
 EVERY_M = range(1, MAX_EXTENT + 1)
 
@@ -41,7 +42,7 @@ def parse_shape(text: Any, name: str = "--shape") -> Shape:
     match = re.fullmatch(_SHAPE, text.lower()) if isinstance(text, str) else None
     if not match:
         raise ArgumentError(
-            f"{name} must be MxNxK, such as 16x4096x4096, 1-16384x4096x4096 or allx4096x4096, not {text!r}"
+            f"{name} must be MxNxK, such as 16x4096x4096, 1-16384x4096x4096 or allx4096x4096, not {shown(text)}"
         )
     numbers = (match[1] or 1, match[2] or match[1] or MAX_EXTENT, match[3], match[4])
     first, last, n, k = (
@@ -49,13 +50,13 @@ def parse_shape(text: Any, name: str = "--shape") -> Shape:
         for letter, number in zip("MMNK", numbers, strict=True)
     )
     if first > last:
-        raise ArgumentError(f"the range of M in {name} {text} runs backwards")
+        raise ArgumentError(f"the range of M in {name} {clipped(text)} runs backwards")
     return Shape(range(first, last + 1), n, k)
 
 
 def parse_extents(text: str, name: str) -> tuple[int, ...]:
     if not re.fullmatch(f"{_NUMBER}(?:{_TIMES}{_NUMBER})*", text.lower()):
-        raise ArgumentError(f"{name} must be whole numbers joined by x, not {text!r}")
+        raise ArgumentError(f"{name} must be whole numbers joined by x, not {shown(text)}")
     return tuple(int(part) for part in re.split(_TIMES, text.lower()))
 
 
@@ -64,8 +65,8 @@ def range_of_m(m: Any) -> range:
     if isinstance(m, str) and m == "all":
         return EVERY_M
     if not isinstance(m, range):
-        raise ArgumentTypeError(f"m must be a range, such as range(1, 257), or 'all', not {m!r}")
+        raise ArgumentTypeError(f"m must be a range, such as range(1, 257), or 'all', not {shown(m)}")
     ascending = m if m.step > 0 else m[::-1]
     if not ascending or ascending[0] < 0 or not 0 < ascending[-1] <= MAX_EXTENT:
-        raise ArgumentError(f"m must hold sizes from 1 to {MAX_EXTENT}, not {m!r}; for every M, pass 'all'")
+        raise ArgumentError(f"m must hold sizes from 1 to {MAX_EXTENT}, not {shown(m)}; for every M, pass 'all'")
     return ascending[1:] if ascending[0] == 0 else ascending

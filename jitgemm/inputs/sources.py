@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from jitgemm.inputs import manifest, models, recording
 from jitgemm.inputs.convolutions import Flattened
@@ -17,8 +17,8 @@ from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.problem import MAX_EXTENT, Problem
 
 MAX_REQUESTS = 20_000
-
-Item = TypeVar("Item")
+_MAX_NAMED = 5 * MAX_REQUESTS  # counting repeats, so that an endless iterable is refused too
+_MAX_NAMES = 4
 
 
 def requests_from(
@@ -33,21 +33,26 @@ def requests_from(
         parallel_sizes("ep", 1 if ep is None else ep),
     )
     is_many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Mapping)
-    sources = _limited(sources if is_many else [sources])
-    requests = _limited(request for source in sources for request in _requests(source, scope))
-    if requests:
-        _check_scope_applies(scope, sources, requests)
-    distinct: dict[tuple[Any, ...], Request] = {}
-    for request in requests:
-        distinct.setdefault((request.problem, request.ms, request.options, request.recording), request)
-    return list(distinct.values())
+    sources = list(islice(sources if is_many else [sources], _MAX_NAMED + 1))
+    named: dict[tuple[Any, ...], dict[str, Request]] = {}
+    for count, request in enumerate((request for source in sources for request in _requests(source, scope)), 1):
+        named.setdefault((request.problem, request.ms, request.options, request.recording), {}).setdefault(
+            request.name, request
+        )
+        if len(named) > MAX_REQUESTS or count > _MAX_NAMED:
+            raise ArgumentError(
+                f"the inputs name over {MAX_REQUESTS} problems, the limit for one run; give M as a range"
+            )
+    if named:
+        _check_scope_applies(scope, sources, [request for alike in named.values() for request in alike.values()])
+    return [_merged(alike) for alike in named.values()]
 
 
-def _limited(items: Iterable[Item]) -> list[Item]:
-    taken = list(islice(items, MAX_REQUESTS + 1))
-    if len(taken) > MAX_REQUESTS:
-        raise ArgumentError(f"the inputs name over {MAX_REQUESTS} problems, the limit for one run; give M as a range")
-    return taken
+def _merged(alike: dict[str, Request]) -> Request:
+    """Equal requests, by name, as one that has their names. It is optional only if they all are."""
+    names, optional = [name for name in alike if name], all(request.optional for request in alike.values())
+    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    return next(iter(alike.values()))._replace(name="; ".join(names[:_MAX_NAMES]) + more, optional=optional)
 
 
 def _check_scope_applies(scope: Scope, sources: list[Any], requests: list[Request]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jitgemm.kernels.family import Sizes, ceil_div
-from jitgemm.spec.dtypes import epilogue_dtype, sum_dtype
+from jitgemm.spec.dtypes import epilogue_dtype
 from jitgemm.spec.matrix import Images, Operands
 from jitgemm.spec.problem import SCALE_BLOCK, Traits
 from jitgemm.spec.window import Pair
@@ -71,6 +71,7 @@ _PER_SHAPE = (
     Field("bool", "constant_b", "whether b may be read before the previous kernel ends"),
     Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
     Field("u32", "max_utilization", "of the tensor cores, in percent; 0 for no cap"),
+    Field("bool", "zeroes_unowned", "whether out is new and packed, and rows that no group owns must be cleared"),
 )
 # Only convolutions have these.
 _IMAGES = (
@@ -103,7 +104,7 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
     """What the shared templates need."""
     return {
         "dtype": traits.dtype,
-        "sum_dtype": sum_dtype(traits.dtype),
+        "sum_dtype": traits.sum_dtype,
         "epilogue_dtype": epilogue_dtype(traits.out_dtype),
         "out_dtype": traits.out_dtype,
         "c_dtype": traits.c_dtype,
@@ -115,6 +116,7 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "promotes": traits.promotes,
         "grouping": traits.grouping,
         "ragged": traits.ragged,
+        "may_zero_unowned": traits.grouping in ("offsets", "counts"),  # by indices, the caller always brings `out`
         "sizes": sizes._asdict(),
         "window": traits.window and traits.window._asdict(),
         "arguments": CONVOLUTION_FIELDS if traits.window else FIELDS,

@@ -79,6 +79,7 @@ class Kernel:
     partial_tile_bytes: int = 0  # of one tile's sums in the workspace; 0 if K is never shared out that way
     summing: Kernel | None = None  # the cubin's second entry point, which adds up the workspace
     hands_over: bool = True  # whether the next kernel may start before this one ends
+    pins_nvrtc: bool = False  # whether only the installed NVRTC's cubin will do, since a self-test vouches for that one
     entry_suffix: str = ""
     ctas_per_tile: int = 1
     patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels

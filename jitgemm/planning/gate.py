@@ -12,6 +12,7 @@ from jitgemm.cache import layers, verdicts
 from jitgemm.cache.entry import DamagedEntry
 from jitgemm.cache.folder import Folder, cache_root, warn_once
 from jitgemm.cache.key import sources_digest
+from jitgemm.compiler import toolchain
 from jitgemm.kernels import tcgen05
 from jitgemm.planning.snapshot import gpu_name
 from jitgemm.spec import checks
@@ -21,25 +22,35 @@ from jitgemm.spec.target import Target
 FAMILY = "tcgen05"
 VARIABLE = "JITGEMM_TCGEN05"
 
+_PACKAGE = Path(__file__).parent.parent
+_VOUCHED_FOR = (
+    "kernels/*.py",
+    "kernels/tcgen05/*.py",
+    "planning/grid.py",
+    "planning/resolve.py",
+    "runtime/*.py",
+    "spec/*.py",
+)
+
 
 def applies_to(target: Target) -> bool:
-    return target.arch == tcgen05.ARCH
+    return target.capability in tcgen05.ARCHS
 
 
 def is_open(target: Target) -> bool:
     if not applies_to(target):
         return False
-    return bool(_verdict(gpu_name(target))) if _switch() is None else bool(_switch())
+    return bool(_verdict(_name_for(target))) if _switch() is None else bool(_switch())
 
 
 def why_closed(target: Target) -> str:
     if _switch() is False:
         return f"{VARIABLE} turns them off"
-    if _verdict(gpu_name(target)) is False:
+    if _verdict(_name_for(target)) is False:
         return f"`jitgemm selftest` found them at fault on {target.card}"
     return (
-        f"this release's have not passed the self-test on {target.card or target}; to enable them, run "
-        f"`jitgemm selftest` on that GPU, or set {VARIABLE}=1"
+        f"they have not passed the self-test on {target.card or target} with this release and NVRTC; to enable them, "
+        f"run `jitgemm selftest` on that GPU, or set {VARIABLE}=1"
     )
 
 
@@ -54,7 +65,7 @@ def record(target: Target, passed: bool) -> None:
     if root is None:
         raise Error("there is no home folder for the self-test's verdict; set JITGEMM_CACHE_DIR")
     try:
-        verdicts.write(Folder(root), gpu_name(target), FAMILY, sources(), passed)
+        verdicts.write(Folder(root), gpu_name(target), FAMILY, sources(target), passed)
     except OSError as error:
         raise Error(f"cannot write the verdict to {root}: {error.strerror}; set JITGEMM_CACHE_DIR") from error
     forget()
@@ -63,15 +74,20 @@ def record(target: Target, passed: bool) -> None:
 def forget() -> None:
     _verdict.cache_clear()
     _switch.cache_clear()
+    sources.cache_clear()
 
 
 @functools.cache
-def sources() -> str:
-    """A digest of what a pass vouches for: the templates, and the Python that chooses and fills them in."""
-    package = Path(tcgen05.__file__).parent
-    paths = (package.parent / "tma.py", *sorted(package.glob("*.py")))
-    texts = (sources_digest(tcgen05.TEMPLATE), *(path.read_text(encoding="utf-8") for path in paths))
+def sources(target: Target) -> str:
+    """A digest of what a pass vouches for: the templates, the Python that fills in and launches them, and the NVRTC."""
+    paths = (path for pattern in _VOUCHED_FOR for path in sorted(_PACKAGE.glob(pattern)))
+    nvrtc = toolchain.version_for(tcgen05.ARCHS[target.capability])
+    texts = (nvrtc, sources_digest(tcgen05.TEMPLATE), *(path.read_text(encoding="utf-8") for path in paths))
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
+
+
+def _name_for(target: Target) -> str:
+    return verdicts.name_of(gpu_name(target), FAMILY, sources(target))
 
 
 @functools.cache
@@ -80,9 +96,8 @@ def _switch() -> bool | None:
 
 
 @functools.cache
-def _verdict(gpu: str) -> bool | None:
+def _verdict(name: str) -> bool | None:
     """The first layer's that has one, so a failure here overrides a pass that an image was built with."""
-    name = verdicts.name_of(gpu, FAMILY, sources())
     for root in layers.roots():
         try:
             return verdicts.decode_as(name, Folder(root).read(name))

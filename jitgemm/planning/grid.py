@@ -4,7 +4,7 @@ from math import isqrt, prod
 from typing import NamedTuple
 
 from jitgemm.kernels.family import LEAST_STREAMED_STEPS, ceil_div
-from jitgemm.spec.problem import LEAST_INDEXED_BLOCK, Problem
+from jitgemm.spec.problem import Problem
 
 # Cluster tiles are counted in 31 bits on the GPU.
 MAX_TILES = 2**31 - 1
@@ -67,8 +67,8 @@ def ragged(
     tile_m, groups = cluster_tile[0], problem.batch
     if problem.grouping == "counts":
         rows = groups * ceil_div(problem.m, tile_m)
-    else:  # each group may end in a part-empty tile, and under "indices" each block of rows may be a group
-        ends = groups if problem.grouping == "offsets" else ceil_div(problem.m, LEAST_INDEXED_BLOCK)
+    else:  # each group may end in a part-empty tile, and under "indices" each row may be a group
+        ends = groups if problem.grouping == "offsets" else problem.m
         rows = min(problem.m, problem.m // tile_m + ends)
     one_band = expected.band_rows == expected.rows
     band_rows = swizzle or (2 * _square_rows(cluster_tile, clusters) if one_band else expected.band_rows)

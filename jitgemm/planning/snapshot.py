@@ -14,7 +14,7 @@ from jitgemm.spec.config import Config, chosen_fields
 from jitgemm.spec.errors import ArgumentError, Error
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
-from jitgemm.spec.target import Target
+from jitgemm.spec.target import Target, named
 
 
 class Result(NamedTuple):
@@ -64,7 +64,8 @@ def stored(gpu: str | None = None, sizes: Sizes | None = None) -> Iterator[Store
     """Reads every layer afresh. What cannot be used costs a warning."""
     for folder in map(Folder, layers.roots()):
         try:
-            names = tuned.names_in(folder, gpu, sizes_name(sizes) if sizes else "")
+            gpus = [each for each in tuned.gpus_in(folder) if gpu in (None, each, _current_name(each))]
+            names = [name for each in gpus for name in tuned.names_in(folder, each, sizes_name(sizes) if sizes else "")]
         except OSError as error:
             warn_once(f"cannot read the tuning results in {folder.root}: {error.strerror}")
             continue
@@ -88,13 +89,20 @@ def variants_of(target: Target) -> list[Target]:
             cards |= {(gpu.partition(".")[0], gpu) for gpu in gpus}
         except OSError as error:
             warn_once(f"cannot read the tuning results in {root}: {error.strerror}")
-    named = ((replace(target, card=card), gpu) for card, gpu in sorted(cards))
-    return [target, *(variant for variant, gpu in named if gpu_name(variant) == gpu)]
+    variants = ((replace(target, card=card), gpu) for card, gpu in sorted(cards))
+    return [target, *(variant for variant, gpu in variants if gpu_name(variant) == gpu)]
 
 
 def gpu_name(target: Target) -> str:
     """A slice of a GPU has the card's name and fewer SMs, so both count."""
     return f"{target.card}.{target.arch}-{target.sm_count}"
+
+
+def _current_name(gpu: str) -> str:
+    """A card that is now a target may have been stored under the driver's longer name for it."""
+    card, _, target = gpu.partition(".")
+    arch, _, sm_count = target.partition("-")
+    return gpu_name(named(Target(arch, int(sm_count)), card))
 
 
 def sizes_name(sizes: Sizes) -> str:

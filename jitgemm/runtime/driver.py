@@ -10,11 +10,14 @@ from jitgemm.compiler import forks
 from jitgemm.spec.errors import DriverError
 from jitgemm.spec.target import Target, named, target_of
 
+_FIRST_WITH_GREEN_CONTEXTS = (12, 4)
+
 
 class Device(NamedTuple):
     ordinal: int
     name: str
     target: Target
+    has_memory_pools: bool  # some virtual GPUs have none
 
 
 @forks.postponed()
@@ -59,13 +62,18 @@ def failure(function: str, status: Any) -> DriverError:
 def bound_launch(config: Any, function: Any, parameters: int) -> Callable[[], int]:
     """cuLaunchKernelEx with these arguments, which the caller keeps alive. The bindings would add a tenth."""
     converted = map(ctypes.c_void_p.from_param, (config.getPtr(), int(function), parameters))
-    return functools.partial(_launch_entry(api()), *converted, None)
+    return functools.partial(ctypes.CFUNCTYPE(ctypes.c_int)(_address_of(api(), "cuLaunchKernelEx")), *converted, None)
+
+
+def bound_context_reader(place: ctypes.c_void_p) -> Callable[[], None]:
+    """cuCtxGetCurrent into `place`. It only reads a thread-local value, so it keeps the GIL."""
+    return functools.partial(ctypes.PYFUNCTYPE(None)(_address_of(api(), "cuCtxGetCurrent")), ctypes.byref(place))
 
 
 @functools.cache
-def _launch_entry(cuda: Any) -> Any:
+def _address_of(cuda: Any, function: str) -> int:
     legacy_streams = cuda.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
-    return ctypes.CFUNCTYPE(ctypes.c_int)(int(call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, legacy_streams)))
+    return int(call("cuGetProcAddress", function.encode(), 12000, legacy_streams))
 
 
 @functools.cache
@@ -86,7 +94,8 @@ def device(ordinal: int) -> Device:
 
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     name = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
-    return Device(ordinal, name, named(target_of(capability, attribute("MULTIPROCESSOR_COUNT")), name))
+    target = named(target_of(capability, attribute("MULTIPROCESSOR_COUNT")), name)
+    return Device(ordinal, name, target, bool(attribute("MEMORY_POOLS_SUPPORTED")))
 
 
 def current_device() -> int:
@@ -121,6 +130,22 @@ def on_device(ordinal: int) -> Iterator[None]:
         call("cuThreadExchangeStreamCaptureMode", mode)
         if borrows:
             call("cuCtxPopCurrent")
+
+
+@contextlib.contextmanager
+def in_context(context: Any) -> Iterator[None]:
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def sms_in(context: Any, ordinal: int) -> int:
+    """A green context has only some of its device's SMs."""
+    if cuda_version() < _FIRST_WITH_GREEN_CONTEXTS:
+        return device(ordinal).target.sm_count
+    return int(call("cuCtxGetDevResource", context, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM).sm.smCount)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ class Frame:
     """
 
     __slots__ = (
-        *("_pointers", "config", "is_reusable", "launch", "stream"),
+        *("_pointers", "config", "context", "is_reusable", "launch", "read_context", "stream", "thread_context"),
         *("more_places", "places", "terms", "terms_memory", "words"),
     )
 
@@ -52,5 +52,10 @@ class Frame:
         self.more_places = tuple((word, operand) for operand, words in enumerate(maps) for word in words[1:])
 
         self._pointers = ctypes.c_void_p(base + padding)
-        self.config, self.stream = config, 0
+        self.config = config
+        # The stream and the thread's context that the config was last set up for.
+        self.stream: int | None = None
+        self.context: int | None = None
+        self.thread_context = ctypes.c_void_p()
+        self.read_context = driver.bound_context_reader(self.thread_context)
         self.launch = driver.bound_launch(config, function, ctypes.addressof(self._pointers))

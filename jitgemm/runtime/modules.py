@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from jitgemm.cache import counters
 from jitgemm.cache.fetch import Fetched, fetch, rebuild
@@ -10,7 +10,6 @@ from jitgemm.cache.key import key_of
 from jitgemm.kernels.family import Kernel
 from jitgemm.runtime import driver
 from jitgemm.spec.errors import DriverError
-from jitgemm.spec.target import Target
 
 _log = logging.getLogger("jitgemm")
 
@@ -18,21 +17,18 @@ _log = logging.getLogger("jitgemm")
 _libraries: dict[str, Any] = {}
 
 
-class Loaded(NamedTuple):
-    function: Any  # a CUkernel, which belongs to no one context, as the CUfunction that launches take
-    resident_clusters: int
-
-
-_loaded: dict[tuple[str, str, int], Loaded] = {}
+# Each is a CUkernel, which belongs to no one context.
+_loaded: dict[tuple[str, str, int], Any] = {}
+_resident: dict[tuple[int, int], int] = {}  # by a CUkernel and the id of a context
 
 
 def load(
     kernel: Kernel, device: int, before_compile: Callable[[], None] | None = None, fetched: Fetched | None = None
-) -> Loaded:
+) -> Any:
     """`before_compile` may raise to forbid a compile. `fetched` is the cubin, if the caller has it already."""
     key = key_of(kernel)
-    if loaded := _loaded.get(place := (key, kernel.entry_suffix, device)):
-        return loaded
+    if (place := (key, kernel.entry_suffix, device)) in _loaded:
+        return _loaded[place]
     cuda = driver.api()
     with driver.on_device(device):
         if key not in _libraries:
@@ -41,10 +37,9 @@ def load(
         handle = driver.call("cuLibraryGetKernel", _libraries[key], (kernel.name + kernel.entry_suffix).encode())
         smem_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.call("cuKernelSetAttribute", smem_limit, kernel.smem_bytes, handle, driver.call("cuDeviceGet", device))
-        resident = _resident_clusters(kernel, driver.call("cuKernelGetFunction", handle), driver.device(device).target)
-    if resident < 1:
-        raise DriverError(f"this GPU has no room for one cluster of {kernel.name}; choose a smaller cluster or split_k")
-    return _loaded.setdefault(place, Loaded(cuda.CUfunction(int(handle)), resident))
+        _loaded.setdefault(place, handle)
+        resident_clusters(kernel, driver.call("cuCtxGetCurrent"), device)  # loads the code now, not at the first launch
+    return _loaded[place]
 
 
 def has_cubin(kernel: Kernel) -> bool:
@@ -56,6 +51,7 @@ def forget() -> None:
     """Makes the next use of each kernel go to the disk again."""
     _libraries.clear()
     _loaded.clear()
+    _resident.clear()
 
 
 def launch_config(kernel: Kernel, clusters: int, overlap_previous: bool) -> Any:
@@ -81,11 +77,19 @@ def launch_config(kernel: Kernel, clusters: int, overlap_previous: bool) -> Any:
     return config
 
 
-def _resident_clusters(kernel: Kernel, function: Any, target: Target) -> int:
-    if kernel.cluster_size > 1:
-        return int(driver.call("cuOccupancyMaxActiveClusters", function, launch_config(kernel, 1, False)))
-    per_sm = driver.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, kernel.threads, kernel.smem_bytes)
-    return int(per_sm) * target.sm_count
+def resident_clusters(kernel: Kernel, context: Any, device: int) -> int:
+    """How many clusters can run at once in `context`."""
+    handle = load(kernel, device)
+    if (place := (int(handle), driver.call("cuCtxGetId", context))) in _resident:
+        return _resident[place]
+    with driver.on_device(device), driver.in_context(context):
+        function = driver.call("cuKernelGetFunction", handle)
+        if kernel.cluster_size > 1:
+            resident = driver.call("cuOccupancyMaxActiveClusters", function, launch_config(kernel, 1, False))
+        else:
+            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+            resident = driver.call(query, function, kernel.threads, kernel.smem_bytes) * driver.sms_in(context, device)
+    return _resident.setdefault(place, int(resident))
 
 
 def _load_cubin(kernel: Kernel, fetched: Fetched, before_compile: Callable[[], None] | None) -> Any:

@@ -10,6 +10,9 @@ from jitgemm.spec.matrix import Images, Matrix, Operands
 
 MAP_BYTES = 128
 
+# Drivers up to CUDA 13.1 set bit 21 of a map's second word even for a tensor too small for it, and Blackwell can fault.
+_SMALL_TENSOR_BYTES, _SMALL_TENSOR_BIT = 128 * 1024, 64 + 21
+
 
 def of_operand(spec: TensorMapSpec, operands: Operands, address: int) -> bytes | None:
     matrix, images = getattr(operands, spec.operand), operands.images
@@ -79,7 +82,15 @@ def _encoded(
         getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{spec.l2_fetch_bytes}B"),
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which means zeros
     )
-    return ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
+    encoded = bytearray(ctypes.string_at(tensor_map.getPtr(), MAP_BYTES))
+    span = extents[0] * size + sum((extent - 1) * stride for extent, stride in zip(extents[1:], strides, strict=True))
+    if span < _SMALL_TENSOR_BYTES and _faults_on_small_tensors():
+        encoded[_SMALL_TENSOR_BIT // 8] &= ~(1 << _SMALL_TENSOR_BIT % 8)
+    return bytes(encoded)
+
+
+def _faults_on_small_tensors() -> bool:
+    return driver.cuda_version() <= (13, 1) and driver.device(driver.current_device()).target.capability >= 100
 
 
 def starts_with_its_address(encoded: bytes, address: int) -> bool:

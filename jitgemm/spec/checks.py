@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.quoting import shown
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -13,30 +14,30 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     except TypeError:
         number = None
     if number is None or isinstance(value, bool):
-        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+        raise ArgumentTypeError(f"{name} must be an integer, not {shown(value)}")
     if number < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {number}")
+        raise ArgumentError(f"{name} must be at least {least}, not {shown(number)}")
     if most is not None and number > most:
-        raise ArgumentError(f"{name} must be at most {most}, not {number}")
+        raise ArgumentError(f"{name} must be at most {most}, not {shown(number)}")
     return number
 
 
 def integers(name: str, value: Any, parts: str, most: int, least: int = 1) -> tuple[int, ...]:
     """A tuple of integers, one for each letter of `parts`."""
-    if not isinstance(value, tuple | list) or len(value) != len(parts):
-        raise ArgumentTypeError(f"{name} must be {len(parts)} integers ({', '.join(parts)}), not {value!r}")
+    if not isinstance(value, (tuple, list)) or len(value) != len(parts):
+        raise ArgumentTypeError(f"{name} must be {len(parts)} integers ({', '.join(parts)}), not {shown(value)}")
     return tuple(integer(f"{name}'s {part}", item, least, most) for part, item in zip(parts, value, strict=True))
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
-        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {shown(value)}")
     return value
 
 
 def flag(name: str, value: Any) -> bool:
     if type(value).__name__ not in ("bool", "bool_", "int") or value not in (True, False):
-        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
+        raise ArgumentTypeError(f"{name} must be True or False, not {shown(value)}")
     return bool(value)
 
 
@@ -44,5 +45,5 @@ def switch(variable: str, text: str) -> bool | None:
     """An environment variable's value, or None if it is empty."""
     value = text.strip().lower()
     if value not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
-        raise ArgumentError(f"{variable} must be 0 or 1, not {value!r}")
+        raise ArgumentError(f"{variable} must be 0 or 1, not {shown(value)}")
     return value in ("1", "on", "true", "yes") if value else None

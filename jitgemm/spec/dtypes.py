@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from jitgemm.spec.errors import ArgumentTypeError
+from jitgemm.spec.quoting import clipped
 
 
 class DType(NamedTuple):
@@ -82,7 +83,11 @@ def dtype_name(argument: str, value: Any) -> str:
             f"{argument} cannot be tf32, which is a way to multiply fp32; use fp32 with the tf32 option"
         )
     if text.strip().lower() in ("fp8", "f8", "float8"):
-        raise ArgumentTypeError(f"{argument} is {text}, of which there are two kinds; say e4m3, the usual one, or e5m2")
+        raise ArgumentTypeError(
+            f"{argument} is {clipped(text)}, of which there are two kinds; say e4m3, the usual one, or e5m2"
+        )
     if name is None:
-        raise ArgumentTypeError(f"{argument} is {text}, but jitgemm knows only {', '.join(DTYPES)}; convert it first")
+        raise ArgumentTypeError(
+            f"{argument} is {clipped(text)}, but jitgemm knows only {', '.join(DTYPES)}; convert it first"
+        )
     return name

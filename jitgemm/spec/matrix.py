@@ -40,7 +40,7 @@ class Groups(NamedTuple):
 
     stride: int
     # With "offsets", a group begins where the last ended, rounded up to this. With "indices", rows come in blocks of
-    # this many, and the vector's entry for a block's first row names its group.
+    # this many, and work is shared out by the group that a block's first row names.
     alignment: int = 1
 
 

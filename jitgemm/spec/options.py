@@ -7,6 +7,7 @@ from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.problem import MAX_EXTENT, Problem
+from jitgemm.spec.quoting import shown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.sm_count is not None:
             try:
-                object.__setattr__(self, "sm_count", checks.integer("sm_count", self.sm_count, 1))
+                object.__setattr__(self, "sm_count", checks.integer("sm_count", self.sm_count, 1, 2**64))
             except ArgumentError as error:
                 raise ArgumentError(f"{error}; leave it out to use every SM") from None
         if self.expected_m is not None:
@@ -45,5 +46,5 @@ def dynamic_for(grouping: object, given: str | None = None) -> str:
 def options_for(problem: Problem, dynamic: str | None = None, **others: Any) -> Options:
     """For the functions that take a `Problem`, which this checks too."""
     if not isinstance(problem, Problem):
-        raise ArgumentTypeError(f"problem must be a jitgemm.Problem, not {problem!r}")
+        raise ArgumentTypeError(f"problem must be a jitgemm.Problem, not {shown(problem)}")
     return Options(dynamic=dynamic_for(problem.grouping, dynamic), **others)

@@ -5,8 +5,9 @@ from math import gcd, prod
 from typing import Any, NamedTuple, Self, TypeVar
 
 from jitgemm.spec import checks
-from jitgemm.spec.dtypes import DTYPES, FP8, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype
+from jitgemm.spec.dtypes import DTYPES, FP8, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype, sum_dtype
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.quoting import shown
 from jitgemm.spec.window import MAX_IMAGE_SIDE, Pair, Window, pair, window_of
 
 LAYOUTS = ("row", "col")
@@ -23,6 +24,9 @@ MOST_GROUP_ALIGNMENT = 4096
 
 # A block scale covers this much of K, and of b's N. FP8 sums are promoted to fp32 at the same interval.
 SCALE_BLOCK = 128
+
+# This many int8 products, each of up to 128 * 128, can overflow an int32.
+WRAPPING_K = 2**31 // 128**2
 
 # Gated kernels like to take the gate and up halves of b in turns of this many columns.
 GATE_RUN = 8
@@ -51,12 +55,16 @@ class Traits(NamedTuple):
     tf32: bool
     b_dtype: str
     scaling: str | None
-    promotes: bool  # whether FP8 products are moved into fp32 sums as they go
+    promotes: bool  # whether products move into wider sums as they go: FP8 into fp32, or int8 into fp64
     grouping: str | None
     whole_gate_runs: bool = False  # whether b is gated, and each half is a multiple of GATE_RUN columns
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
     window: Window | None = None
     few_filters: bool = False  # whether it is a convolution with at most FEW_FILTERS
+
+    @property
+    def sum_dtype(self) -> str:
+        return "fp64" if self.promotes and self.dtype == "int8" else sum_dtype(self.dtype)
 
     @property
     def gated(self) -> bool:
@@ -178,7 +186,7 @@ class Problem:
             if getattr(self, name) is not None:
                 settle(name, alignment := checks.integer(name, getattr(self, name), 1))
                 if FULL_ALIGNMENT % alignment:
-                    raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {alignment}")
+                    raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {shown(alignment)}")
         for name in ("tf32", "fast_accumulation"):
             settle(name, checks.flag(name, getattr(self, name)))
         if self.b_dtype == self.dtype:
@@ -258,6 +266,7 @@ class Problem:
     def traits(self) -> Traits:
         out_dtype = result_dtype(self.dtype, self.out_dtype)
         packed_out = self._packed_alignment(self.m, self.out_columns, self.layout_out, out_dtype)
+        may_wrap = self.dtype == "int8" and out_dtype != "int32" and self.k >= WRAPPING_K
         traits = Traits(
             self.dtype,
             out_dtype,
@@ -273,7 +282,7 @@ class Problem:
             self.tf32 and self.dtype == "fp32",
             self.b_dtype or self.dtype,
             self.scaling,
-            self.dtype in FP8 and not self.fast_accumulation,
+            not self.fast_accumulation if self.dtype in FP8 else may_wrap,
             self.grouping,
             is_gated(self.activation) and self.out_columns % GATE_RUN == 0,
         )

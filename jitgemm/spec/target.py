@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitgemm.spec.errors import ArgumentError
+from jitgemm.spec.quoting import shown
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ _TARGETS = {
     "rtx5090": Target("sm_120", 170),
     "l40s": Target("sm_89", 142),
     "b200": Target("sm_100a", 148),
+    "gb200": Target("sm_100a", 152),
+    "b300": Target("sm_103", 148),
+    "gb300": Target("sm_103", 152),
 }
 CARDS = {card: replace(target, card=card) for card, target in _TARGETS.items()}
 
@@ -59,7 +63,7 @@ _UNTELLING = re.compile(r"nvidia|tesla|geforce|[0-9]+gb?|hbm[0-9]e?|sxm[0-9]?")
 
 def target_of(capability: int, sm_count: int) -> Target:
     """The target for a compute capability written as one number, such as 90."""
-    # wgmma and tcgen05 exist only under the architecture-specific names.
+    # wgmma and tcgen05 exist only under the architecture-specific names. On sm_103, only tcgen05's kernels take one.
     return Target(f"sm_{capability}a" if capability in (90, 100) else f"sm_{capability}", sm_count)
 
 
@@ -78,5 +82,6 @@ def parse_target(value: Any) -> Target:
     if match := re.fullmatch(r"sm_([0-9]{2,3})a?:([1-9][0-9]{0,2})", text):
         return target_of(int(match[1]), int(match[2]))
     raise ArgumentError(
-        f"target must be a card ({', '.join(CARDS)}) or an architecture and SM count such as sm_90a:114, not {value!r}"
+        f"target must be a card ({', '.join(CARDS)}) or an architecture and SM count such as sm_90a:114, not "
+        f"{shown(value)}"
     )

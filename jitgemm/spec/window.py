@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jitgemm.spec import checks
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.quoting import shown
 
 Pair = tuple[int, int]
 
@@ -56,9 +57,9 @@ class Window(NamedTuple):
 
 def pair(name: str, value: Any, least: int, most: int = MAX_WINDOW_FIELD) -> Pair:
     """One integer stands for both sides."""
-    sides = value if isinstance(value, tuple | list) else (value,)
+    sides = value if isinstance(value, (tuple, list)) else (value,)
     if len(sides) not in (1, 2) or isinstance(value, str):
-        raise ArgumentTypeError(f"{name} must be an integer, or two of them (height, width), not {value!r}")
+        raise ArgumentTypeError(f"{name} must be an integer, or two of them (height, width), not {shown(value)}")
     return checks.integer(name, sides[0], least, most), checks.integer(name, sides[-1], least, most)
 
 
@@ -101,7 +102,7 @@ def _ways_out(x: tuple[int, ...], weight: tuple[int, ...]) -> str:
     if x[1] == weight[3]:
         ways.append(f"If only x is NCHW, {channels_first_advice('x')}")
     if x[3] == weight[1]:
-        ways.append(f"If only weight is KCRS, {channels_first_advice('weight')}")
+        ways.append("If only weight is KCRS, pass weight_layout='kcrs'")
     if groups := implied_groups(x[3], weight[3], weight[0]):
         ways.append(f"Note that {grouped_advice(groups)}")
     return ". ".join(ways)

@@ -26,7 +26,8 @@ class ConvolutionOperands:
         self.rough_us = max(moved_us, timing.arithmetic_us(problem.m, problem.n, problem.k, dtype, tf32))
 
     def ours(self, **options: Any) -> timing.Contender:
-        return lambda x: jitgemm.conv2d(x, self._weight, out=self._out, tf32=self._tf32, **self._steps, **options)
+        options |= {"weight_layout": "krsc", "tf32": self._tf32, **self._steps}
+        return lambda x: jitgemm.conv2d(x, self._weight, out=self._out, **options)
 
     def cudnn(self, x: Any) -> Any:
         """In benchmark mode, on channels_last tensors."""

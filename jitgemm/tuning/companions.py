@@ -48,7 +48,7 @@ def silu_and_multiply(sums: Any, out: Any) -> None:
 def _launch(name: str, grid: tuple[int, int], threads: int, smem_bytes: int, stream: int, *arguments: int) -> None:
     function = _function(name, smem_bytes, driver.current_device())
     parameters = (arguments, (ctypes.c_longlong,) * len(arguments))
-    driver.call("cuLaunchKernel", function, *grid, 1, threads, 1, 1, smem_bytes, stream, parameters, 0)
+    driver.call("cuLaunchKernel", function, *grid, 1, threads, 1, 1, smem_bytes, stream or 1, parameters, 0)
 
 
 @functools.cache

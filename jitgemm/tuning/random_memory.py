@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import allocate
+from jitgemm.runtime.arrays.host import copy_to_device, copy_to_host
+from jitgemm.runtime.streams import LEGACY_STREAM
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.matrix import Matrix
 from jitgemm.tuning.selftest_memory import NAN, from_bits, to_bits
@@ -48,7 +50,7 @@ class DeviceMatrix:
         self.addresses = range(self.address, self.address + self._bytes, pitch)
 
     def poison(self) -> None:
-        driver.call("cuMemsetD8", self.address, NAN, self._bytes)
+        driver.call("cuMemsetD8Async", self.address, NAN, self._bytes, LEGACY_STREAM)
 
     def download(self, batch: int, rows: Indices, columns: Indices) -> Values:
         """Where the rows cross the columns. Each line that they touch is one copy."""
@@ -58,7 +60,7 @@ class DeviceMatrix:
         for wanted in offsets.T if by_columns else offsets:
             first = int(wanted.min())
             line = np.empty(int(wanted.max()) - first + 1, f"u{self._size}")
-            driver.call("cuMemcpyDtoH", line.ctypes.data, self.address + first * self._size, line.nbytes)
+            copy_to_host(line, self.address + first * self._size)
             lines.append(line[wanted - first])
         values = from_bits(np.stack(lines), self.matrix.dtype).astype(np.float64)
         return values.T if by_columns else values
@@ -71,9 +73,15 @@ class RandomMatrix(DeviceMatrix):
         super().__init__(matrix, device, copies)
         self._block = _block(matrix.dtype, seed, is_scale)
         filled = min(self._block.nbytes, self._bytes)
-        driver.call("cuMemcpyHtoD", self.address, self._block.ctypes.data, filled)
+        copy_to_device(self.address, self._block.view(np.uint8)[:filled])
         while filled < self._bytes:
-            driver.call("cuMemcpyDtoD", self.address + filled, self.address, min(filled, self._bytes - filled))
+            driver.call(
+                "cuMemcpyDtoDAsync",
+                self.address + filled,
+                self.address,
+                min(filled, self._bytes - filled),
+                LEGACY_STREAM,
+            )
             filled *= 2
 
     def values(self, batch: int, rows: Indices, columns: Indices) -> Values:
@@ -86,7 +94,7 @@ class RandomMatrix(DeviceMatrix):
 
 def uploaded(integers: list[int], device: int) -> DeviceMatrix:
     vector, host = DeviceMatrix(laid_out("int32", 1, 1, len(integers)), device), np.array(integers, np.int32)
-    driver.call("cuMemcpyHtoD", vector.address, host.ctypes.data, host.nbytes)
+    copy_to_device(vector.address, host)
     return vector
 
 

@@ -130,9 +130,9 @@ def _groups(problem: Problem, random: Random) -> tuple[int, ...]:
     if not problem.grouping:
         return ()
     if problem.grouping == "indices":
-        indices: list[int] = []
+        indices, block = list[int](), random.choice((1, LEAST_INDEXED_BLOCK, LEAST_INDEXED_BLOCK))
         while len(indices) < problem.m:
-            indices += [random.randint(-1, problem.batch)] * LEAST_INDEXED_BLOCK * random.choice((1, 3, 16))
+            indices += [random.randint(-1, problem.batch)] * block * random.choice((1, 3, 16))
         return tuple(indices[: problem.m])
     most = problem.k if problem.grouping == "k" else problem.m
     entries = [random.choice((0, most, *(random.randint(0, most) for _ in range(4)))) for _ in range(problem.batch)]

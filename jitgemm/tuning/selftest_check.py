@@ -9,6 +9,7 @@ import jitgemm
 from jitgemm.api.scales import scale_shapes
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import Array
+from jitgemm.runtime.streams import LEGACY_STREAM
 from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.problem import LEAST_INDEXED_BLOCK, SCALE_BLOCK
 from jitgemm.tuning.selftest_cases import Case, Placement
@@ -100,7 +101,7 @@ def fault_in(case: Case, device: int) -> str | None:
         beta=case.beta,
         stream=0,
     )
-    driver.call("cuStreamSynchronize", 0)
+    driver.call("cuStreamSynchronize", LEGACY_STREAM)
 
     bits, strays = out.download()
     faults = (

@@ -11,8 +11,12 @@ def groups_of(
 ) -> list[tuple[int, slice, slice]]:
     """Each (group, rows, range of K) to be multiplied. Entries that are out of range mean what they do to a kernel."""
     if grouping == "indices":
-        blocks = [(vector[row], slice(row, min(m, row + alignment))) for row in range(0, m, alignment)]
-        return [(group, rows, slice(0, k)) for group, rows in blocks if 0 <= group < count]
+        labels = [vector[row - row % alignment] for row in range(m)]
+        if any(0 <= own < count and own != of_block for own, of_block in zip(vector, labels, strict=True)):
+            labels = list(vector)
+        starts = [row for row in range(m) if row == 0 or labels[row] != labels[row - 1]]
+        runs = ((labels[start], slice(start, end)) for start, end in pairwise([*starts, m]))
+        return [(group, rows, slice(0, k)) for group, rows in runs if 0 <= group < count]
     ends = [max(0, min(entry, k if grouping == "k" else m)) for entry in vector]
     if grouping == "counts":
         return [(group, slice(0, end), slice(0, k)) for group, end in enumerate(ends)]

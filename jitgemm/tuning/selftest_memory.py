@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import Array, allocate
+from jitgemm.runtime.arrays.host import copy_to_device, copy_to_host
 from jitgemm.spec.dtypes import DTYPES, FP8
 from jitgemm.tuning.selftest_cases import Placement
 
@@ -66,12 +66,12 @@ class Buffer:
         self._elements(self._host)[...] = to_bits(values, self.dtype)
 
     def upload(self) -> None:
-        driver.call("cuMemcpyHtoD", self._memory.pointer, self._host.ctypes.data, self._host.nbytes)
+        copy_to_device(self._memory.pointer, self._host)
 
     def download(self) -> tuple[NDArray[Any], list[int]]:
         """The elements' bits, and the offsets from the first of them of all other bytes that have changed."""
         now = np.empty_like(self._host)
-        driver.call("cuMemcpyDtoH", now.ctypes.data, self._memory.pointer, now.nbytes)
+        copy_to_host(now, self._memory.pointer)
         bits = self._elements(now).copy()
         self._elements(now)[...] = self._elements(self._host)
         return bits, [int(at) - self._start for at in np.flatnonzero(now != self._host)]

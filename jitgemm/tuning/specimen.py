@@ -11,6 +11,7 @@ from jitgemm.kernels.family import ceil_div
 from jitgemm.planning.resolve import Launch
 from jitgemm.runtime import driver
 from jitgemm.runtime.launcher import Launcher
+from jitgemm.runtime.streams import LEGACY_STREAM
 from jitgemm.spec.dtypes import DTYPES, FP8
 from jitgemm.spec.matrix import Groups, Matrix, Operands
 from jitgemm.spec.problem import FULL_ALIGNMENT, SCALE_BLOCK, Problem
@@ -80,7 +81,7 @@ class Specimen:
         self._groups = uploaded(groups.vector, device) if groups else None
         self._out = DeviceMatrix(out, device)
         self._workspace = DeviceMatrix(laid_out("int8", 1, 1, workspace_bytes), device)
-        driver.call("cuStreamSynchronize", 0)
+        driver.call("cuStreamSynchronize", LEGACY_STREAM)
 
         # Sums of about 1 overflow no dtype, bend in every activation, and do not drown c or the bias.
         deviation = math.sqrt(max(1, k)) * (INTEGER_DEVIATION**2 if DTYPES[traits.dtype].is_integer else 1)
@@ -108,7 +109,7 @@ class Specimen:
         self._out.poison()
         self._workspace.poison()
         call(0, 0)
-        driver.call("cuStreamSynchronize", 0)
+        driver.call("cuStreamSynchronize", LEGACY_STREAM)
         for batch, rows, expected in self._expected:
             found = self._out.download(batch, rows, self._columns)
             right = np.abs(found - expected) <= self._tolerance * (1 + np.abs(expected))  # false for a NaN

@@ -23,23 +23,26 @@ class Outcome(NamedTuple):
 
 def fetch_all(kernels: Collection[Kernel], jobs: int | None = None) -> Iterator[Outcome]:
     """Outcomes as they arrive. Each kernel is saved as soon as it is built, so a run that is cut short resumes."""
-    major = toolchain.chosen_major()
-    return in_parallel(lambda kernel: _fetch(kernel, major), kernels, jobs)
+    majors = _majors(kernels)
+    return in_parallel(lambda kernel: _fetch(kernel, majors[kernel.arch]), kernels, jobs)
 
 
 def find_all(kernels: Collection[Kernel]) -> Iterator[Outcome]:
     """Compiles and writes nothing."""
-    major = toolchain.chosen_major()
-    return (Outcome(kernel, "cached" if find(kernel, major) else "missing") for kernel in kernels)
+    majors = _majors(kernels)
+    return (Outcome(kernel, "cached" if find(kernel, majors[kernel.arch]) else "missing") for kernel in kernels)
 
 
 def confirmed(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Fails the kernels that later ones pushed out of the cache, so that success means that all are there."""
     if not any(outcome.state == "compiled" for outcome in outcomes):
         return list(outcomes)
-    major, reason = toolchain.chosen_major(), f"kernels were pruned as others were warmed; raise {limit.VARIABLE}"
+    majors = _majors([outcome.kernel for outcome in outcomes])
+    reason = f"kernels were pruned as others were warmed; raise {limit.VARIABLE}"
     return [
-        outcome if outcome.reason or find(outcome.kernel, major) else Outcome(outcome.kernel, "failed", reason)
+        outcome
+        if outcome.reason or find(outcome.kernel, majors[outcome.kernel.arch])
+        else Outcome(outcome.kernel, "failed", reason)
         for outcome in outcomes
     ]
 
@@ -56,6 +59,10 @@ def in_parallel(
             yield future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _majors(kernels: Collection[Kernel]) -> dict[str, int]:
+    return {arch: toolchain.chosen_major(arch) for arch in {kernel.arch for kernel in kernels}}
 
 
 def _fetch(kernel: Kernel, major: int) -> Outcome:

@@ -27,13 +27,15 @@ _MAX_WORKLOADS = 40_000
 _MAX_STATIC_MS = 256
 
 
-def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel, Request]:
-    """Each distinct kernel, with the first request that needs it."""
-    found: dict[str, tuple[Kernel, Request]] = {}
+def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel, list[Request]]:
+    """Each distinct kernel, with the requests that need it."""
+    found: dict[str, tuple[Kernel, list[Request]]] = {}
     for request, variant in product(servable(requests, target), variants_of(target)):
         with within(request.name):
             for kernel in _kernels(request, variant):
-                found.setdefault(key_of(kernel), (kernel, request))
+                users = found.setdefault(key_of(kernel), (kernel, []))[1]
+                if not users or users[-1] is not request:
+                    users.append(request)
     return dict(found.values())
 
 

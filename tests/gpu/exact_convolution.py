@@ -61,7 +61,7 @@ def check(
     x, weight = surrounded(x.to(dtype), nan, spare, shift)[0], surrounded(weight.to(dtype), nan, shift=shift)[0]
     out, buffer = surrounded(torch.full(expected.shape, nan, dtype=out_dtype), SENTINEL, (0, 0, out_spare))
 
-    assert jitgemm.conv2d(x, weight, out=out, **steps, **options) is out
+    assert jitgemm.conv2d(x, weight, out=out, weight_layout="krsc", **steps, **options) is out
     wrong = (out.cpu() != expected.to(out_dtype)).nonzero()
     assert not len(wrong), f"{len(wrong)} of {out.numel()} are wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
     out.fill_(SENTINEL)

@@ -22,6 +22,10 @@ __device__ long long now() {
   return nanoseconds;
 }
 
+extern "C" __global__ void delay(long long nanoseconds) {
+  for (const long long start = now(); now() - start < nanoseconds;) __nanosleep(20000);
+}
+
 // Until the host sets flags[0], or for 10 s. In pairs, since scattered SMs would leave no room for a cluster.
 extern "C" __global__ void __cluster_dims__(2, 1, 1) hold(volatile long long* flags) {
   flags[1 + blockIdx.x] = 1;
@@ -42,6 +46,11 @@ def slow_copy(torch, to, source):
     values = (to.data_ptr(), source.data_ptr(), to.numel()), (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_longlong)
     stream = torch.cuda.current_stream().cuda_stream
     driver.call("cuLaunchKernel", function("slow_copy"), 1, 1, 1, 256, 1, 1, 0, stream, values, 0)
+
+
+def delay(stream, milliseconds):
+    values = (milliseconds * 10**6,), (ctypes.c_longlong,)
+    driver.call("cuLaunchKernel", function("delay"), 1, 1, 1, 1, 1, 1, 0, stream or 1, values, 0)
 
 
 @contextlib.contextmanager

@@ -78,7 +78,9 @@ def test_a_nan_reaches_only_the_windows_that_cover_it(torch, kernel, channels):
     x = torch.ones(1, 20, 20, channels, device="cuda", dtype=torch.float16)
     x[0, 9, 9, 0] = torch.nan
     config = Config(kernel=kernel, tile=(64, 32, 128) if kernel == "wgmma" else None)
-    result = jitgemm.conv2d(x, torch.ones_like(x[:, :3, :3]).repeat(8, 1, 1, 1), padding=1, config=config)
+    result = jitgemm.conv2d(
+        x, torch.ones_like(x[:, :3, :3]).repeat(8, 1, 1, 1), weight_layout="krsc", padding=1, config=config
+    )
     expected = torch.zeros_like(result, dtype=torch.bool)
     expected[0, 8:11, 8:11] = True
     assert torch.equal(result.isnan(), expected)

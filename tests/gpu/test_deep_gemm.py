@@ -47,3 +47,13 @@ def test_deep_gemm_has_the_same_sizes(ours, theirs):
         return module.get_num_sms(), alignments, module.get_tma_aligned_size(77, 4), module.get_tma_aligned_size(77, 1)
 
     assert answers(ours) == answers(theirs)
+
+
+def test_a_rows_bits_do_not_depend_on_m(torch):
+    from jitgemm.integrations import deep_gemm
+
+    a, b = torch.randn(2048, 4096, device="cuda").bfloat16(), torch.randn(4096, 1024, device="cuda").bfloat16()
+    results = [torch.empty(m, 1024, device="cuda") for m in (1, 16, 200, 2048)]
+    for d in results:
+        deep_gemm.bf16_gemm_nn(a[: len(d)], b, d)
+    assert all(torch.equal(d, results[-1][: len(d)]) for d in results)

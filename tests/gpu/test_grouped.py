@@ -159,3 +159,32 @@ def test_a_rows_bits_do_not_depend_on_the_other_groups(torch):
 
     assert torch.equal(last_rows(0), last_rows(589, expected_m=4))
     assert torch.equal(last_rows(0), last_rows(77, sm_count=5))
+
+
+@pytest.mark.parametrize("name", [*SOME, "split", "three-warpgroups", "simt"])
+@pytest.mark.parametrize("grouping", ["offsets", "counts"])
+def test_rows_of_no_group_are_zero_in_a_new_result(torch, grouping, name):
+    for sizes, n, more in ((UNEVEN, 272, {}), ((0, 0), 272, {"sm_count": 2}), ([3] * 70, 131, {"bias_dtype": "fp32"})):
+        call = grouped(grouping, sizes, n, **KERNELS[name], **more)
+        expected = call.expected()
+        torch.full_like(expected, float("nan"))  # for the allocator to hand out next
+        result = jitgemm.grouped_gemm(
+            **call.arrays, **{grouping: call.groups}, out_dtype=expected.dtype, **call.options
+        )
+        assert torch.equal(result, expected.where(expected != SENTINEL, 0))
+
+
+def test_a_result_with_no_groups_at_all_is_zero(torch):
+    torch.full((64, 32), float("nan"), device="cuda", dtype=torch.bfloat16)
+    offsets = torch.empty(0, dtype=torch.int32, device="cuda")
+    assert not jitgemm.grouped_gemm(integers(64, 16), integers(0, 16, 32), offsets=offsets).any()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_labels_may_change_inside_a_block(name):
+    random = Random(0)
+    runs = [label for _ in range(40) for label in [random.randint(-1, 5)] * random.choice((1, 7, 64, 100))]
+    for labels in (runs, [0] * 1023 + [1], [-1] * 300 + [2]):
+        Call(
+            len(labels), 272, 400, batch=5, grouping="indices", groups=labels, alignment=128, **KERNELS[name]
+        ).run().verify()

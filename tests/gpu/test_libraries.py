@@ -133,3 +133,30 @@ def test_the_demo_launches_without_torch(tmp_path):
     report = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
     assert (report["launched"], report["correct"]) == (True, True)
     assert [step["source"] for step in report["steps"]] == ["compiled", "disk", "memory"]
+
+
+def test_what_another_librarys_array_hides(torch):
+    cupy = pytest.importorskip("cupy")
+    x, weight = torch.from_numpy(X).cuda(), cupy.asarray(WEIGHT)
+    for flipped in (cupy.flip(weight, 1), DLPackOnly(cupy.flip(weight, 1))):
+        assert_array_equal(jitgemm.linear(x, flipped).cpu(), arrays.product(X, WEIGHT[:, ::-1].T))
+    with pytest.raises(jitgemm.ArgumentTypeError, match="lazily negated"):
+        jitgemm.linear(weight, x[0]._neg_view())
+    saved = torch.ones(40, 40, device="cuda", dtype=torch.half)
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    jitgemm.linear(weight, weight, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_torch_layers_own_filters(torch):
+    layer, x = (
+        torch.nn.Conv2d(3, 16, 3, bias=False).cuda().half().requires_grad_(False),
+        integers(2, 9, 9, 3, dtype="fp16"),
+    )
+    layer.weight.copy_(integers(16, 3, 3, 3))
+    with pytest.raises(jitgemm.ArgumentError, match="fits both"):
+        jitgemm.conv2d(x, layer.weight)
+    expected = layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    assert torch.equal(jitgemm.conv2d(x, layer.weight, weight_layout="kcrs", constant_b=True), expected)
+    assert torch.equal(jitgemm.conv2d(x, layer.to(memory_format=torch.channels_last).weight), expected)

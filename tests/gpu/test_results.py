@@ -169,3 +169,27 @@ def test_nan_stays_in_its_own_row_and_column(torch):
     a[17, 199] = b[3, 0] = float("nan")
     result = jitgemm.linear(a, b, config=Config(split_k=2), out_dtype="fp32")
     torch.testing.assert_close(result, a.float() @ b.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("k", [131_071, 131_072, 400_000])
+@pytest.mark.parametrize("options", [{}, {"dynamic": "mnk", "batch_invariant": True}], ids=["planned", "unsplit"])
+def test_long_int8_sums_do_not_wrap_on_their_way_to_a_float(torch, k, options):
+    x = torch.full((24, k + -k % 16), -128, device="cuda", dtype=torch.int8)[:, :k]
+    assert (jitgemm.linear(x, x, out_dtype="fp32", **options) == float(128 * 128 * k)).all()
+    x = torch.randint(-128, 128, (70, k), device="cuda", dtype=torch.int8)
+    assert torch.equal(jitgemm.linear(x, x, out_dtype="fp32", **options), (x.double() @ x.double().T).float())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "config"),
+    [
+        *(("bf16", Config(kernel=kernel, split_k=split)) for kernel in ("wgmma", "mma", "simt") for split in (1, 2)),
+        ("fp64", None),
+        ("e4m3", None),
+    ],
+)
+def test_with_alpha_0_nothing_in_a_b_or_their_scales_reaches_the_result(torch, dtype, config):
+    x = torch.full((300, 512), float("nan"), device="cuda").to(dtype_of(dtype))
+    c = integers(300, 300, dtype="fp64" if dtype == "fp64" else "bf16")
+    scales = dict.fromkeys(("scale_a", "scale_b"), x[0, :1].float()) if dtype == "e4m3" else {}
+    assert torch.equal(jitgemm.linear(x, x, c=c, alpha=0, beta=2, config=config, **scales), 2 * c)

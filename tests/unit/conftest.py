@@ -13,6 +13,7 @@ from jitgemm.compiler.nvrtc import Compiled
 from jitgemm.compiler.ptxas_log import Report
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays import array
+from jitgemm.runtime.lifetimes import keeper
 from jitgemm.spec.dtypes import DTYPES
 from tests.unit.fake_driver import FakeDriver
 
@@ -42,6 +43,9 @@ def gpu(fake_compiler, monkeypatch):
     monkeypatch.setattr(array, "_free", lambda *memory: driver.bindings is bindings and free(*memory))
     forget_driver()
     yield fake
+    fake.busy.clear()
+    fake.destroy_graphs()
+    keeper.release_finished()
     forget_driver()
 
 
@@ -86,17 +90,13 @@ def on_host(tmp_path_factory):
 def host_tensors(gpu, monkeypatch):
     """torch, whose CPU tensors pass for those of the fake GPU."""
     torch = pytest.importorskip("torch")
-    from jitgemm.runtime.arrays import library_of
-
-    def describe(tensor, name, stream):
-        address = tensor.data_ptr()
-        return address, (tensor.shape, tensor.stride(), tensor.dtype, 0, address & 15, tensor.requires_grad)
+    from jitgemm.runtime.arrays.library import library_of
 
     def empty(packed, stream):
         tensor = torch.empty(packed.shape, dtype=getattr(torch, DTYPES[packed.dtype].long_name))
         return tensor.fill_(torch.nan), tensor.data_ptr()
 
     library = library_of(torch.empty(0))
-    for name, stand_in in (("describe", describe), ("empty", empty), ("current_stream", lambda device: 0)):
+    for name, stand_in in (("device_of", lambda *_: 0), ("empty", empty), ("current_stream", lambda device: 0)):
         monkeypatch.setattr(library, name, stand_in)
     return torch

@@ -51,10 +51,14 @@ class FakeDriver:
         self.version, self.capability, self.ctas_per_sm = 13000, (9, 0), 1
         self.name, self.sm_count, self.launch_status = b"Fake H100", 132, OK
         self.capturing, self.spoilt_by = set(), []  # streams that capture in the global mode, and calls that broke that
+        self.has_memory_pools, self.busy = True, set()  # the second holds streams whose work has not finished
+        self.green_sms = {}  # by the stream of a green context, whose handle is the context's too
+        self.ended_graphs, self._graph_ends, self.streams_seen = 0, [], []
         self._kernels, self._memory, self._events = [], {}, []
         self._thread = threading.local()
         self._configs = weakref.WeakValueDictionary()
         self._launch_entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(self._launch_by_address)
+        self._context_entry = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint64))(self._read_context)
 
     def __getattr__(self, name):
         if name.startswith("cu") and not name.endswith("_t"):
@@ -66,7 +70,7 @@ class FakeDriver:
 
     @property
     def contexts(self):
-        """This thread's stack of contexts, as device ordinals."""
+        """This thread's stack of contexts. A primary context is its device's ordinal. Green ones are on device 0."""
         return self._thread.__dict__.setdefault("contexts", [])
 
     def array(self, host, device=0):
@@ -100,6 +104,7 @@ class FakeDriver:
 
     def cuDeviceGetAttribute(self, attribute, device):
         values = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": self.sm_count}
+        values["SUPPORTED"] = self.has_memory_pools
         return OK, values[attribute.name.rpartition("_")[2]]
 
     def cuDevicePrimaryCtxRetain(self, device):
@@ -113,7 +118,41 @@ class FakeDriver:
         return OK, self.contexts.pop()
 
     def cuCtxGetDevice(self):
-        return (OK, real.CUdevice(self.contexts[-1])) if self.contexts else (NO_CONTEXT, None)
+        return (OK, real.CUdevice(self.device)) if self.contexts else (NO_CONTEXT, None)
+
+    @property
+    def device(self):
+        return 0 if self.contexts[-1] in self.green_sms else self.contexts[-1]
+
+    def _read_context(self, place):
+        place[0] = self.contexts[-1] + 1 if self.contexts else 0
+
+    def cuStreamGetCtx(self, stream):
+        return OK, stream if stream in self.green_sms else self.contexts[-1]
+
+    def cuCtxGetCurrent(self):
+        return OK, self.contexts[-1]
+
+    def cuCtxGetId(self, context):
+        return OK, context
+
+    def cuCtxGetDevResource(self, context, kind):
+        return OK, types.SimpleNamespace(sm=types.SimpleNamespace(smCount=self.green_sms.get(context, self.sm_count)))
+
+    def cuStreamGetCaptureInfo(self, stream):
+        return OK, real.CUstreamCaptureStatus(1), stream + self.ended_graphs, "graph"
+
+    def cuUserObjectCreate(self, pointer, destroy, references, flags):
+        return OK, lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(destroy))(pointer)
+
+    def cuGraphRetainUserObject(self, graph, end, references, flags):
+        self._graph_ends.append(end)
+        return (OK,)
+
+    def destroy_graphs(self):
+        self.ended_graphs += 1000
+        while self._graph_ends:
+            self._graph_ends.pop()()
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
         previous, self._thread.mode = self.capture_mode, mode
@@ -133,7 +172,7 @@ class FakeDriver:
     def cuMemAlloc(self, size):
         self._unsafe("cuMemAlloc")
         memory = np.full(size, 0xFF, np.uint8)
-        self._memory[memory.ctypes.data] = (memory, self.contexts[-1])
+        self._memory[memory.ctypes.data] = (memory, self.device)
         return OK, real.CUdeviceptr(memory.ctypes.data)
 
     def cuMemFree(self, pointer):
@@ -142,16 +181,22 @@ class FakeDriver:
         return (OK,)
 
     def cuMemAllocAsync(self, size, stream):
-        return self.cuMemAlloc(size)
+        self.streams_seen.append(stream)
+        return self.cuMemAlloc(size) if self.has_memory_pools else (real.CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
 
     def cuMemFreeAsync(self, pointer, stream):
         return self.cuMemFree(pointer)
 
-    def cuMemcpyHtoD(self, destination, source, size):
+    def cuMemsetD8Async(self, destination, value, size, stream):
+        ctypes.memset(destination, value, size)
+        return (OK,)
+
+    def cuMemcpyHtoDAsync(self, destination, source, size, stream):
+        self.streams_seen.append(stream)
         ctypes.memmove(destination, source, size)
         return (OK,)
 
-    cuMemcpyDtoH = cuMemcpyHtoD
+    cuMemcpyDtoHAsync = cuMemcpyHtoDAsync
 
     def cuPointerGetAttribute(self, attribute, pointer):
         for start, (memory, device) in self._memory.items():
@@ -177,6 +222,9 @@ class FakeDriver:
         self.waits.append((stream, event.stream))
         return (OK,)
 
+    def cuEventQuery(self, event):
+        return (real.CUresult.CUDA_ERROR_NOT_READY if event.stream in self.busy else OK,)
+
     def cuEventDestroy(self, event):
         return (OK,)
 
@@ -200,7 +248,8 @@ class FakeDriver:
         return (OK,)
 
     def cuOccupancyMaxActiveClusters(self, function, config):
-        return OK, RESIDENT_CLUSTERS[launch_attributes(config)["cluster"]] * self.ctas_per_sm
+        size = launch_attributes(config)["cluster"]
+        return OK, min(RESIDENT_CLUSTERS[size], self.green_sms.get(self.contexts[-1], 132) // size) * self.ctas_per_sm
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, smem_bytes):
         return OK, self.ctas_per_sm
@@ -240,8 +289,8 @@ class FakeDriver:
         return config
 
     def cuGetProcAddress(self, name, version, flags):
-        assert name == b"cuLaunchKernelEx"
-        return OK, ctypes.cast(self._launch_entry, ctypes.c_void_p).value, None
+        entry = {b"cuLaunchKernelEx": self._launch_entry, b"cuCtxGetCurrent": self._context_entry}[name]
+        return OK, ctypes.cast(entry, ctypes.c_void_p).value, None
 
     def _launch_by_address(self, config, *rest):
         try:
@@ -254,7 +303,7 @@ class FakeDriver:
         kernel, attributes = self._kernels[int(function) - 1], launch_attributes(config)
         if not self.contexts:
             return (NO_CONTEXT,)
-        if config.gridDimX % attributes["cluster"] or config.sharedMemBytes > kernel.smem_limit[self.contexts[-1]]:
+        if config.gridDimX % attributes["cluster"] or config.sharedMemBytes > kernel.smem_limit[self.device]:
             return (INVALID,)
         if self.launch_status:
             return (self.launch_status,)
@@ -263,7 +312,7 @@ class FakeDriver:
         fields = unpack_arguments(ctypes.string_at(struct_address, layout_of(kernel.window)[1].size), kernel.window)
         self.launches.append(
             types.SimpleNamespace(
-                ctas=config.gridDimX, stream=int(config.hStream), device=self.contexts[-1], fields=fields, **attributes
+                ctas=config.gridDimX, stream=int(config.hStream), device=self.device, fields=fields, **attributes
             )
         )
         emulate(kernel, maps, fields)
@@ -349,11 +398,14 @@ def emulate(kernel, maps, fields):
         raise AssertionError("K is shared out, but there is no workspace")
     if kernel.adds_up:
         return
+    if fields.zeroes_unowned:
+        for group in range(fields.group_count if kernel.grouping == "counts" else 1):
+            through_pointer("out", kernel.out_dtype, group, m=m, n=n // (1 + (kernel.activation == "swiglu")))[...] = 0
     for group, rows, depth in pieces(kernel.grouping, fields, m, k):
         result = np.zeros((m, n))[rows]
         if not result.size:
             continue
-        if k:
+        if k and fields.alpha:
             a, b = (each.astype(float) for each in inputs(group))
             if kernel.scaling:
                 a, b = (each * scale for each, scale in zip((a, b), scales(group), strict=True))

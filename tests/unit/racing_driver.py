@@ -5,6 +5,7 @@ import types
 
 from cuda.bindings import driver as real
 
+from jitgemm.runtime.streams import LEGACY_STREAM
 from tests.unit.fake_driver import INVALID, OK, FakeDriver
 
 
@@ -37,19 +38,19 @@ class RacingDriver(FakeDriver):
     def cuDeviceGetName(self, length, device):
         return OK, self.name + b"\0"
 
-    def cuMemsetD8(self, address, value, size):
+    def cuMemsetD8Async(self, address, value, size, stream):
         assert self._holds(address, size)
         ctypes.memset(address, value, size)
         return (OK,)
 
-    def cuMemcpyDtoD(self, destination, source, size):
+    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
         assert self._holds(destination, size)
         assert source + size <= destination
-        return self.cuMemcpyHtoD(destination, source, size)
+        return self.cuMemcpyHtoDAsync(destination, source, size, stream)
 
-    def cuMemcpyDtoH(self, destination, source, size):
+    def cuMemcpyDtoHAsync(self, destination, source, size, stream):
         assert self._holds(source, size)
-        return self.cuMemcpyHtoD(destination, source, size)
+        return self.cuMemcpyHtoDAsync(destination, source, size, stream)
 
     def cuStreamCreate(self, flags):
         return self._made(real.CUstream, captured=None, events=[])
@@ -102,7 +103,12 @@ class RacingDriver(FakeDriver):
 
     def cuEventRecord(self, event, stream):
         self._get(real.CUevent, event).time = self._clock
+        if stream == LEGACY_STREAM:
+            return (OK,)
         self._get(real.CUstream, stream).events.append(self.live[int(event)])
+        return (OK,)
+
+    def cuEventQuery(self, event):
         return (OK,)
 
     def cuEventElapsedTime(self, start, end):

@@ -100,4 +100,4 @@ def test_doctor_tries_each_gpu(gpu, capsys):
 
 
 def test_doctor_accepts_a_build_machine(no_gpu, capsys):
-    assert {"check": "driver", "status": "warning"}.items() <= report(capsys, "doctor", "--json")[2].items()
+    assert {"check": "driver", "status": "warning"}.items() <= report(capsys, "doctor", "--json")[3].items()

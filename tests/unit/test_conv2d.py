@@ -84,7 +84,7 @@ X, WEIGHT = integers(2, 6, 6, 8), integers(4, 3, 3, 8)
         (X, WEIGHT, {"groups": 4}, r"grouped convolution \(4 groups\)"),
         (integers(2, 3, 6, 6), integers(4, 3, 3, 3), {}, r"NCHW and KCRS, pass x.permute\S* 2, 3, 1.* and weight.perm"),
         (integers(2, 8, 6, 6), WEIGHT, {}, "only x is NCHW, pass x.permute"),
-        (X, integers(4, 8, 3, 3), {}, r"KCRS.*weight.permute"),
+        (X, integers(4, 8, 3, 3), {}, "KCRS, pass weight_layout=.kcrs."),
         (X[..., :3], integers(3, 3, 3, 1), {}, r"make them equal.*grouped convolution \(3 groups\)"),
         (integers(2, 8, 6, 6).transpose(0, 2, 3, 1), WEIGHT, {}, r"as in NCHW; pass x.contiguous\(\)"),
         (X, integers(4, 8, 3, 3).transpose(0, 2, 3, 1), {}, r"as in KCRS.*; pass weight.contiguous\(\)"),

@@ -19,6 +19,7 @@ def settings(host_tensors):
     deep_gemm.set_tc_util(0)
     deep_gemm.set_num_sms(0)
     deep_gemm.set_pdl(True)
+    deep_gemm.use_deterministic_algorithms(True)
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)
 
 
@@ -113,7 +114,7 @@ def test_what_is_not_covered_says_so():
     (x, scales), b, d = fp8_arguments()
     masked = (*fp8_arguments(2), torch.tensor([1, 2], dtype=torch.int32), 1)
     for cause, call in (
-        ("attention logits", deep_gemm.fp8_paged_mqa_logits),
+        ("attention logits", lambda: deep_gemm.fp8_paged_mqa_logits()),
         ("FP4", lambda: deep_gemm.fp8_fp4_gemm_nt((x.view(torch.int8), scales), b, d)),
         ("UE8M0", lambda: deep_gemm.fp8_gemm_nt((x, scales.int()), b, d)),
         ("1 x 128", lambda: deep_gemm.fp8_gemm_nt((x, scales), b, d, recipe_a=(1, 32), recipe_b=(1, 32))),
@@ -147,3 +148,34 @@ def test_a_weights_scales_are_checked_and_left_as_they_are():
 def test_no_top_level_deep_gemm_appears():
     found = importlib.util.find_spec("deep_gemm")
     assert found is None or "jitgemm" not in found.origin.split("/")[-4:]
+
+
+def test_what_servers_probe_for_is_absent_or_works():
+    for name in ("fp8_mega_moe", "fp8_einsum", "fp8_fp4_mqa_logits", "tf32_hc_prenorm_gemm", "cublaslt_gemm_nt"):
+        assert getattr(deep_gemm, name, None) is None
+    before = deep_gemm.get_compile_mode()
+    deep_gemm.set_compile_mode(1)
+    assert deep_gemm.get_compile_mode() == 1
+    deep_gemm.set_compile_mode(before)
+    deep_gemm.set_ignore_compile_dims(True)
+    deep_gemm.set_block_size_multiple_of((64, 16))
+    assert deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(expected_m=64, num_groups=8) == 128
+
+
+def test_calls_are_batch_invariant_until_that_is_turned_off(recorded):
+    assert deep_gemm.get_deterministic_algorithms() is True
+    deep_gemm.fp8_gemm_nt(*fp8_arguments())
+    deep_gemm.use_deterministic_algorithms(False)
+    deep_gemm.fp8_gemm_nt(*fp8_arguments())
+    assert [line.get("batch_invariant") for line in recorded()] == [True, None]
+    assert deep_gemm.get_deterministic_algorithms() is False
+
+
+def test_warming_a_model_covers_the_batch_invariant_calls():
+    sizes = {"hidden_size": 2048, "intermediate_size": 256, "num_attention_heads": 16, "vocab_size": 64}
+    jitgemm.warm({"model_type": "llama", **sizes})
+    jitgemm.freeze()
+    weight = torch.ones(256, 2048, dtype=torch.bfloat16)
+    for m in (1, 40, 300):
+        deep_gemm.bf16_gemm_nt(weight.new_ones(m, 2048), weight, d := weight.new_zeros(m, 256))
+        assert (d == 2048).all()

@@ -42,8 +42,8 @@ def test_producers_are_ordered_before_the_launch(gpu):
     jitgemm.gemm(a, b, stream=12)
     jitgemm.gemm(a, b)
     assert a.streams == [12, 1]
-    assert gpu.waits == [(12, 11), (0, 11)]
-    assert gpu.synchronized == [0]  # only the call whose caller does not know its stream
+    assert gpu.waits == [(12, 11), (1, 11)]
+    assert gpu.synchronized == [1]  # only the call whose caller does not know its stream
 
 
 def test_consumers_of_a_result_are_ordered_after_it(gpu):
@@ -69,7 +69,7 @@ def test_a_capsule_keeps_the_array_alive_until_it_is_dropped(gpu):
 def test_numpys_own_versioned_capsules_are_read():
     array = np.broadcast_to(np.zeros((4, 6), np.float32)[:, 1:4], (2, 4, 3))
     producer = types.SimpleNamespace(__dlpack__=lambda stream, **options: array.__dlpack__(**options))
-    assert dlpack.read(producer, 1) == (array.ctypes.data, (2, 4, 3), (0, 6, 1), "float32", True)
+    assert dlpack.read(producer, 1)[:-1] == (array.ctypes.data, (2, 4, 3), (0, 6, 1), "float32", True)
 
 
 def test_what_cannot_be_used_is_refused(gpu):
@@ -82,3 +82,21 @@ def test_what_cannot_be_used_is_refused(gpu):
         jitgemm.gemm(a, interface_only(b, mask=a))
     with pytest.raises(jitgemm.ArgumentTypeError, match="the dtype of b is >f2"):
         jitgemm.gemm(a, interface_only(b, typestr=">f2"))
+
+
+def test_a_negative_stride_that_was_divided_as_unsigned_is_read_as_negative(gpu):
+    class LikeCuPy(DLPackOnly):
+        def __dlpack__(self, stream=None):
+            capsule = super().__dlpack__(stream)
+            dlpack._open(capsule)[0].strides[1] = 2**62 - 1
+            return capsule
+
+    x, weight = integers(4, 8, dtype="fp32"), integers(6, 8, dtype="fp32")[:, ::-1]
+    assert_array_equal(gpu.read(jitgemm.linear(gpu.array(x), LikeCuPy(gpu.array(weight)))), product(x, weight.T))
+
+
+def test_a_producer_is_not_asked_to_make_a_capture_wait(gpu):
+    a, out = DLPackOnly(gpu.array(integers(8, 8))), gpu.array(integers(8, 8, seed=1))
+    gpu.capturing.add(12)
+    jitgemm.gemm(a, a, out=out, stream=12)
+    assert a.streams == [-1, -1]

@@ -1,5 +1,7 @@
 """Kernels that have never run are not chosen until the self-test has passed on that model of GPU."""
 
+import ctypes
+import functools
 import json
 import shutil
 from dataclasses import replace
@@ -13,9 +15,15 @@ import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cache import verdicts
 from jitgemm.cache.folder import Folder
+from jitgemm.cache.key import key_of
 from jitgemm.cli import main
+from jitgemm.compiler import toolchain
 from jitgemm.inputs.request import request_for_call
+from jitgemm.kernels.family import TensorMapSpec
 from jitgemm.planning import gate
+from jitgemm.planning.resolve import resolve
+from jitgemm.runtime import tensor_map
+from jitgemm.spec.matrix import Matrix
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning import selftest, selftest_sample, storing
@@ -80,7 +88,7 @@ def test_a_list_of_configs_says_that_the_family_is_left_out(cache_dir, caplog):
     assert "`jitgemm selftest`" in caplog.text
 
 
-@pytest.mark.parametrize(("switch", "reason"), [("", "this release's have not"), ("0", "JITGEMM_TCGEN05 turns")])
+@pytest.mark.parametrize(("switch", "reason"), [("", "they have not"), ("0", "JITGEMM_TCGEN05 turns")])
 def test_a_config_that_only_the_family_could_complete_is_told_so(cache_dir, monkeypatch, switch, reason):
     monkeypatch.setenv(gate.VARIABLE, switch)
     with pytest.raises(jitgemm.ConfigError, match=f"tcgen05 kernels could complete it, but {reason}"):
@@ -93,13 +101,50 @@ def test_no_cap_on_utilisation_is_claimed_for_a_family_that_ignores_it(fake_comp
         assert ("at most 60% busy" in text) == bool(kernel)
 
 
-@pytest.mark.parametrize("name", ["tcgen05/rules.py", "tcgen05/descriptors.py", "tma.py"])
-def test_a_pass_does_not_outlive_a_change_to_the_familys_python(tmp_path, monkeypatch, name):
-    shutil.copytree(Path(gate.tcgen05.__file__).parents[1], tmp_path / "kernels")
-    monkeypatch.setattr(gate.tcgen05, "__file__", str(tmp_path / "kernels/tcgen05/__init__.py"))
-    before = gate.sources.__wrapped__()
-    (tmp_path / "kernels" / name).write_text("")
-    assert gate.sources.__wrapped__() != before
+@pytest.mark.parametrize("name", ["kernels/tcgen05/rules.py", "kernels/arguments.py", "runtime/tensor_map.py"])
+def test_a_pass_does_not_outlive_a_change_to_the_python_behind_the_kernels(tmp_path, monkeypatch, name):
+    shutil.copytree(Path(jitgemm.__file__).parent, tmp_path / "jitgemm")
+    monkeypatch.setattr(gate, "_PACKAGE", tmp_path / "jitgemm")
+    before = gate.sources.__wrapped__(B200)
+    (tmp_path / "jitgemm" / name).write_text("")
+    assert gate.sources.__wrapped__(B200) != before
+
+
+def test_neither_a_pass_nor_a_cubin_holds_for_another_nvrtc(fake_compiler, monkeypatch):
+    gate.record(B200, passed=True)
+    assert jitgemm.warm(LAYER, target="b200").compiled
+    monkeypatch.setattr(toolchain, "installed_version", lambda arch="": "13.99")
+    forget()
+    key_of.cache_clear()
+    assert family() == "mma"
+    assert jitgemm.warm(LAYER, target="b200", config=Config(kernel="tcgen05"), dry_run=True).cached == 0
+    key_of.cache_clear()
+
+
+@pytest.mark.parametrize(("card", "arch"), [("gb200", "sm_100a"), ("b300", "sm_103a"), ("gb300", "sm_103a")])
+def test_the_other_data_centre_blackwells_get_the_family_too(cache_dir, card, arch):
+    assert family(card) == "mma"
+    gate.record(CARDS[card], passed=True)
+    (launch,) = resolve(LAYER, CARDS[card], Options())
+    assert (launch.config.kernel, launch.kernel.arch) == ("tcgen05", arch)
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "rows", "cleared"),
+    [((10, 0), 13010, 255, True), ((10, 0), 13010, 256, False), ((10, 0), 13020, 8, False), ((9, 0), 13000, 8, False)],
+)
+def test_an_old_drivers_faulty_bit_is_cleared_in_maps_of_small_tensors(
+    gpu, monkeypatch, capability, version, rows, cleared
+):
+    def encode_with_the_bit(*arguments, encode=gpu.cuTensorMapEncodeTiled):
+        status, encoded = encode(*arguments)
+        ctypes.c_uint64.from_address(encoded.getPtr() + 8).value |= 1 << 21
+        return status, encoded
+
+    gpu.capability, gpu.version = capability, version
+    monkeypatch.setattr(gpu, "cuTensorMapEncodeTiled", encode_with_the_bit)
+    encoded = tensor_map.encode(TensorMapSpec("a", "row", 128, 8), Matrix("bf16", 1, rows, 256, 0, 256, 1), 4096)
+    assert int.from_bytes(encoded[8:16], "little") == 256 | (not cleared) << 21
 
 
 def test_a_config_or_the_variable_opts_in(cache_dir, monkeypatch):
@@ -125,19 +170,19 @@ def test_a_pass_holds_only_for_its_model_and_its_sources(cache_dir, monkeypatch)
     assert not gate.is_open(replace(B200, card="gb200"))
     assert not gate.is_open(replace(B200, sm_count=74))
     monkeypatch.setattr(gate, "sources_digest", lambda template: "edited")
-    monkeypatch.setattr(gate, "sources", gate.sources.__wrapped__)
+    gate.forget()
     forget()
     assert family() == "mma"
 
 
 def test_a_running_process_keeps_to_what_it_first_found(cache_dir):
     assert family() == "mma"
-    verdicts.write(Folder(cache_dir), "b200.sm_100a-148", "tcgen05", gate.sources(), True)
+    verdicts.write(Folder(cache_dir), "b200.sm_100a-148", "tcgen05", gate.sources(CARDS["b200"]), True)
     assert jitgemm.plan(replace(LAYER, n=64), target="b200").config.kernel == "mma"
 
 
 def test_a_failure_here_overrides_a_pass_in_a_read_only_layer(cache_dir, tmp_path, monkeypatch):
-    verdicts.write(Folder(tmp_path / "image"), "b200.sm_100a-148", "tcgen05", gate.sources(), True)
+    verdicts.write(Folder(tmp_path / "image"), "b200.sm_100a-148", "tcgen05", gate.sources(CARDS["b200"]), True)
     monkeypatch.setenv("JITGEMM_READ_ONLY_CACHES", str(tmp_path / "image"))
     assert family() == "tcgen05"
     gate.record(B200, passed=False)
@@ -163,7 +208,7 @@ def test_a_damaged_or_newer_verdict_is_no_pass(cache_dir, caplog, right, wrong, 
 
 def test_the_released_format_opens_and_travels(cache_dir, cli, tmp_path, monkeypatch):
     shutil.copytree(RELEASED, cache_dir)
-    monkeypatch.setattr(gate, "sources", lambda: "0123456789abcdef")
+    monkeypatch.setattr(gate, "sources", functools.cache(lambda target: "0123456789abcdef"))
     assert cli("cache", "export", tmp_path / "bundle.zip")[1]["verdicts"] == 1
     assert family() == "tcgen05"
 
@@ -225,7 +270,7 @@ def test_the_tuner_races_the_family_only_once_it_is_trusted(cache_dir):
 
 
 def test_explain_says_why_the_family_is_passed_over_and_that_a_pair_does_not_multicast(fake_compiler):
-    assert "tcgen05 is passed over: this release's have not passed" in str(jitgemm.explain(LAYER, target="b200"))
+    assert "tcgen05 is passed over: they have not passed" in str(jitgemm.explain(LAYER, target="b200"))
     assert "tcgen05" not in str(jitgemm.explain(LAYER, target="a100"))
     pair = jitgemm.explain(LAYER, target="b200", config=Config(kernel="tcgen05", cluster=(2, 1)))
     assert (pair.cluster, pair.block, pair.ctas_per_sm, pair.multicast_masks) == ((2, 1, 1), (192, 1, 1), 1, ())

@@ -76,7 +76,7 @@ def test_the_manuals_examples_are_valid(tmp_path):
     manifest, line = (manual.split(f"```{language}\n")[1].split("```")[0] for language in ("toml", "json"))
     (tmp_path / "llama").mkdir()
     (tmp_path / "llama" / "config.json").write_text(json.dumps(LLAMA))
-    assert (len(read(tmp_path / "a.toml", manifest)), len(read(tmp_path / "calls", line))) == (2 + 8 + 9, 1)
+    assert (len(read(tmp_path / "a.toml", manifest)), len(read(tmp_path / "calls", line))) == (2 + 2 * (8 + 9), 1)
     assert [name for name in shipped() if f"`{name}`" not in manual] == []
 
 

@@ -42,7 +42,7 @@ def test_every_architecture_is_checked_against_transformers():
 
 
 def test_llama_is_fused_and_apart_for_every_m_with_an_fp32_head():
-    requests = requests_from(LLAMA, {})
+    requests = [request for request in requests_from(LLAMA, {}) if not request.options.batch_invariant]
     assert {(request.ms, request.options.sm_count, request.problem.dtype) for request in requests} == {
         (EVERY_M, None, "bf16")
     }
@@ -93,7 +93,7 @@ def test_only_the_first_rank_adds_the_bias_of_a_summed_layer():
 
 def test_deepseeks_router_and_per_head_products_come_in_each_form():
     requests = requests_from(MODELS["deepseek-v3"]["config"], {}, tp=8)
-    assert [each.problem.out_dtype for each in requests if each.layer.kind == "router"] == [None, "fp32"]
+    assert [each.problem.out_dtype for each in requests if each.layer.kind == "router"] == [None, None, "fp32", "fp32"]
     per_head = [each.problem for each in requests if each.layer.kind == "per_head"]
     assert {(p.batch, p.n, p.k, p.layout_b) for p in per_head} == {
         (16, n, k, layout) for n, k in ((512, 128), (128, 512)) for layout in ("row", "col")
@@ -150,7 +150,7 @@ def test_the_dtype_is_the_callers_or_else_the_configs_and_the_bias_follows_it(ch
     [({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"), ({"torch_dtype": "float32"}, "in fp32")],
 )
 def test_a_model_that_may_be_served_otherwise_says_so(caplog, change, warning):
-    assert len(requests_from(LLAMA | change, {})) == 8
+    assert len({request.problem for request in requests_from(LLAMA | change, {})}) == 8
     assert warning in caplog.text
 
 

@@ -17,7 +17,7 @@ HARNESS = """
 constexpr int TILE_M = 64, TILE_N = 64, TILE_K = 32, CLUSTER_M = 1, CLUSTER_N = 1, SPLIT_K = 1;
 constexpr bool SHARES_K = true;
 {% include "common/scheduler.cuh.j2" %}
-{% include "common/pieces.cuh" %}
+{% include "common/pieces.cuh.j2" %}
 // Each row: which launch, group, m0, n0, first step, end step, slot.
 extern "C" int walk(const char* packed, u32 ctas, int* row) {
   Arguments arguments;

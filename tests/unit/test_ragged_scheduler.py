@@ -44,6 +44,9 @@ static u32 __ballot_sync(u32, bool vote) {
   for (int i = 0; i < 32; ++i) bits |= votes[i] << i;
   return bits;
 }
+struct uint4 { u32 x, y, z, w; };
+static struct { u32 x; } threadIdx;
+static bool __syncthreads_or(bool vote) { return __ballot_sync(~0u, vote); }
 {% include "common/arguments.cuh.j2" %}
 {% include "wgmma/constants.cuh.j2" %}
 {% include "common/scheduler.cuh.j2" %}
@@ -52,10 +55,15 @@ static const Seat* seats;
 static int clusters;
 static std::vector<int> seen[32];
 
+{% set more = ", by_rows" if grouping == "indices" else "" %}
 static void run_lane(int me) {
-  lane = me;
+  lane = threadIdx.x = me;
+{% if grouping == "indices" %}
+  const bool by_rows = labels_change_inside_blocks(arguments, 32);
+{% endif %}
   for (int cta = 0; cta < clusters * CLUSTER_SIZE; ++cta)
-    for (Scheduler s(arguments, seats[cta % CLUSTER_SIZE], cta / CLUSTER_SIZE, clusters); !s.done(); s.advance()) {
+    for (Scheduler s(arguments, seats[cta % CLUSTER_SIZE], cta / CLUSTER_SIZE, clusters{{ more }});
+         !s.done(); s.advance()) {
       const Work w = s.work();
       const int last = s.on_last_tile();
       seen[me].insert(seen[me].end(),
@@ -101,7 +109,11 @@ def calls(draw, grouping):
         vector.sort()
     for place, value in draw(st.dictionaries(st.integers(0, entries - 1), HOSTILE, max_size=2)).items():
         vector[place] = value
-    return count, extent, alignment, np.repeat(vector, alignment)[:extent].tolist() if grouping == "indices" else vector
+    if grouping == "indices":
+        vector = np.repeat(vector, alignment)[:extent].tolist()
+        for row, label in draw(st.dictionaries(st.integers(0, extent - 1), entry | HOSTILE, max_size=2)).items():
+            vector[row] = label
+    return count, extent, alignment, vector
 
 
 @pytest.mark.parametrize("grouping", ["offsets", "counts", "indices", "k"])
@@ -114,9 +126,9 @@ def test_every_live_tile_is_visited_once_and_nothing_else_is(on_host, grouping, 
     config = Config(tile=TILE, warp_tile=TILE, cluster=cluster, split_k=1, stages=4, swap_ab=False, swizzle=swizzle)
     problem = Problem(m, n, k, batch=count, grouping=grouping, align_a=16, align_b=16, align_out=2)
     (launch,) = resolve(problem, CARDS["h100"], Options(config=config, dynamic="mnk"))
-    groups = np.array(vector, np.int32).repeat(2)
+    groups = np.array(vector, np.int32).repeat(step := data.draw(st.sampled_from((1, 2))))
     fields = {"dynamic_m": m, "dynamic_n": n, "dynamic_k": k, "group_alignment": alignment}
-    packed = pack_arguments(launch.schedule.fields() | fields | {"groups": groups.ctypes.data, "groups_stride": 2})
+    packed = pack_arguments(launch.schedule.fields() | fields | {"groups": groups.ctypes.data, "groups_stride": step})
     seats = np.array([role[:3] for role in roles(*cluster, 1)], np.int32)
     visits = np.zeros((2 * launch.schedule.tiles, 10), np.int32)  # the host's bound must hold them
     made = on_host(HARNESS, launch.kernel).walk(packed, seats.ctypes, clusters, visits.ctypes, visits.size)

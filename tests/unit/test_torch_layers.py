@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 from jitgemm.integrations.torch import Linear, convert  # noqa: E402
-from jitgemm.runtime import arrays  # noqa: E402
+from jitgemm.runtime.arrays import library  # noqa: E402
 from jitgemm.runtime.arrays import torch as adapter  # noqa: E402
 from tests.unit.test_torch_ops import gpu_autocast  # noqa: E402
 
@@ -26,7 +26,7 @@ def cuda(gpu, monkeypatch):
     monkeypatch.setattr(adapter, "_current_device", lambda: 0)
     monkeypatch.setattr(adapter, "_empty_on_current_device", lambda shape, _, dtype: torch.empty(shape, dtype=dtype))
     for kind in (torch.Tensor, nn.Parameter):
-        monkeypatch.setitem(arrays.LIBRARIES, kind, adapter.Torch())
+        monkeypatch.setitem(library.LIBRARIES, kind, adapter.Torch())
     torch.manual_seed(0)
     return gpu
 

@@ -14,6 +14,7 @@ from jitgemm.cli import main
 from jitgemm.inputs.shapes import EVERY_M
 from jitgemm.planning import snapshot
 from jitgemm.runtime import driver
+from jitgemm.runtime.lifetimes import keeper
 from jitgemm.tuning import contest, method, tuner
 from jitgemm.tuning.ladder import rungs_of
 from jitgemm.tuning.random_memory import RandomMatrix, laid_out
@@ -37,6 +38,7 @@ def gpu(fake_compiler, monkeypatch):
     forget_driver()
     yield fake
     forget_driver()
+    keeper.release_finished()
     assert (fake.live, fake.spoilt_by, fake.contexts) == ({}, [], [])
 
 

@@ -190,3 +190,10 @@ def test_verify_finds_damaged_results_and_deletes_none_that_a_later_release_coul
     assert {each["path"]: each["status"] for each in found["bad"]} == {str(cut): "damaged", str(newer): "newer"}
     assert (found["tuned"], found["ok"], found["deleted"]) == (3, 1, 1)
     assert (whole.exists(), cut.exists(), newer.exists()) == (True, False, True)
+
+
+def test_results_stored_under_a_cards_longer_name_still_apply(cache_dir):
+    problem, config = Problem(16, 4096, 4096), Config(kernel="mma", tile=(32, 32, 64), warp_tile=(16, 16, 64))
+    content = snapshot.Result(problem, Options(), config, 1.0, 2.0, 3.0).content()
+    tuned.write(Folder(cache_dir), "b300-ac.sm_103-148", "mx4096x4096", content)
+    assert jitgemm.plan(problem, target="b300").config.tile == config.tile

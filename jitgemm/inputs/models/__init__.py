@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from jitgemm.inputs.models.quantisation import UNBLOCKED, Fp8, fp8_of
 from jitgemm.inputs.request import Request
 from jitgemm.inputs.scope import Scope
 from jitgemm.inputs.shapes import EVERY_M, Shape
+from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import FP8, dtype_name
 from jitgemm.spec.problem import is_gated
+from jitgemm.spec.quoting import clipped
 
 _log = logging.getLogger("jitgemm")
 
@@ -43,6 +46,17 @@ def requests_for(config: Mapping[str, Any], name: str, scope: Scope) -> Iterator
                 for fields, optional in _calls(layer, dtype, fp8, asked, scope.fields.get("activation")):
                     request = scope.request(Shape(EVERY_M, layer.n, layer.k), fields, label)
                     yield request._replace(layer=layer, optional=optional)
+                    if _is_like_deep_gemm(layer, request):
+                        invariant = replace(request.options, batch_invariant=True)
+                        yield request._replace(options=invariant, layer=layer, optional=True)
+
+
+def _is_like_deep_gemm(layer: Layer, request: Request) -> bool:
+    """Whether DeepGEMM's interface could make this call. Its calls are batch-invariant by default."""
+    problem, config = request.problem, request.options.config or Config()
+    is_plain = not (problem.bias_dtype or problem.activation or layer.kind == "per_head")
+    splits_k = (config.split_k or 1) > 1 or config.stream_k
+    return is_plain and not splits_k and (problem.dtype == "bf16" or problem.scaling == "block")
 
 
 def _fp8(scheme: Mapping[str, Any] | None, asked: str | None, scaling: str | None, dtype: str) -> Fp8 | None:
@@ -54,7 +68,7 @@ def _fp8(scheme: Mapping[str, Any] | None, asked: str | None, scaling: str | Non
         _log.warning(
             "this model is quantised (%s), and jitgemm has no kernels for such weights; its layers are taken as %s, "
             "which serves those that stay unquantised or are dequantised",
-            scheme.get("quant_method", "by an unnamed method"),
+            clipped(str(scheme.get("quant_method", "by an unnamed method"))),
             dtype,
         )
     return stored._replace(scalings=(scaling,)) if stored and scaling else stored

@@ -7,6 +7,7 @@ from jitgemm.inputs.models.config import ModelConfig
 from jitgemm.inputs.models.layers import Layer, attention, experts, gated_mlp, head, latent_attention, mlp
 from jitgemm.spec.dtypes import dtype_name
 from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec.quoting import clipped, shown
 
 
 def _llama(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
@@ -126,8 +127,8 @@ class Model(NamedTuple):
             return dtype_name(name, value)
         except ArgumentTypeError:
             raise ArgumentTypeError(
-                f"{name} is {value!r}, which jitgemm does not multiply; name the dtype that the model is served in, "
-                "as in --dtype bf16"
+                f"{name} is {shown(value)}, which jitgemm does not multiply; name the dtype that the model is served "
+                "in, as in --dtype bf16"
             ) from None
 
     def quantisation(self) -> Mapping[str, Any] | None:
@@ -143,7 +144,7 @@ def describe(fields: Any) -> Model:
         architecture = _architecture(fields, "")
         return Model(architecture, ModelConfig(fields, architecture.defaults), (fields,))
     if not isinstance(nested, Mapping):
-        raise ArgumentTypeError(f"text_config must be a JSON object, not {nested!r}")
+        raise ArgumentTypeError(f"text_config must be a JSON object, not {shown(nested)}")
     is_named = nested.get("model_type") or nested.get("architectures")
     architecture = _architecture(nested, "text_config.") if is_named else _architecture(fields, "")
     defaults = {**architecture.nested_defaults, **architecture.defaults}
@@ -161,9 +162,9 @@ def _architecture(fields: Mapping[str, Any], prefix: str) -> Architecture:
     if found[0] and all(found):
         return found[0]
     unknown = " and ".join(
-        f"{prefix}{field} {name!r}" for (field, name, _), match in zip(names, found, strict=True) if not match
+        f"{prefix}{field} {shown(name)}" for (field, name, _), match in zip(names, found, strict=True) if not match
     )
     raise ArgumentError(
-        f"jitgemm does not know the layers of {unknown}, only those of {', '.join(ARCHITECTURES)}; list the shapes in "
-        "a manifest, or record a run with JITGEMM_RECORD"
+        f"jitgemm does not know the layers of {clipped(unknown)}, only those of {', '.join(ARCHITECTURES)}; list the "
+        "shapes in a manifest, or record a run with JITGEMM_RECORD"
     )

@@ -1,19 +1,20 @@
 """DeepGEMM's names and argument forms, as servers call them on Hopper. docs/deep_gemm.md lists what is covered."""
 
-from typing import Any
+from typing import NoReturn
 
-from jitgemm.integrations.deep_gemm import gemms, uncovered, utils
+from jitgemm.integrations.deep_gemm import gemms, settings, uncovered, utils
 from jitgemm.integrations.deep_gemm.gemms import *  # noqa: F403
-from jitgemm.integrations.deep_gemm.settings import get_num_sms, get_pdl, get_tc_util, set_num_sms, set_pdl, set_tc_util
+from jitgemm.integrations.deep_gemm.settings import *  # noqa: F403
 from jitgemm.integrations.deep_gemm.utils import *  # noqa: F403
 
-__all__ = ["get_num_sms", "get_pdl", "get_tc_util", "set_num_sms", "set_pdl", "set_tc_util", "utils"]
+__all__ = ["utils"]
 __all__ += gemms.__all__
+__all__ += settings.__all__
 __all__ += utils.__all__
 
 
-def __getattr__(name: str) -> Any:
-    """Servers look every function up as they start, so one that is not covered raises only when it is called."""
+def __getattr__(name: str) -> NoReturn:
+    """Servers ask whether a function exists before they rely on it, so one that is not covered must be absent."""
     if name in uncovered.REASONS:
-        return uncovered.refusal(name)
+        raise uncovered.not_covered(uncovered.REASONS[name], f"{name} was asked for", uncovered.AbsentFunction)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -156,7 +156,14 @@ def _run(call: Callable[..., Any], compiled_dims: str, *operands: Any, **options
     if torch.is_grad_enabled():  # DeepGEMM's calls take parameters, and autograd never sees them
         with torch.set_grad_enabled(False):
             return _run(call, compiled_dims, *operands, **options)
-    call(*operands, sm_count=settings.sm_count, config=settings.config, dynamic=_dynamic(compiled_dims), **options)
+    call(
+        *operands,
+        sm_count=settings.sm_count,
+        config=settings.config,
+        batch_invariant=settings.batch_invariant,
+        dynamic=_dynamic(compiled_dims),
+        **options,
+    )
     return None
 
 

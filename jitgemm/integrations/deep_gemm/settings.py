@@ -5,11 +5,28 @@ from jitgemm.runtime import driver, launcher
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 
+__all__ = [
+    "get_compile_mode",
+    "get_deterministic_algorithms",
+    "get_num_sms",
+    "get_pdl",
+    "get_tc_util",
+    "set_block_size_multiple_of",
+    "set_compile_mode",
+    "set_ignore_compile_dims",
+    "set_num_sms",
+    "set_pdl",
+    "set_tc_util",
+    "use_deterministic_algorithms",
+]
+
 DEFAULT_ALIGNMENT = 128
 
 sm_count: int | None = None
 config: Config | None = None
 alignment = DEFAULT_ALIGNMENT
+batch_invariant = True  # servers' deterministic modes assume it of DeepGEMM, and ask for nothing
+_compile_mode = 0
 
 
 def set_num_sms(num_sms: int) -> None:
@@ -42,6 +59,34 @@ def set_pdl(enabled: bool) -> None:
 
 def get_pdl() -> bool:
     return launcher.pdl_enabled()
+
+
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """Whether later calls are `batch_invariant`, as they are to begin with."""
+    global batch_invariant
+    batch_invariant = checks.flag("enabled", enabled)
+
+
+def get_deterministic_algorithms() -> bool:
+    return batch_invariant
+
+
+def set_compile_mode(mode: int) -> None:
+    """Only remembered. Calls compile what they lack, and run, in every mode."""
+    global _compile_mode
+    _compile_mode = checks.integer("mode", mode, 0)
+
+
+def get_compile_mode() -> int:
+    return _compile_mode
+
+
+def set_ignore_compile_dims(ignored: bool) -> None:
+    """Has no effect: each call's `compiled_dims` holds."""
+
+
+def set_block_size_multiple_of(multiple: int | tuple[int, int]) -> None:
+    """Has no effect, since no result or layout here depends on a tile's size."""
 
 
 def _device_sms() -> int:

@@ -1,8 +1,5 @@
 """The parts of DeepGEMM that have no counterpart here."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
-
 from jitgemm.spec.errors import UnsupportedError
 
 _NAMES = {
@@ -25,19 +22,13 @@ _NAMES = {
         "m_grouped_fp8_gemm_nn_contiguous m_grouped_fp8_fp4_gemm_nn_contiguous"
     ),
     "calls to cuBLASLt": "cublaslt_gemm_nt cublaslt_gemm_nn cublaslt_gemm_tn cublaslt_gemm_tt",
-    "the settings of DeepGEMM's own compiler": (
-        "set_ignore_compile_dims set_block_size_multiple_of set_compile_mode get_compile_mode"
-    ),
 }
 REASONS = {name: reason for reason, names in _NAMES.items() for name in names.split()}
 
 
-def not_covered(what: str, cause: str) -> UnsupportedError:
-    return UnsupportedError(f"jitgemm does not cover {what} ({cause}); turn that feature off, or call DeepGEMM for it")
+class AbsentFunction(UnsupportedError, AttributeError):
+    """Makes `hasattr` say no, and gives the reason to a program that did not ask first."""
 
 
-def refusal(name: str) -> Callable[..., NoReturn]:
-    def refuse(*arguments: Any, **options: Any) -> NoReturn:
-        raise not_covered(REASONS[name], f"{name} was called")
-
-    return refuse
+def not_covered(what: str, cause: str, kind: type[UnsupportedError] = UnsupportedError) -> UnsupportedError:
+    return kind(f"jitgemm does not cover {what} ({cause}); turn that feature off, or call DeepGEMM for it")

@@ -48,7 +48,7 @@ def conv2d(
 
 
 def _both(sides: Any) -> list[Any]:
-    given = list(sides) if isinstance(sides, tuple | list) else [sides]
+    given = list(sides) if isinstance(sides, (tuple, list)) else [sides]  # Dynamo before 2.10 breaks on `|`
     return given * 2 if len(given) == 1 else given
 
 
@@ -95,7 +95,7 @@ def _run(
                 f"{name} is laid out as NCHW, and jitgemm needs the channels last; convert the model and its input "
                 "with .to(memory_format=torch.channels_last)"
             )
-    steps: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    steps: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "weight_layout": "krsc"}
     result = jitgemm.conv2d(x, weight, bias, tf32=_takes_tf32(x.dtype), **steps, **gradients.Options(*rest)._asdict())
     # Detached, since autograd forbids changing in place a view that a custom function returns.
     return result.permute(0, 3, 1, 2).detach()

@@ -60,9 +60,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad = through_activation(ctx, grad, rest, forward).to(a.dtype)
     needs_a, needs_b, needs_bias = ctx.needs_input_grad[:3]
     dynamic, for_a, for_b, for_bias = ctx.options.dynamic, None, None, None
-    if needs_a:  # the kernel leaves the rows past the last group unwritten
-        unowned = torch.arange(a.shape[0], device=a.device)[:, None] >= torch.nn.functional.pad(offsets, (1, 0)).max()
-        for_a = product(grad, b.mT, "m", dynamic.translate(FOR_A)).masked_fill_(unowned, 0)
+    if needs_a:
+        for_a = product(grad, b.mT, "m", dynamic.translate(FOR_A))
     if needs_b and b.stride(-2) == 1:  # laid out as b is, which spares autograd a copy
         for_b = product(grad.mT, a, "k", dynamic.translate(FOR_B).translate(TRANSPOSED)).mT
     elif needs_b:

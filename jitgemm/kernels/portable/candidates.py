@@ -28,7 +28,7 @@ _SHAPES = (
     ((32, 32, 128), (16, 16, 128)),
 )
 
-# Where FP8 products are added outside the tensor cores, ptxas keeps so many in flight that a larger warp tile spills.
+# Where products are added outside the tensor cores, ptxas keeps so many in flight that a larger warp tile spills.
 _MOST_PROMOTED_SUMS = 32 * 32
 
 

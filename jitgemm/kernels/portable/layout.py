@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jitgemm.kernels.family import ceil_div, register_limit
 from jitgemm.kernels.portable import instructions
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES, sum_dtype
+from jitgemm.spec.dtypes import DTYPES
 from jitgemm.spec.lazy import cached_property
 from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 from jitgemm.spec.target import Target
@@ -47,7 +47,7 @@ class Layout:
         self.family, self.traits, self.target, self.wanted = family, traits, target, config
         self.tile, self.warp_tile = config.tile, config.warp_tile
         self.instruction = config.instruction if family == "mma" else None
-        self.size, self.sum_bytes = DTYPES[traits.dtype].bytes, DTYPES[sum_dtype(traits.dtype)].bytes
+        self.size, self.sum_bytes = DTYPES[traits.dtype].bytes, DTYPES[traits.sum_dtype].bytes
         self.substep_k = instructions.substep_k(traits.dtype, self.instruction) if self.instruction else 16 // self.size
         self.shares_k = bool(config.stream_k) or (config.split_k or 1) > 1
         self.asynchronous = target.capability >= 80

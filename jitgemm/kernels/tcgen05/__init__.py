@@ -17,13 +17,13 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
 from jitgemm.spec.target import Target
 
-ARCH = "sm_100a"
+ARCHS = {100: "sm_100a", 103: "sm_103a"}  # by compute capability
 TEMPLATE = "tcgen05/kernel.cu.j2"
 
 
 def refusal(traits: Traits, target: Target) -> str | None:
-    if target.arch != ARCH:
-        return f"the tcgen05 kernels need a B200-class GPU ({ARCH}), not {target.arch}"
+    if target.capability not in ARCHS:
+        return f"the tcgen05 kernels need a B200-class GPU ({' or '.join(ARCHS.values())}), not {target.arch}"
     if traits.dtype not in ("bf16", "fp16"):
         return f"the tcgen05 kernels multiply bf16 and fp16, not {traits.dtype}"
     if traits.gated:
@@ -69,7 +69,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
     return Kernel(
         name=name,
-        arch=target.arch,
+        arch=ARCHS[target.capability],
         template=TEMPLATE,
         constants=constants,
         traits=traits,
@@ -80,6 +80,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         threads=THREADS,
         smem_bytes=layout.smem_bytes,
         ctas_per_sm=1,
+        pins_nvrtc=True,
         tensor_maps=(
             TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines),
             TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256),

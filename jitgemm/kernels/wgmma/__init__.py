@@ -13,7 +13,7 @@ from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import FULL_ALIGNMENT, GATE_RUN, Traits
+from jitgemm.spec.problem import FULL_ALIGNMENT, GATE_RUN, WRAPPING_K, Traits
 from jitgemm.spec.target import Target
 
 _PTX_TYPES = {
@@ -35,6 +35,8 @@ def refusal(traits: Traits, target: Target) -> str | None:
         )
     if DTYPES[traits.dtype].bytes != 2 and (traits.layout_a, traits.layout_b) != ("row", "col"):
         return f"wgmma reads {traits.dtype} only along K, so it needs a row-major a and a column-major b"
+    if traits.dtype == "int8" and traits.promotes:
+        return f"the wgmma kernels add int8 products in int32, which a K of {WRAPPING_K:,} or more can overflow"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
         return f"for swiglu, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
     if traits.window and (reason := im2col.refusal(traits, traits.window)):

@@ -47,7 +47,7 @@ class Array:
             raise ArgumentError(f"pointer {self.pointer:#x} is not GPU memory")
         self.device = checks.integer("device", device, 0)
         self.stream = None if stream is None else streams.stream_handle(stream)
-        self._owner = owner
+        self.owner = owner
 
     def __repr__(self) -> str:
         return f"Array({self.pointer:#x}, {self.shape}, {self.dtype!r}, strides={self.strides}, device={self.device})"
@@ -87,7 +87,6 @@ class _Allocation:
 
 
 def _free(pointer: int, device: int) -> None:
-    # cuMemFree waits for queued work, so the memory is safe from whichever streams its readers used.
     with contextlib.suppress(DriverError), driver.on_device(device):
         driver.call("cuMemFree", pointer)
 

@@ -46,8 +46,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def read(array: Any, stream: int) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, str, bool]:
-    """(address, shape, strides, dtype, read-only). The memory stays `array`'s, which the caller holds."""
+def read(array: Any, stream: int | None) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, str, bool, Any]:
+    """(address, shape, strides, dtype, read-only, capsule). The capsule keeps the memory alive."""
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0
@@ -57,12 +57,18 @@ def read(array: Any, stream: int) -> tuple[int, tuple[int, ...], tuple[int, ...]
         raise BufferError("it gave a temporary copy")
     kind = _TYPE_CODES.get(tensor.type_code, f"DLPack type {tensor.type_code}, bits ")
     dtype = _FP8_CODES.get(tensor.type_code, f"{kind}{tensor.bits}")
+    # CuPy divides a negative stride in bytes as if it were unsigned. Going back to 64-bit bytes undoes that.
+    size = max(1, tensor.bits * tensor.lanes // 8)
+    strides = tensor.strides and tuple(
+        ctypes.c_int64(each * size).value // size for each in tensor.strides[: tensor.ndim]
+    )
     return (
         tensor.data + tensor.byte_offset,
         tuple(tensor.shape[: tensor.ndim]),
-        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
+        strides or None,
         dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}",
         bool(flags & _READ_ONLY),
+        capsule,
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jitgemm.compiler import forks
 from jitgemm.runtime import driver
 from jitgemm.runtime.arrays.array import Array, allocate
+from jitgemm.runtime.streams import LEGACY_STREAM
 from jitgemm.spec.dtypes import DTYPES, FP8, dtype_name
 from jitgemm.spec.errors import ArgumentTypeError
 from jitgemm.spec.problem import FULL_ALIGNMENT
@@ -37,16 +38,25 @@ def upload(host: Any, device: int) -> Array:
     memory = allocate(padded.shape, dtype_name("the array's dtype", host.dtype), device)
     if padded.size:
         with driver.on_device(device):
-            driver.call("cuMemcpyHtoD", memory.pointer, padded.ctypes.data, padded.nbytes)
+            copy_to_device(memory.pointer, padded)
     strides = (*memory.strides[:-2], *memory.strides[:-3:-1]) if transposed else memory.strides
-    # A copy from pageable memory may still be under way, on the default stream.
-    return Array(memory.pointer, host.shape, memory.dtype, strides=strides, device=device, owner=memory, stream=0)
+    return Array(memory.pointer, host.shape, memory.dtype, strides=strides, device=device, owner=memory)
 
 
 def download(packed: Array) -> Any:
     host = np.empty(packed.shape, numpy_dtype(packed.dtype))
     if host.size:
         with driver.on_device(packed.device):
-            driver.call("cuStreamSynchronize", packed.stream or 0)
-            driver.call("cuMemcpyDtoH", host.ctypes.data, packed.pointer, host.nbytes)
+            copy_to_host(host, packed.pointer, packed.stream or 0)
     return host
+
+
+def copy_to_device(address: int, host: Any) -> None:
+    """On the default stream, which it waits for."""
+    driver.call("cuMemcpyHtoDAsync", address, host.ctypes.data, host.nbytes, LEGACY_STREAM)
+    driver.call("cuStreamSynchronize", LEGACY_STREAM)
+
+
+def copy_to_host(host: Any, address: int, stream: int = 0) -> None:
+    driver.call("cuMemcpyDtoHAsync", host.ctypes.data, address, host.nbytes, stream or LEGACY_STREAM)
+    driver.call("cuStreamSynchronize", stream or LEGACY_STREAM)

@@ -5,18 +5,25 @@ from typing import Any
 import jax
 
 from jitgemm.runtime import streams
-from jitgemm.runtime.arrays.library import Library
+from jitgemm.runtime.arrays.library import Library, Loan
 from jitgemm.runtime.arrays.view import Signature
 from jitgemm.spec.errors import ArgumentTypeError
 
 
 class Jax(Library):
-    def describe(self, array: Any, name: str, stream: int | None) -> tuple[int, Signature]:
+    unordered_dlpack_stream = None  # JAX then waits on the host
+
+    def lend(
+        self, array: Any, name: str, borrower: Library, stream: int | None, loans: list[Loan]
+    ) -> tuple[int, Signature]:
         if isinstance(array, jax.core.Tracer):
             raise ArgumentTypeError(f"{name} is a JAX tracer; call jitgemm outside jit, grad and vmap")
         if name == "out":
             raise ArgumentTypeError("JAX arrays are immutable; leave out= out and use the result")
-        return super().describe(array, name, stream)
+        return super().lend(array, name, borrower, stream, loans)
+
+    def lend_result(self, result: Any, stream: int | None, loans: list[Loan]) -> None:
+        """Nothing is queued once it is delivered."""
 
     def deliver(self, result: Any, stream: int | None) -> Any:
         if stream is not None:

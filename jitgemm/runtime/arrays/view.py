@@ -10,7 +10,7 @@ from jitgemm.spec.errors import ArgumentError
 # The warm path builds and hashes one for each operand, so it is a plain tuple of whatever is cheapest to get.
 Signature = tuple[Any, Any, Any, int, int, int]
 
-REQUIRES_GRAD = 1
+FROM_TORCH = 1
 BYTE_STRIDES = 2
 READ_ONLY = 4
 FOREIGN = 8  # its library does not know the stream that the call runs on

@@ -29,6 +29,14 @@ unsigned long __cvta_generic_to_shared(const void* pointer);
 void* __cvta_shared_to_generic(unsigned address);
 
 void __syncthreads();
+inline bool __syncthreads_or(bool vote) {
+  static bool by_cta[2];
+  bool& any = by_cta[blockIdx.x % 2];
+  any |= vote, __syncthreads();
+  const bool result = any;
+  __syncthreads(), any = false, __syncthreads();
+  return result;
+}
 const unsigned* values_of_the_warp(unsigned mine);
 inline void __syncwarp() { values_of_the_warp(0); }
 template <class T> T __shfl_sync(unsigned, T value, int lane) { return values_of_the_warp(value)[lane & 31]; }

@@ -41,7 +41,9 @@ def get_mk_alignment_for_contiguous_layout() -> int:
     return settings.alignment
 
 
-def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
     """DeepGEMM's answer on Hopper, whatever is expected."""
     return settings.DEFAULT_ALIGNMENT
 
