@@ -81,6 +81,7 @@ def test_what_torch_tensors_hide_is_refused(torch):
         jitgemm.linear(x, weight.cpu())
     with pytest.raises(jitgemm.ArgumentTypeError, match="dense tensor"):
         jitgemm.linear(x.to_sparse(), weight)
+    weight = weight.detach()
     with pytest.raises(jitgemm.ArgumentTypeError, match="lazily negated"):
         jitgemm.linear(x, weight, torch.ones(40, device="cuda", dtype=torch.complex64).conj().imag)
     with pytest.raises(jitgemm.ArgumentTypeError, match="lazily negated"):

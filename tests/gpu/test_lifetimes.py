@@ -125,8 +125,8 @@ def test_seeded_calls_on_dropped_operands_behind_a_slow_kernel(torch, cupy, make
 
 @pytest.mark.parametrize("way", ["torch stream", "handle"])
 def test_a_dropped_out_is_not_handed_out_while_a_side_stream_will_write_it(torch, makers, way):
-    side = torch.cuda.Stream() if way == "torch stream" else driver.call("cuStreamCreate", 1)
     x, weight = makers["torch"](X), makers["torch"](WEIGHT)
+    side = torch.cuda.Stream() if way == "torch stream" else driver.call("cuStreamCreate", 1)
     for _ in range(3):  # the last two take the warm path
         out = torch.empty(M, N, device="cuda")
         torch.cuda.synchronize()
