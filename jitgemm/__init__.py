@@ -3,34 +3,11 @@
 import importlib
 
 # Any library may import jitgemm and never call it, so the code is imported when a public name is first used.
-from jitgemm.compiler import forks as _forks
+from jitgemm import forks as _forks
 
 TYPE_CHECKING = False  # not from typing, which is slow to import
 if TYPE_CHECKING:
-    from jitgemm.api.calls import gemm, linear
-    from jitgemm.api.conv import conv2d
-    from jitgemm.api.explain import configs, explain
-    from jitgemm.api.grouped import grouped_gemm
-    from jitgemm.api.plan import Plan, plan
-    from jitgemm.api.tune import tune
-    from jitgemm.api.warming import freeze, preload, warm
-    from jitgemm.cache.counters import Stats, stats
-    from jitgemm.explaining.explanation import Explanation
-    from jitgemm.runtime.arrays.array import Array
-    from jitgemm.spec.config import Config
-    from jitgemm.spec.errors import (
-        ArgumentError,
-        ArgumentTypeError,
-        CompileError,
-        ConfigError,
-        DriverError,
-        Error,
-        MissError,
-        UnsupportedError,
-    )
-    from jitgemm.spec.problem import Problem
-    from jitgemm.tuning.tune_report import TuneReport
-    from jitgemm.warming.report import WarmReport
+    from jitgemm.api import *
 
 __version__ = "0.1.0"
 
@@ -39,6 +16,7 @@ __all__ = [
     "ArgumentTypeError",
     "Array",
     "CompileError",
+    "CompiledProgram",
     "Config",
     "ConfigError",
     "DriverError",
@@ -47,7 +25,9 @@ __all__ = [
     "MissError",
     "Plan",
     "Problem",
+    "Program",
     "Stats",
+    "TensorMap",
     "TuneReport",
     "UnsupportedError",
     "WarmReport",
@@ -65,26 +45,6 @@ __all__ = [
     "warm",
 ]
 
-# The imports above, for run time.
-_HOMES = {
-    "api.calls": ("gemm", "linear"),
-    "api.conv": ("conv2d",),
-    "api.explain": ("configs", "explain"),
-    "api.grouped": ("grouped_gemm",),
-    "api.numpy_calls": (),  # and with it NumPy, which all planning needs
-    "api.plan": ("Plan", "plan"),
-    "api.tune": ("tune",),
-    "api.warming": ("freeze", "preload", "warm"),
-    "cache.counters": ("Stats", "stats"),
-    "explaining.explanation": ("Explanation",),
-    "runtime.arrays.array": ("Array",),
-    "spec.config": ("Config",),
-    "spec.errors": tuple(name for name in __all__ if name.endswith("Error")),
-    "spec.problem": ("Problem",),
-    "tuning.tune_report": ("TuneReport",),
-    "warming.report": ("WarmReport",),
-}
-
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
@@ -96,10 +56,9 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _forks.postponed():
-            for home, names in _HOMES.items():
-                module = importlib.import_module(f"{__name__}.{home}")
-                for each in names:
-                    globals().setdefault(each, getattr(module, each))
+            api = importlib.import_module(f"{__name__}.api")
+            for each in __all__:
+                globals().setdefault(each, getattr(api, each))
         # Python looks attributes up more slowly in a module that has this function.
         globals().pop("__getattr__", None)
         return globals()[name]

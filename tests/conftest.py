@@ -1,9 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jitgemm.api import calls, first_use
-from jitgemm.cache import folder, misses
-from jitgemm.planning import gate, snapshot
+from jitgemm import process
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -31,9 +29,5 @@ def cache_dir(tmp_path, monkeypatch):
 
 
 def forget():
-    calls.forget()
-    snapshot.forget()
-    gate.forget()
-    misses.chosen = None
-    first_use._missed_sizes.clear()
-    folder.warn_once.cache_clear()
+    """As if the process had just started."""
+    process.current = process.Process()

@@ -11,8 +11,8 @@ CHECKOUT = Path(__file__).parents[1]
 PRELUDE = """
 import contextlib, json, os, signal, sys, threading, time, traceback
 import jitgemm
-from jitgemm.cache import fetch as fetching
-from jitgemm.cache.fetch import fetch, rebuild
+from jitgemm.jit.cache import fetch as fetching
+from jitgemm.jit.cache.fetch import fetch, rebuild
 def planned():
     from jitgemm.planning.resolve import resolve
     from jitgemm.spec.options import Options

@@ -2,8 +2,8 @@
 
 import pytest
 
+from jitgemm.selftest.trial import trial_subjects
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning.selftest_trial import trial_subjects
 
 # For each variant, one of its four forms: alone, a pair, swapped, or both.
 _QUICK_FORMS = dict(enumerate((1, 2, 3, 0, 3, 3, 1, 2, 1, 2)))

@@ -15,17 +15,18 @@ from typing import Any
 import numpy as np
 
 from jitgemm import Config, Problem
-from jitgemm.inputs.convolutions import Convolution
+from jitgemm.jit.parallel import fetch_all
 from jitgemm.kernels import patch, wgmma
-from jitgemm.kernels.family import Workload, ceil_div
+from jitgemm.kernels.family import Workload
 from jitgemm.kernels.patch import cost as patch_cost
 from jitgemm.kernels.wgmma import cost as wgmma_cost
 from jitgemm.kernels.wgmma import im2col
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import resolve
-from jitgemm.spec.config import chosen_fields
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.warming.compiling import fetch_all
+from jitgemm.workloads.convolutions import Convolution
 from tools.fitted_layers import LAYERS
 from tools.racing import TARGET, race_configs
 

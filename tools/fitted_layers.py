@@ -1,6 +1,6 @@
 """The convolutions that the cost models are fitted to. None has the filter and stride of a benchmark suite's layer."""
 
-from jitgemm.inputs.convolutions import Convolution
+from jitgemm.workloads.convolutions import Convolution
 
 # Batch, height, width, channels, filters, filter size and stride. They are in the manner of YOLO, VGG, Inception,
 # DenseNet, RegNet, U-Nets, and networks that denoise or upscale images.

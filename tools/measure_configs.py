@@ -14,15 +14,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from jitgemm.bench.suites import Case
+from jitgemm.jit.parallel import fetch_all
 from jitgemm.kernels import wgmma
-from jitgemm.kernels.family import Menu, Sizes, Workload
-from jitgemm.planning.families import menu_of
+from jitgemm.kernels.family import SearchSpace, Sizes, Workload
+from jitgemm.planning.families import search_space_of
 from jitgemm.planning.kernel_set import kernel_of
 from jitgemm.planning.resolve import workload_of
-from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.config import Config
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.tuning.suites import Case
-from jitgemm.warming.compiling import fetch_all
 from tools.racing import TARGET, race_configs
 
 # (N, K) of layers from Qwen, Gemma, Phi, Llama-2, Mistral-Nemo, Falcon, OLMo and the GPTs, some sharded.
@@ -54,8 +55,8 @@ class Race(NamedTuple):
         return workload_of(self.case.problem(), TARGET, self.options)
 
     @property
-    def menu(self) -> Menu:
-        return menu_of(wgmma, self.case.problem().traits, TARGET, Config())
+    def search_space(self) -> SearchSpace:
+        return search_space_of(wgmma, self.case.problem().traits, TARGET, Config())
 
 
 def races(kind: str, seed: int) -> list[Race]:
@@ -77,15 +78,15 @@ def races(kind: str, seed: int) -> list[Race]:
 
 def contenders(race: Race, count: int) -> list[Config]:
     """Half are the model's favourites. The others are a sample of what it may be wrong about."""
-    menu, workload = race.menu, race.workload
+    space, workload = race.space, race.workload
     if workload.m > 1024 or workload.batch > 1:
         count //= 2  # these take long, and few configs come close
-    times = menu.microseconds([workload])[:, 0]
+    times = space.microseconds([workload])[:, 0]
     ranked = times.argsort().tolist()
     doubted = [index for index in ranked[count // 2 : 3 * count] if times[index] < 1.7 * times.min()]
     doubted = random.Random(sum(workload)).sample(doubted, min(len(doubted), count // 2))
-    unsplit = [index for index in ranked if menu.config(index).split_k == 1][: count // 8]
-    return [menu.config(index) for index in dict.fromkeys(ranked[: count // 2] + unsplit + doubted)]
+    unsplit = [index for index in ranked if space.config(index).split_k == 1][: count // 8]
+    return [space.config(index) for index in dict.fromkeys(ranked[: count // 2] + unsplit + doubted)]
 
 
 def compile_all(work: dict[Race, list[Config]]) -> None:
@@ -96,7 +97,7 @@ def compile_all(work: dict[Race, list[Config]]) -> None:
 
 def measure(race: Race, configs: list[Config]) -> dict[str, object]:
     case = race.case
-    rough_us = float(race.menu.microseconds([race.workload]).min())
+    rough_us = float(race.space.microseconds([race.workload]).min())
     times = race_configs(case.problem(), race.options, configs, rough_us)
     problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping")}
     measured = [[chosen_fields(config), round(times[config], 3)] for config in configs]

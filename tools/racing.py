@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from jitgemm import Config, Problem
+from jitgemm.gpu import driver
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning import graph_race, method
+from jitgemm.testing import method, race
 from jitgemm.tuning.specimen import Specimen
 
 TARGET = CARDS["h100"]
@@ -24,4 +24,4 @@ def race_configs(problem: Problem, options: Options, configs: list[Config], roug
         calls = {config: specimen.call_of(each) for config, each in launches.items()}
         # A long call does not care where its weights come from, and a turn uses every copy.
         copies = 2 if 2 * rough_us > _TURN_US else specimen.copies
-        return graph_race.race(calls, copies, method.calls_per_turn(copies, rough_us, _TURN_US), _ROUNDS)
+        return race.race(calls, copies, method.calls_per_turn(copies, rough_us, _TURN_US), _ROUNDS)

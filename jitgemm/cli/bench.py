@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import jitgemm
+from jitgemm.bench import report
+from jitgemm.bench.suites import DEFAULT_SUITES, Case, suites
 from jitgemm.cli import output, parsing
-from jitgemm.inputs.convolutions import STEPS, parse_convolution
-from jitgemm.inputs.shapes import parse_shape
+from jitgemm.gpu import driver
+from jitgemm.jit.parallel import fetch_all
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver
 from jitgemm.spec import checks
-from jitgemm.spec.dtypes import FP8, RESULT_DTYPES
+from jitgemm.spec.config import brief
+from jitgemm.spec.formats import FORMATS, FP8
 from jitgemm.spec.options import Options
+from jitgemm.spec.shapes import parse_shape
 from jitgemm.spec.target import Target
-from jitgemm.tuning import report
-from jitgemm.tuning.suites import DEFAULT_SUITES, Case, suites
-from jitgemm.warming.compiling import fetch_all
+from jitgemm.spec.window import STEPS
+from jitgemm.workloads.convolutions import parse_convolution
 
-_PLAIN_DTYPES = [dtype for dtype in RESULT_DTYPES if dtype not in FP8]
+_PLAIN_DTYPES = [dtype for dtype in FORMATS if dtype not in FP8]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _painter(path: Path) -> Any:
     checks.choice("--plot's suffix", path.suffix.lower(), (".svg", ".png", ".pdf"))
     try:
-        from jitgemm.tuning.plot import draw
+        from jitgemm.bench.plot import draw
     except ImportError as error:
         raise jitgemm.Error(f"--plot needs matplotlib; install jitgemm's [plot] extra ({error})") from error
     return draw
@@ -80,12 +82,12 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     kernels = {case: resolve(problem, device.target, options[case])[0].kernel for case, problem in problems.items()}
     defaults = [resolve(problems[c], device.target, replace(options[c], batch_invariant=False)) for c in problems]
     try:
-        from jitgemm.tuning.bench import against_peers
+        from jitgemm.bench.race import against_peers
     except ImportError as error:
         raise jitgemm.Error(f"bench reaches cuBLAS through torch; install a CUDA build of it ({error})") from error
 
     distinct = list(dict.fromkeys([*kernels.values(), *(launches[0].kernel for launches in defaults)]))
-    list(output.with_progress(fetch_all(distinct), len(distinct), "compiling"))
+    list(output.with_progress(fetch_all([kernel.build for kernel in distinct]), len(distinct), "compiling"))
     shapes = []
     for case in output.with_progress(problems, len(problems), "racing"):
         problem, config = problems[case], kernels[case].config
@@ -140,7 +142,7 @@ def _print_tables(results: list[dict[str, Any]], summaries: dict[str, dict[str, 
             ("{groups} of {m}x{n}x{k}" if result["grouping"] else "{m}x{n}x{k}").format(**result),
             *(f"{result[key]:.{2 if key == 'speedup' else 1}f}" if result[key] else "-" for key in figures.values()),
             result["peer"] or "missing",
-            output.brief(jitgemm.Config(**result["config"])),
+            brief(jitgemm.Config(**result["config"])),
         )
         for result in results
     ]

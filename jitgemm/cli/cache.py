@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from jitgemm.cache import layers, limit, pruning, tuned
-from jitgemm.cache.bundle.exporting import export_bundle
-from jitgemm.cache.bundle.format import KINDS
-from jitgemm.cache.bundle.importing import import_bundle
-from jitgemm.cache.folder import cache_root
-from jitgemm.cache.sizes import format_size
-from jitgemm.cache.survey import Surveyed, survey
+from jitgemm import settings
 from jitgemm.cli import output
-from jitgemm.explaining.wording import counted
-from jitgemm.spec.errors import Error
-from jitgemm.spec.quoting import clipped
+from jitgemm.errors import Error
+from jitgemm.jit.cache import layers, pruning, tuned
+from jitgemm.jit.cache.bundle.exporting import export_bundle
+from jitgemm.jit.cache.bundle.format import KINDS
+from jitgemm.jit.cache.bundle.importing import import_bundle
+from jitgemm.jit.cache.survey import Surveyed, survey
+from jitgemm.settings import cache_root
+from jitgemm.text import clipped, counted, format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     verify = add("verify", _verify, "Check every layer's kernels, tuning results and verdicts. Exits 1 if one is bad.")
     verify.add_argument("--delete", action="store_true", help="delete damaged entries from the writable folder")
     prune = add("prune", _prune, "Delete the least recently used entries beyond the limit, and stale drafts.")
-    prune.add_argument("--limit", metavar="SIZE", help=f"such as 500MB (default: {limit.VARIABLE})")
+    prune.add_argument("--limit", metavar="SIZE", help="such as 500MB (default: JITGEMM_CACHE_LIMIT)")
     clear = add("clear", _clear, "Delete every entry of the writable folder, and stale drafts.")
     clear.add_argument("--tuned", action="store_true", help="delete its tuning results too")
     for command in (prune, clear):
@@ -90,7 +89,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _prune(arguments: argparse.Namespace) -> int:
-    most = limit.configured_limit() if arguments.limit is None else limit.parse_limit("--limit", arguments.limit)
+    most = settings.cache_limit() if arguments.limit is None else settings.parse_limit("--limit", arguments.limit)
     return _report_pruned(arguments, pruning.prune(_writable_root(), most, dry_run=arguments.dry_run))
 
 

@@ -4,7 +4,8 @@ import argparse
 
 from jitgemm.cli import output, parsing
 from jitgemm.planning.ranking import ranked
-from jitgemm.spec.config import chosen_fields
+from jitgemm.spec.config import brief
+from jitgemm.spec.fields import chosen_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,12 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    problem, options = parsing.one_problem_from(arguments), parsing.options_from(arguments)
+    problem, options = parsing.one_problem_from(arguments), parsing.options_named(arguments)
     times = ranked(problem, parsing.target_from(arguments), options)
-    configs = output.listed(times, lambda config: [output.brief(config)], arguments)
+    configs = output.listed(times, lambda config: [brief(config)], arguments)
     if arguments.json:
         output.print_json([chosen_fields(config) for config in configs])
     else:
-        rows = [(f"{times[config]:.1f}", output.brief(config)) for config in configs]
+        rows = [(f"{times[config]:.1f}", brief(config)) for config in configs]
         output.print_table(("Estimated us", "Config"), rows, numeric=(0,))
     return 0

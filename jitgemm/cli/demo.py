@@ -7,16 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jitgemm
-from jitgemm.api import calls
-from jitgemm.cache.fetch import fetch
-from jitgemm.cache.folder import Folder, cache_root
-from jitgemm.cache.key import key_of
+from jitgemm import process
 from jitgemm.cli import output
-from jitgemm.compiler import toolchain
+from jitgemm.gpu import driver
+from jitgemm.jit import toolchain
+from jitgemm.jit.cache.fetch import fetch
+from jitgemm.jit.cache.folder import Folder
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver
-from jitgemm.spec.config import chosen_fields
+from jitgemm.process import Process
+from jitgemm.settings import cache_root
+from jitgemm.spec.config import brief
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
 
@@ -35,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     (launch,) = resolve(_PROBLEM, target, Options())
     root = cache_root()
     if root:
-        Folder(root).discard(key_of(launch.kernel))  # so that the cold call is cold on a second run too
+        Folder(root).discard(launch.kernel.build.key)  # so that the cold call is cold on a second run too
     steps, correct = _launch(gpu) if gpu else (_only_compile(launch.kernel), None)
 
     if arguments.json:
@@ -51,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"Layer:  x[{_PROBLEM.m}, {_PROBLEM.k}] @ weight[{_PROBLEM.n}, {_PROBLEM.k}].T + bias, in {_PROBLEM.dtype}"
         )
         print(f"Target: {gpu.name if gpu else 'an H100'} ({target}), compiled with NVRTC {toolchain.load().version}")
-        print(f"Kernel: {output.brief(launch.kernel.config)}")
+        print(f"Kernel: {brief(launch.kernel.config)}")
         print(f"Cache:  {root or 'none'}\n")
         rows = [(step["name"], _duration(step["seconds"]), _MEANINGS[step["source"]]) for step in steps]
         output.print_table(("Call", "Host time", "The kernel was"), rows, numeric=(1,))
@@ -75,13 +77,13 @@ def _usable_gpu() -> tuple[driver.Device | None, str]:
 
 
 def _only_compile(kernel: Kernel) -> list[dict[str, Any]]:
-    return [_timed(name, lambda: fetch(kernel, toolchain.chosen_major())) for name in ("cold", "disk")]
+    return [_timed(name, lambda: fetch(kernel.build, toolchain.chosen_major())) for name in ("cold", "disk")]
 
 
 def _launch(gpu: driver.Device) -> tuple[list[dict[str, Any]], bool]:
     import numpy as np
 
-    from jitgemm.runtime.arrays.host import download, upload
+    from jitgemm.arrays.host import download, upload
 
     # Small integers add up exactly in any order, so the check needs no tolerance.
     m, n, k = _PROBLEM.m, _PROBLEM.n, _PROBLEM.k
@@ -97,7 +99,7 @@ def _launch(gpu: driver.Device) -> tuple[list[dict[str, Any]], bool]:
 
     with driver.on_device(gpu.ordinal):
         steps = [_timed("cold", call_into(outputs[0]))]
-        calls.forget()
+        process.current = Process()  # as a new process would be
         steps.append(_timed("disk", call_into(outputs[1])))
         warm = [_timed("warm", call_into(outputs[2])) for _ in range(_WARM_CALLS)]
     steps.append(warm[-1] | {"seconds": statistics.median(step["seconds"] for step in warm)})

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jitgemm
 from jitgemm.cli import bench, cache, configs, demo, doctor, explain, output, selftest, tune, warm
-from jitgemm.spec.errors import Error
+from jitgemm.errors import Error
 
 _COMMANDS = (demo, doctor, warm, tune, cache, explain, configs, bench, selftest)
 

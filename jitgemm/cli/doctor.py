@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jitgemm
-from jitgemm.cache import layers, limit, misses, pruning
-from jitgemm.cache.folder import ENTRIES, Folder, cache_root
-from jitgemm.cache.sizes import format_size
+from jitgemm import settings
 from jitgemm.cli import output
-from jitgemm.compiler import toolchain
-from jitgemm.compiler.nvrtc import compile_source
-from jitgemm.compiler.render import render
-from jitgemm.explaining.wording import counted
+from jitgemm.gpu import driver
+from jitgemm.jit import toolchain
+from jitgemm.jit.cache import pruning
+from jitgemm.jit.cache.folder import ENTRIES, Folder
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver
-from jitgemm.runtime.launcher import pdl_enabled
+from jitgemm.settings import cache_root
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
+from jitgemm.text import counted, format_size
 
 _PROBLEM = jitgemm.Problem(8, 64, 64, "fp16")
 _ON_MISS = {
@@ -45,12 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
     findings = [
         Finding("jitgemm", "ok", f"{jitgemm.__version__} on Python {platform.python_version()}"),
         _attempt("compiler", _compile),
-        _attempt("misses", lambda: f"{_ON_MISS[misses.policy()]}; JITGEMM_ON_MISS sets it"),
+        _attempt("misses", lambda: f"{_ON_MISS[settings.on_miss()]}; JITGEMM_ON_MISS sets it"),
         *_gpus(),
         _cache(),
-        *(_read_only_cache(number, root) for number, root in enumerate(layers.read_only_roots(), 1)),
+        *(_read_only_cache(number, root) for number, root in enumerate(settings.read_only_roots(), 1)),
         _attempt("cache limit", _limit),
-        _attempt("overlap", lambda: f"programmatic dependent launch is {'on' if pdl_enabled() else 'off'}"),
+        _attempt("overlap", lambda: f"programmatic dependent launch is {'on' if settings.pdl() else 'off'}"),
     ]
     if arguments.json:
         output.print_json([finding._asdict() for finding in findings])
@@ -70,7 +68,7 @@ def _compile() -> str:
     from importlib.metadata import version
 
     (launch,) = resolve(_PROBLEM, CARDS["h100"], Options())
-    compile_source(render(launch.kernel), launch.kernel.name, launch.kernel.arch)
+    launch.kernel.build.compile()
     return f"NVRTC {toolchain.load().version} compiles a kernel, through cuda-bindings {version('cuda-bindings')}"
 
 
@@ -130,11 +128,11 @@ def _contents(root: Path) -> str:
 
 
 def _limit() -> str:
-    most, root = limit.configured_limit(), cache_root()
+    most, root = settings.cache_limit(), cache_root()
     if most is None:
         return "none, so no kernel is ever pruned"
     used = ""
     with contextlib.suppress(OSError):  # the cache's own finding says why
         if root:
             used = f", of which {format_size(pruning.total_size(pruning.own_files(root)[0]))} is used"
-    return f"{format_size(most)}{used}; {limit.VARIABLE} sets it"
+    return f"{format_size(most)}{used}; JITGEMM_CACHE_LIMIT sets it"

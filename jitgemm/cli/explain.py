@@ -3,15 +3,13 @@
 import argparse
 import dataclasses
 
-from jitgemm.cache.fetch import fetch
 from jitgemm.cli import output, parsing
-from jitgemm.compiler import toolchain
-from jitgemm.compiler.nvrtc import compile_to_ptx
-from jitgemm.compiler.render import render
-from jitgemm.compiler.sass import disassemble
 from jitgemm.explaining.explanation import explanation_of, launches_of
-from jitgemm.kernels.family import Kernel
-from jitgemm.spec.config import chosen_fields
+from jitgemm.jit import toolchain
+from jitgemm.jit.build import Build
+from jitgemm.jit.cache.fetch import fetch
+from jitgemm.jit.sass import disassemble
+from jitgemm.spec.fields import chosen_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    problem, options = parsing.one_problem_from(arguments), parsing.options_from(arguments)
+    problem, options = parsing.one_problem_from(arguments), parsing.options_named(arguments)
     target = parsing.target_from(arguments)
-    code = arguments.show and _code(launches_of(problem, target, options)[0].kernel, arguments.show)
+    code = arguments.show and _code(launches_of(problem, target, options)[0].kernel.build, arguments.show)
     if arguments.json:
         explanation = explanation_of(problem, target, options)
         facts = {name: value for name, value in dataclasses.asdict(explanation).items() if not name.startswith("_")}
@@ -33,9 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _code(kernel: Kernel, form: str) -> str:
+def _code(build: Build, form: str) -> str:
     if form == "cuda":
-        return render(kernel)
+        return build.render()
     if form == "ptx":
-        return compile_to_ptx(render(kernel), kernel.name, kernel.arch)
-    return disassemble(fetch(kernel, toolchain.chosen_major(kernel.arch)).entry.cubin)
+        return build.compile("PTX").code.rstrip(b"\0").decode()
+    return disassemble(fetch(build, toolchain.chosen_major(build.arch)).entry.cubin)

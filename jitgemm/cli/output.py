@@ -6,9 +6,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from jitgemm.explaining.wording import brief as brief
 from jitgemm.spec import checks
-from jitgemm.spec.quoting import printable
+from jitgemm.text import printable
 
 Item = TypeVar("Item")
 

@@ -4,59 +4,28 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from jitgemm.inputs.command import flag_of
-from jitgemm.inputs.convolutions import STEPS, Flattened, flattened
-from jitgemm.inputs.request import (
+from jitgemm.errors import ArgumentError
+from jitgemm.gpu import driver
+from jitgemm.spec import checks
+from jitgemm.spec.config import Config
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+from jitgemm.spec.request import (
     CONFIG_FIELDS,
     FIELDS,
     OPTION_FIELDS,
     PROBLEM_FIELDS,
     Request,
     config_of,
+    flag_of,
     options_of,
     request_of,
 )
-from jitgemm.inputs.shapes import parse_shape
-from jitgemm.inputs.sources import requests_from
-from jitgemm.runtime import driver
-from jitgemm.spec import checks
-from jitgemm.spec.config import KERNELS, Config
-from jitgemm.spec.errors import ArgumentError, DriverError
-from jitgemm.spec.options import Options
-from jitgemm.spec.problem import ACTIVATIONS, GROUPINGS, LAYOUTS, SCALINGS, Problem
-from jitgemm.spec.target import CARDS, Target, parse_target
-
-# What a flag needs beyond its field's name and type.
-_DETAILS: dict[str, dict[str, Any]] = {
-    "dtype": {"help": "bf16 (default), fp16, fp32, fp64, int8, e4m3 or e5m2"},
-    "b_dtype": {"help": "e4m3 or e5m2, where b is the other kind of FP8"},
-    "out_dtype": {"help": "bf16, fp16, fp32, fp64 or int32 (default: --dtype; int32 for int8; bf16 for FP8)"},
-    "batch": {"help": "matrices in a batch, or with --grouping, groups (default: 1)"},
-    "scaling": {"choices": SCALINGS},
-    "fast_accumulation": {"help": "leave FP8 sums in the tensor cores' own precision"},
-    "grouping": {"choices": GROUPINGS},
-    "expected_m": {"help": "rows in a typical group; warming covers every value"},
-    "tf32": {"help": "let fp32 inputs be rounded to tf32"},
-    "bias_dtype": {"help": "add a bias of this dtype"},
-    "c_dtype": {"help": "add a c of this dtype"},
-    "activation": {"choices": ACTIVATIONS},
-    "dynamic": {"help": "the dimensions that stay arguments (default: m; k with --grouping k)"},
-    "kernel": {"choices": KERNELS},
-    "max_utilization": {"metavar": "PERCENT", "help": "cap on tcgen05's use of the tensor cores"},
-    "cluster": {"metavar": "MxN"},
-    "window": {"metavar": "HxW", "help": "a convolution's filter; --conv sets it"},
-    "image": {"metavar": "HxW", "help": "a convolution's input; --conv sets it"},
-    **{name: {"metavar": "HxW", "help": "of a convolution; one number stands for both"} for name in STEPS},
-    **{name: {"metavar": "MxNxK"} for name in ("tile", "warp_tile", "instruction")},
-    **{
-        name: {"choices": LAYOUTS, "help": f"(default: {FIELDS[name].default})"}
-        for name in ("layout_a", "layout_b", "layout_out")
-    },
-    **{
-        name: {"metavar": "BYTES", "help": "16 if padded (default: as if packed)"}
-        for name in ("align_a", "align_b", "align_out")
-    },
-}
+from jitgemm.spec.shapes import parse_shape
+from jitgemm.spec.target import CARDS, Target
+from jitgemm.spec.window import STEPS
+from jitgemm.workloads.convolutions import Flattened, flattened
+from jitgemm.workloads.sources import requests_from
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +65,7 @@ def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:
 def add_convolution_flag(parser: Any, text: str, with_steps: bool = False) -> None:
     parser.add_argument("--conv", action="append", default=[], nargs=2, metavar=("NxHxWxC", "KxRxSxC"), help=text)
     for name in STEPS if with_steps else ():
-        parser.add_argument(flag_of(name), **_DETAILS[name])
+        _add_field(parser, name)
 
 
 def one_problem_from(arguments: argparse.Namespace) -> Problem:
@@ -110,10 +79,6 @@ def one_problem_from(arguments: argparse.Namespace) -> Problem:
     return request_of(shape, _given(arguments)).problem
 
 
-def options_from(arguments: argparse.Namespace) -> Options:
-    return options_of(_given(arguments))
-
-
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     _add_fields(parser, "config", "as jitgemm.Config; the planner fills in the rest", CONFIG_FIELDS)
 
@@ -122,13 +87,12 @@ def config_from(arguments: argparse.Namespace) -> Config:
     return config_of({name: getattr(arguments, name) for name in CONFIG_FIELDS})
 
 
+def options_named(arguments: argparse.Namespace) -> Options:
+    return options_of(_given(arguments))
+
+
 def target_from(arguments: argparse.Namespace) -> Target:
-    if arguments.target is not None:
-        return parse_target(arguments.target)
-    try:
-        return driver.device(0).target
-    except DriverError:
-        raise ArgumentError("there is no GPU here to take the target from; name one, as in --target h100") from None
+    return driver.target_named(arguments.target, "--target h100")
 
 
 def _add_call_flags(parser: argparse.ArgumentParser, sm_count_help: str) -> None:
@@ -140,15 +104,20 @@ def _add_call_flags(parser: argparse.ArgumentParser, sm_count_help: str) -> None
 
 
 def _add_fields(parser: argparse.ArgumentParser, title: str, description: str, names: Iterable[str]) -> None:
-    """Every default is None, so that a flag that was left out can be told from one that was given."""
     group = parser.add_argument_group(title, description)
     for name in names:
-        field, details = FIELDS[name], _DETAILS.get(name, {})
-        if field.type in (bool, bool | None):
-            action = "store_true" if field.default is False else argparse.BooleanOptionalAction
-            group.add_argument(flag_of(name), action=action, default=None, **details)
-        else:
-            group.add_argument(flag_of(name), type=int if field.type in (int, int | None) else str, **details)
+        _add_field(group, name)
+
+
+def _add_field(parser: Any, name: str) -> None:
+    """Every default is None, so that a flag that was left out can be told from one that was given."""
+    field = FIELDS[name]
+    if field.type in (bool, bool | None):
+        details: dict[str, Any] = {"action": "store_true" if field.default is False else argparse.BooleanOptionalAction}
+    else:
+        details = {key: field.metadata[key] for key in ("choices", "metavar")}
+        details["type"] = int if field.type in (int, int | None) else str
+    parser.add_argument(flag_of(name), default=None, help=field.metadata["help"], **details)
 
 
 def _convolutions(arguments: argparse.Namespace) -> list[Flattened]:

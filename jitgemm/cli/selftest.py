@@ -8,21 +8,23 @@ from typing import Any
 
 import jitgemm
 from jitgemm.cli import output
-from jitgemm.kernels.family import times
-from jitgemm.planning import gate
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
+from jitgemm.jit.parallel import fetch_all
+from jitgemm.planning import verdict
+from jitgemm.selftest.cases import Case
+from jitgemm.selftest.runner import Result, kernels_of, results_of
+from jitgemm.selftest.sample import Pair, sample
 from jitgemm.spec import checks
-from jitgemm.spec.config import chosen_fields
-from jitgemm.tuning.selftest import Result, kernels_of, results_of
-from jitgemm.tuning.selftest_cases import Case
-from jitgemm.tuning.selftest_sample import Pair, sample
-from jitgemm.warming.compiling import fetch_all
+from jitgemm.spec.fields import chosen_fields
+from jitgemm.text import times
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--cases", type=int, default=400, help="how many to run (default: 400)")
-    extent.add_argument("--all", action="store_true", help="every config on every family's menu, for each dtype")
+    extent.add_argument(
+        "--all", action="store_true", help="every config in every family's search space, for each dtype"
+    )
     parser.add_argument("--seed", type=int, default=0, help="chooses the sample (default: 0)")
     parser.add_argument("--timeout", type=int, default=30, help="seconds that one case may take (default: 30)")
     parser.add_argument("--only", type=int, action="append", metavar="CASE", help="run just this case; repeatable")
@@ -44,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     results = list(output.with_progress(results_of(cases, device.ordinal, timeout), len(cases), "checking"))
 
     states = {result.number: result.state for result in results}
-    gated = [states[number] == "right" for number, case in cases.items() if case.config.kernel == gate.FAMILY]
+    gated = [states[number] == "right" for number, case in cases.items() if case.config.kernel == verdict.FAMILY]
     # Any case can condemn the family, but only the whole trial can clear it.
     passed = None if not gated or (only and all(gated)) else all(gated)
     command = f"jitgemm selftest{' --all' * arguments.all} --seed {seed}"
@@ -55,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         "kernels": len(kernels),
         "families": Counter(case.config.kernel for case in cases.values()),
         "states": Counter(states.values()),
-        "verdicts": {} if passed is None else {gate.FAMILY: passed},
+        "verdicts": {} if passed is None else {verdict.FAMILY: passed},
         "pairs": [] if only else [_pair(pair, states) for pair in drawn.pairs],
         "failures": [_failure(r, cases[r.number], command) for r in results if r.state not in ("right", "skipped")],
     }
@@ -64,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _print(report, cases)
     if passed is not None:
-        gate.record(device.target, passed)
+        verdict.record(device.target, passed)
     return 1 if report["failures"] else 0
 
 

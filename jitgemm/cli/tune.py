@@ -6,20 +6,19 @@ import time
 from dataclasses import fields
 from typing import Any
 
-from jitgemm.api.tune import checked_budget, logged_report
-from jitgemm.api.warming import checked_jobs
-from jitgemm.cache import tuned
-from jitgemm.cache.folder import cache_root
 from jitgemm.cli import output, parsing
-from jitgemm.explaining.wording import brief, counted
-from jitgemm.inputs.command import flags_of
-from jitgemm.inputs.request import request_for_call
-from jitgemm.planning import snapshot
-from jitgemm.runtime import driver
-from jitgemm.spec.config import Config, chosen_fields
-from jitgemm.spec.errors import ArgumentError
+from jitgemm.errors import ArgumentError
+from jitgemm.gpu import driver
+from jitgemm.jit.cache import tuned
+from jitgemm.planning import results
+from jitgemm.settings import cache_root
+from jitgemm.spec.config import Config, brief
+from jitgemm.spec.fields import chosen_fields
+from jitgemm.spec.request import flags_of, request_for_call
 from jitgemm.spec.target import parse_target
-from jitgemm.tuning.tune_report import Timing, Tuned, TuneReport
+from jitgemm.text import counted
+from jitgemm.tuning.report import Timing, Tuned, TuneReport, checked_budget
+from jitgemm.workloads.warming import checked_jobs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"jitgemm: interrupted{kept}", file=sys.stderr)
         raise
     finally:
-        report = logged_report(tuner)
+        report = tuner.logged_report()
         (_print_json if arguments.json else _print_tables)(report, arguments)
     return int(bool(report.failures))
 
@@ -108,7 +107,7 @@ def _list(arguments: argparse.Namespace) -> int:
     if arguments.shape or arguments.conv or arguments.model or arguments.manifest or arguments.target:
         raise ArgumentError("--list shows every stored result, and takes no problems or target")
     facts, rows = [], []
-    for root, name, result in sorted(snapshot.stored(), key=_listing_order):
+    for root, name, result in sorted(results.stored(), key=_listing_order):
         card, flags = tuned.card_in(name), flags_of(request_for_call(result.problem, result.options))
         facts.append({"gpu": card, "path": str(root / name), "read_only": root != cache_root()} | result.content())
         day = time.strftime("%Y-%m-%d", time.localtime(result.tuned_at))
@@ -122,7 +121,7 @@ def _list(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _listing_order(each: snapshot.Stored) -> tuple[object, ...]:
+def _listing_order(each: results.Stored) -> tuple[object, ...]:
     problem = each.result.problem
     return tuned.card_in(each.name), problem.n, problem.k, problem.m, each.result.tuned_at
 

@@ -1,28 +1,26 @@
 """Compile kernels into the cache ahead of time. With --target, no GPU is needed."""
 
 import argparse
-import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from jitgemm.api.warming import checked_jobs
-from jitgemm.cache.folder import cache_root
+from jitgemm import process, settings
 from jitgemm.cli import output, parsing
-from jitgemm.compiler import toolchain
-from jitgemm.inputs.command import flags_of
-from jitgemm.inputs.request import Request
-from jitgemm.kernels.family import Kernel
-from jitgemm.warming.compiling import Outcome, confirmed, fetch_all, find_all
-from jitgemm.warming.kernels import kernels_to_warm
-from jitgemm.warming.report import report_of
+from jitgemm.jit.build import Build
+from jitgemm.jit.parallel import Outcome, confirmed, fetch_all, find_all
+from jitgemm.settings import cache_root
+from jitgemm.spec.request import Request, flags_of
+from jitgemm.text import counted
+from jitgemm.workloads.kernels import kernels_to_warm
+from jitgemm.workloads.warming import checked_jobs, report_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parsing.add_input_flags(parser)
-    parser.add_argument("--cuda", choices=[str(major) for major in toolchain.MAJORS], help="the NVRTC to compile with")
+    parser.add_argument("--cuda", choices=settings.CUDA_MAJORS, help="the NVRTC to compile with")
     parser.add_argument("--jobs", type=int, help="compiles at a time (default: as CPUs and memory allow, up to 16)")
     parser.add_argument("--dry-run", action="store_true", help="list what is needed and missing; compile nothing")
     parser.add_argument("--check", action="store_true", help="compile nothing, and exit 1 if a kernel is missing")
@@ -33,9 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
     jobs = checked_jobs("--jobs", arguments.jobs)
     requests, target = parsing.requests_named(arguments), parsing.target_from(arguments)
     if arguments.cuda:
-        os.environ["JITGEMM_CUDA"] = arguments.cuda
+        process.current.overrides["JITGEMM_CUDA"] = arguments.cuda
 
-    needs = kernels_to_warm(requests, target)
+    needs = {kernel.build: users for kernel, users in kernels_to_warm(requests, target).items()}
     only_looks = arguments.dry_run or arguments.check
     outcomes = list(find_all(needs)) if only_looks else _compile(needs, jobs)
     report = report_of(outcome.state for outcome in outcomes)
@@ -48,12 +46,12 @@ def run(arguments: argparse.Namespace) -> int:
             output.print_table(list(shown[0]), ([str(cell) for cell in row.values()] for row in shown), (2, 3))
         states = ("cached", "missing") if only_looks else ("compiled", "cached", "failed")
         summary = ", ".join(f"{counts[state]} {state}" for state in states)
-        noun = f"kernel{'s' * (len(needs) != 1)}"
-        print(f"{len(needs)} {noun} for {target} in {cache_root()}: {summary} ({time.perf_counter() - start:.1f} s)")
+        seconds = time.perf_counter() - start
+        print(f"{counted(len(needs), 'kernel')} for {target} in {cache_root()}: {summary} ({seconds:.1f} s)")
     return int(report.failed > 0 or (arguments.check and report.missing > 0))
 
 
-def _compile(needs: Mapping[Kernel, list[Request]], jobs: int | None) -> list[Outcome]:
+def _compile(needs: Mapping[Build, list[Request]], jobs: int | None) -> list[Outcome]:
     try:
         outcomes = confirmed(list(output.with_progress(fetch_all(needs, jobs), len(needs), "warming")))
     except KeyboardInterrupt:
@@ -64,9 +62,9 @@ def _compile(needs: Mapping[Kernel, list[Request]], jobs: int | None) -> list[Ou
     return outcomes
 
 
-def _by_request(needs: Mapping[Kernel, list[Request]], outcomes: Sequence[Outcome]) -> list[dict[str, str | int]]:
+def _by_request(needs: Mapping[Build, list[Request]], outcomes: Sequence[Outcome]) -> list[dict[str, str | int]]:
     """A kernel that several requests share counts under each."""
-    missing = Counter(user for outcome in outcomes if outcome.state == "missing" for user in needs[outcome.kernel])
+    missing = Counter(user for outcome in outcomes if outcome.state == "missing" for user in needs[outcome.build])
     return [
         {"name": request.name, "flags": flags_of(request), "kernels": count, "missing": missing[request]}
         for request, count in Counter(user for users in needs.values() for user in users).items()

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from jitgemm.explaining.wording import brief, counted
+from jitgemm.errors import ConfigError
 from jitgemm.planning.families import passed_over
 from jitgemm.planning.ranking import ranked
-from jitgemm.planning.resolve import kernels_for, traits_of, wishes, workload_of
+from jitgemm.planning.resolve import constraints_of, kernels_for, traits_of, workload_of
 from jitgemm.planning.tuned_set import TunedSet, Winner
-from jitgemm.spec.config import Config, chosen_fields, launch_fields
-from jitgemm.spec.errors import ConfigError
+from jitgemm.spec.config import Config, brief, launch_fields
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
+from jitgemm.text import counted
 
 _RUNNERS_UP = 3
 
@@ -37,7 +38,7 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
             return [f"{measured}, and also the cost model's choice"]
         return [measured, f"the cost model's choice took {winner.untuned_us:.1f} us: {brief(untuned)}"]
     time = estimate(problem, target, options)
-    preferred = passed_over(traits_of(problem, options), target, wishes(options))
+    preferred = passed_over(traits_of(problem, options), target, constraints_of(options))
     lines = [f"{name} is passed over: {why}" for name, why in preferred]
     if fixed := chosen_fields(options.config or Config()):
         lines.append(f"config fixes {', '.join(fixed)}")
@@ -56,13 +57,13 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
     ]
     if not rivals:
         return [*lines, f"estimated at {time:.1f} us, and the only {chosen.kernel} config on offer"]
-    menu = counted(len(rivals) + 1, f"{chosen.kernel} config")
+    space = counted(len(rivals) + 1, f"{chosen.kernel} config")
     if rivals[0][1] >= time * (1 - 1e-5):  # the two estimates come from float32 arrays of different shapes
-        lines.append(f"estimated at {time:.1f} us, the fastest of {menu}; next come")
+        lines.append(f"estimated at {time:.1f} us, the fastest of {space}; next come")
     else:
         kept = counted(len(kernels_for(problem, target, options).kernels), "kernel")
         lines.append(f"estimated at {time:.1f} us, the fastest of the {kept} that serve every size and SM cap")
-        lines.append(f"of all {menu}, the best others are")
+        lines.append(f"of all {space}, the best others are")
     return lines + [f"  {other:.1f} us ({other / time - 1:+.1%}): {brief(c)}" for c, other in rivals[:_RUNNERS_UP]]
 
 

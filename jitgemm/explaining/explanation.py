@@ -2,29 +2,23 @@
 
 from dataclasses import dataclass, field
 
-from jitgemm.cache.fetch import fetch
-from jitgemm.compiler import toolchain
+from jitgemm.errors import ArgumentError
 from jitgemm.explaining import choice
 from jitgemm.explaining.occupancy import ctas_by_resource
-from jitgemm.explaining.roofline import Roofline, roofline
-from jitgemm.explaining.wording import brief, counted
+from jitgemm.jit import toolchain
+from jitgemm.jit.cache.fetch import fetch
+from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.cluster import Role, roles
-from jitgemm.kernels.family import Kernel, ceil_div, times
-from jitgemm.planning.grid import clusters_to_launch
+from jitgemm.kernels.family import Kernel
 from jitgemm.planning.resolve import Launch, resolve
-from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import FP8
-from jitgemm.spec.errors import ArgumentError
+from jitgemm.planning.roofline import Roofline, roofline
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.config import Config, brief
+from jitgemm.spec.formats import FP8
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
-
-_GROUPINGS = {
-    "offsets": "by offsets, sharing the rows of",
-    "indices": "by indices, sharing the rows of",
-    "counts": "by counts, each at most",
-    "k": "sharing the K of",
-}
+from jitgemm.text import counted, times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +64,7 @@ def launches_of(problem: Problem, target: Target, options: Options) -> tuple[Lau
 def explanation_of(problem: Problem, target: Target, options: Options) -> Explanation:
     launch, *later = launches_of(problem, target, options)
     kernel = launch.kernel
-    registers = int(fetch(kernel, toolchain.chosen_major(kernel.arch)).entry.about["registers"])
+    registers = int(fetch(kernel.build, toolchain.chosen_major(kernel.arch)).entry.about["registers"])
     allowed = ctas_by_resource(target, kernel.threads, registers, kernel.smem_bytes)
     ctas_per_sm = min(allowed.values())
     limits = tuple(resource for resource, count in allowed.items() if count == ctas_per_sm)
@@ -142,7 +136,7 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
 def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
     batch = f"{problem.batch} of " * (problem.batch > 1)
     if problem.grouping:
-        batch = f"{counted(problem.batch, 'group')} {_GROUPINGS[problem.grouping]} "
+        batch = f"{counted(problem.batch, 'group')} {problem.rows.wording} "
     if (window := problem.convolution) and problem.image:
         x, weight = (problem.images, *problem.image, window.channels), (problem.n, *window.size, window.channels)
         steps = ", ".join(f"{name} {times(getattr(window, name))}" for name in ("stride", "padding", "dilation"))

@@ -1,6 +1,6 @@
 """How many CTAs fit on one SM, by each resource, as the driver counts them."""
 
-from jitgemm.kernels.family import ceil_div
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.target import Target
 
 _WARP = 32

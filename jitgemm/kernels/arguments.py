@@ -4,10 +4,12 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jitgemm.kernels.family import Sizes, ceil_div
-from jitgemm.spec.dtypes import epilogue_dtype
-from jitgemm.spec.matrix import Images, Operands
-from jitgemm.spec.problem import SCALE_BLOCK, Traits
+from jitgemm.kernels.family import Sizes
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.expression import to_cuda
+from jitgemm.spec.formats import SCALE_BLOCK, epilogue_dtype
+from jitgemm.spec.operands import EXTRAS, OPERANDS, Images, Matrix, Operands
+from jitgemm.spec.problem import Traits
 from jitgemm.spec.window import Pair
 
 
@@ -17,40 +19,17 @@ class Field(NamedTuple):
     meaning: str = ""
 
 
-# These change from call to call, so they come first and are rewritten alone. Most calls change only the first three.
-_MATRICES = (Field("const void*", "a"), Field("const void*", "b"), Field("void*", "out"))
-_TERMS = (
-    Field("void*", "workspace"),
-    Field("double", "alpha"),
-    Field("double", "beta"),
-    Field("const void*", "c"),
-    Field("const void*", "bias"),
-    Field("const float*", "scale_a"),
-    Field("const float*", "scale_b"),
-    Field("const int*", "groups"),
-)
+def _stride_names(name: str) -> list[str]:
+    axes = OPERANDS[name].axes
+    return [f"{name}_stride_{axis}" for axis in (*axes, "batch")] if axes else [f"{name}_stride"]
+
+
+# These change from call to call, so they come first and are rewritten alone. Most calls change only the matrices.
+_POINTERS = [Field(operand.pointer, name) for name, operand in OPERANDS.items()]
+_MATRICES = tuple(_POINTERS[: -len(EXTRAS)])
+_TERMS = (Field("void*", "workspace"), Field("double", "alpha"), Field("double", "beta"), *_POINTERS[-len(EXTRAS) :])
 _PER_SHAPE = (
-    Field("i64", "a_stride_m", "strides count elements"),
-    Field("i64", "a_stride_k"),
-    Field("i64", "a_stride_batch"),
-    Field("i64", "b_stride_k"),
-    Field("i64", "b_stride_n"),
-    Field("i64", "b_stride_batch"),
-    Field("i64", "out_stride_m"),
-    Field("i64", "out_stride_n"),
-    Field("i64", "out_stride_batch"),
-    Field("i64", "c_stride_m"),
-    Field("i64", "c_stride_n"),
-    Field("i64", "c_stride_batch"),
-    Field("i64", "bias_stride"),
-    Field("i64", "bias_stride_batch"),
-    Field("i64", "scale_a_stride_m"),
-    Field("i64", "scale_a_stride_k"),
-    Field("i64", "scale_a_stride_batch"),
-    Field("i64", "scale_b_stride_k"),
-    Field("i64", "scale_b_stride_n"),
-    Field("i64", "scale_b_stride_batch"),
-    Field("i64", "groups_stride"),
+    *(Field("i64", stride) for name in OPERANDS for stride in _stride_names(name)),  # in elements
     Field("u32*", "sm_trace", "debug builds record each CTA's SM here"),
     Field("int", "dynamic_m"),
     Field("int", "dynamic_n"),
@@ -102,6 +81,7 @@ CONVOLUTION_ARGUMENTS = _struct(CONVOLUTION_FIELDS)
 
 def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
     """What the shared templates need."""
+    epilogue = traits.epilogue
     return {
         "dtype": traits.dtype,
         "sum_dtype": traits.sum_dtype,
@@ -109,51 +89,30 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "out_dtype": traits.out_dtype,
         "c_dtype": traits.c_dtype,
         "bias_dtype": traits.bias_dtype,
-        "activation": "silu" if traits.gated else traits.activation,
+        "activation": epilogue and {"inputs": epilogue.inputs, "cuda": to_cuda(*epilogue)},
         "gated": traits.gated,
         "scaling": traits.scaling,
         "scale_block": SCALE_BLOCK,
         "promotes": traits.promotes,
         "grouping": traits.grouping,
         "ragged": traits.ragged,
-        "may_zero_unowned": traits.grouping in ("offsets", "counts"),  # by indices, the caller always brings `out`
-        "sizes": sizes._asdict(),
-        "window": traits.window and traits.window._asdict(),
+        "stacked": traits.stacked,
+        "may_zero_unowned": traits.rows.clears_unowned,
+        "sizes": sizes,
+        "window": traits.window,
         "arguments": CONVOLUTION_FIELDS if traits.window else FIELDS,
         "arguments_bytes": (CONVOLUTION_ARGUMENTS if traits.window else ARGUMENTS).size,
         "trace_sms": False,
     }
 
 
-def operand_fields(operands: Operands) -> dict[str, int]:
-    a, b, out, c, bias, scale_a, scale_b, groups, _ = operands
-    return {
-        "a_stride_m": a.row_stride,
-        "a_stride_k": a.column_stride,
-        "a_stride_batch": a.batch_stride,
-        "b_stride_k": b.row_stride,
-        "b_stride_n": b.column_stride,
-        "b_stride_batch": b.batch_stride,
-        "out_stride_m": out.row_stride,
-        "out_stride_n": out.column_stride,
-        "out_stride_batch": out.batch_stride,
-        "c_stride_m": c.row_stride if c else 0,
-        "c_stride_n": c.column_stride if c else 0,
-        "c_stride_batch": c.batch_stride if c else 0,
-        "bias_stride": bias.column_stride if bias else 0,
-        "bias_stride_batch": bias.batch_stride if bias else 0,
-        "scale_a_stride_m": scale_a.row_stride if scale_a else 0,
-        "scale_a_stride_k": scale_a.column_stride if scale_a else 0,
-        "scale_a_stride_batch": scale_a.batch_stride if scale_a else 0,
-        "scale_b_stride_k": scale_b.row_stride if scale_b else 0,
-        "scale_b_stride_n": scale_b.column_stride if scale_b else 0,
-        "scale_b_stride_batch": scale_b.batch_stride if scale_b else 0,
-        "groups_stride": groups.stride if groups else 0,
-        "group_alignment": groups.alignment if groups else 1,
-        "dynamic_m": out.rows,
-        "dynamic_n": b.columns,
-        "dynamic_k": a.columns,
-    }
+def operand_fields(matrices: Operands[Matrix]) -> dict[str, int]:
+    fields = {"dynamic_m": matrices.out.rows, "dynamic_n": matrices.b.columns, "dynamic_k": matrices.a.columns}
+    for name, matrix in matrices._asdict().items():
+        if matrix:  # a vector is one row
+            strides = (matrix.row_stride, matrix.column_stride, matrix.batch_stride)[len(OPERANDS[name].axes) < 2 :]
+            fields.update(zip(_stride_names(name), strides, strict=False))
+    return fields
 
 
 def image_fields(images: Images, patch: Pair | None) -> dict[str, int]:

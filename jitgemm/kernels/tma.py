@@ -2,8 +2,9 @@
 
 from typing import NamedTuple, Self
 
-from jitgemm.kernels.family import ceil_div
-from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import Traits
 
 LINE_BYTES = 128  # the widest swizzle
 MAX_BOX_LINES = 256

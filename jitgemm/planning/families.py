@@ -2,21 +2,21 @@
 
 import functools
 
-from jitgemm.compiler import forks
+from jitgemm import forks
+from jitgemm.errors import ConfigError, UnsupportedError
 from jitgemm.kernels import EVERY_FAMILY, families_for
-from jitgemm.kernels.family import Family, Menu
-from jitgemm.planning import gate
+from jitgemm.kernels.family import Family, SearchSpace
+from jitgemm.planning import verdict
 from jitgemm.planning.nearest import nearest_legal
 from jitgemm.spec.config import Config
-from jitgemm.spec.errors import ConfigError, UnsupportedError
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
 
 @functools.cache
 @forks.postponed()
-def menu_of(family: Family, traits: Traits, target: Target, wanted: Config) -> Menu:
-    return family.menu(traits, target, wanted)
+def search_space_of(family: Family, traits: Traits, target: Target, wanted: Config) -> SearchSpace:
+    return family.search_space(traits, target, wanted)
 
 
 def able_families(traits: Traits, target: Target, wanted: Config) -> list[Family]:
@@ -39,7 +39,7 @@ def choose_family(traits: Traits, target: Target, wanted: Config) -> Family:
 
 def announce_if_held_back(traits: Traits, target: Target, wanted: Config) -> None:
     if _is_held_back(traits, target, wanted):
-        gate.announce(target)
+        verdict.announce(target)
 
 
 # Equal targets may differ in what is on offer, so that is part of the key.
@@ -48,7 +48,7 @@ def _first_to_complete(traits: Traits, target: Target, wanted: Config, on_offer:
     errors, families = [], able_families(traits, target, wanted)
     for family in families:
         try:
-            menu_of(family, traits, target, wanted)
+            search_space_of(family, traits, target, wanted)
         except ConfigError as error:
             errors.append(error)
         else:
@@ -58,7 +58,7 @@ def _first_to_complete(traits: Traits, target: Target, wanted: Config, on_offer:
     advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
     refusals = [family.refusal(traits, target) for family in on_offer]
     if _is_held_back(traits, target, wanted):
-        refusals.append(f"the {gate.FAMILY} kernels could complete it, but {gate.why_closed(target)}")
+        refusals.append(f"the {verdict.FAMILY} kernels could complete it, but {verdict.why_closed(target)}")
     others = "".join(f"\nNote that {refusal}." for refusal in refusals if refusal)
     raise ConfigError(f"{closest}{others}{advice}", closest.rules)
 
@@ -69,16 +69,16 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
     for name, family in families_for(traits).items():
         if family is chosen or wanted.kernel:
             break
-        if name == gate.FAMILY and not gate.applies_to(target):
+        if name == verdict.FAMILY and not verdict.applies_to(target):
             continue
-        if name == gate.FAMILY and _is_held_back(traits, target, wanted):
-            reasons.append((name, gate.why_closed(target)))
+        if name == verdict.FAMILY and _is_held_back(traits, target, wanted):
+            reasons.append((name, verdict.why_closed(target)))
             continue
         if refusal := family.refusal(traits, target):
             reasons.append((name, refusal))
             continue
         try:
-            menu_of(family, traits, target, wanted)
+            search_space_of(family, traits, target, wanted)
         except ConfigError as error:
             reasons.append((name, f"the config breaks its rules ({', '.join(error.rules)})"))
     return reasons
@@ -87,31 +87,31 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
 def _on_offer(traits: Traits, target: Target) -> tuple[Family, ...]:
     """To a config that names none."""
     families = families_for(traits)
-    return tuple(family for name, family in families.items() if name != gate.FAMILY or gate.is_open(target))
+    return tuple(family for name, family in families.items() if name != verdict.FAMILY or verdict.is_open(target))
 
 
 def _is_held_back(traits: Traits, target: Target, wanted: Config) -> bool:
-    """Whether only the gate keeps its family from serving."""
-    if wanted.kernel or not gate.applies_to(target) or gate.is_open(target):
+    """Whether only the lack of a self-test keeps its family from serving."""
+    if wanted.kernel or not verdict.applies_to(target) or verdict.is_open(target):
         return False
-    family = EVERY_FAMILY[gate.FAMILY]
+    family = EVERY_FAMILY[verdict.FAMILY]
     return not family.refusal(traits, target) and can_complete(family, traits, target, wanted)
 
 
 @functools.cache
 def can_complete(family: Family, traits: Traits, target: Target, wanted: Config) -> bool:
     try:
-        return bool(menu_of(family, traits, target, wanted))
+        return bool(search_space_of(family, traits, target, wanted))
     except ConfigError:
         return False
 
 
 def _completions(families: list[Family], traits: Traits, target: Target, wanted: Config) -> list[Config]:
-    """The menu of the first family that can complete `wanted`. It is not cached, since no call will ask for it."""
+    """The search space of the first family that can complete `wanted`. No call will need it, so it is not cached."""
     for family in families:
         try:
-            menu = family.menu(traits, target, wanted)
+            space = family.search_space(traits, target, wanted)
         except ConfigError:
             continue
-        return [menu.config(index) for index in range(len(menu))]
+        return [space.config(index) for index in range(len(space))]
     return []

@@ -3,19 +3,14 @@
 from math import isqrt, prod
 from typing import NamedTuple
 
-from jitgemm.kernels.family import LEAST_STREAMED_STEPS, ceil_div
+from jitgemm.kernels.family import LEAST_STREAMED_STEPS
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.problem import Problem
 
 # Cluster tiles are counted in 31 bits on the GPU.
 MAX_TILES = 2**31 - 1
 
 _PATCH_BAND = 4096  # the largest swizzle that a Config holds
-
-
-def clusters_to_launch(tiles: int, resident_clusters: int, cluster_size: int, sm_cap: int | None) -> int:
-    """A CTA runs on one SM, so at most `sm_cap` CTAs use at most `sm_cap` SMs. Occupancy can only lower that."""
-    clusters = min(tiles, resident_clusters)
-    return clusters if sm_cap is None else min(clusters, sm_cap // cluster_size)
 
 
 class Schedule(NamedTuple):

@@ -7,10 +7,11 @@ import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from jitgemm import process
+from jitgemm.errors import ConfigError
 from jitgemm.kernels.family import Family, Kernel, Sizes, Workload
-from jitgemm.planning.families import menu_of
+from jitgemm.planning.families import search_space_of
 from jitgemm.spec.config import Config
-from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
@@ -29,7 +30,7 @@ _STEEPNESS = 20
 # Another kernel is worth its compile if it takes this much off the probes' regret in all.
 _LEAST_GAIN = _UNIT * 11 // 100
 
-# Sizes for a dynamic dimension: the round ones that servers pad to, and a ladder of ragged ones 3% apart.
+# Sizes for a dynamic dimension: the round ones that servers pad to, and a series of ragged ones 3% apart.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _RAGGED_SIZES = (*(265 * 103**step // 100**step for step in range(84)), 5000, 6500, 11000, 16384, 65536)
 _OVERHANGING_SIZES = tuple(range(129, 2050, 128))  # one row into another tile, which is the worst case for most
@@ -42,14 +43,14 @@ _SERVER_CAPS = (100, 112, 120, 129)
 
 
 class KernelSet:
-    """At most `MAX_KERNELS` kernels, chosen together to stay close to the whole menu's best at every size."""
+    """At most `MAX_KERNELS` kernels, chosen together to stay close to the whole search space's best at every size."""
 
     def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
         self._build = functools.partial(kernel_of, family, traits, sizes, target)
-        self._menu = menu = menu_of(family, traits, target, wanted)
+        self._space = space = search_space_of(family, traits, target, wanted)
         probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else _probes
-        probes = probes_for(sizes, menu.smallest_cluster, target.sm_count)
-        self._members = menu.subset(_choose(menu.microseconds(probes)))
+        probes = probes_for(sizes, space.smallest_cluster, target.sm_count)
+        self._members = space.subset(_choose(space.microseconds(probes)))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -79,10 +80,10 @@ class KernelSet:
         return float(self._members.microseconds([workload]).min())
 
     def with_members(self, configs: Iterable[Config]) -> KernelSet:
-        """A set of those of `configs` that are on this one's menu."""
-        indices = {self._menu.config(index): index for index in range(len(self._menu))}
+        """A set of those of `configs` that are in this one's search space."""
+        indices = {self._space.config(index): index for index in range(len(self._space))}
         other = copy.copy(self)
-        other._members = self._menu.subset([indices[config] for config in configs if config in indices])
+        other._members = self._space.subset([indices[config] for config in configs if config in indices])
         return other
 
     def _member(self, index: int) -> Kernel:
@@ -92,7 +93,7 @@ class KernelSet:
 kernel_set = functools.cache(KernelSet)
 
 
-@functools.cache
+@process.once  # since a kernel keeps the templates that it was first built from
 def kernel_of(family: Family, traits: Traits, sizes: Sizes, target: Target, config: Config) -> Kernel:
     return family.kernel(traits, sizes, config, target)
 

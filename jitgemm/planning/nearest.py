@@ -6,7 +6,8 @@ from itertools import combinations, islice
 from math import log2
 from typing import Any
 
-from jitgemm.spec.config import Config, chosen_fields
+from jitgemm.spec.config import Config
+from jitgemm.spec.fields import chosen_fields
 
 _SUGGESTIONS = 3
 
@@ -26,7 +27,7 @@ def nearest_legal(wanted: Config, completions: Completions) -> list[Config]:
     """`wanted` with the least changed, nearest first. `completions` gives a config's legal completions, if any."""
     fields = chosen_fields(wanted)
     loose = [name for name, value in fields.items() if name != "kernel" and (name, value) not in _HARMLESS]
-    # Each try builds a menu, so more fields are freed only if fewer were not enough.
+    # Each try builds a search space, so more fields are freed only if fewer were not enough.
     for count in sorted({1, 2, len(loose)} - {0}):
         found = dict.fromkeys(
             replace(wanted, **{name: getattr(config, name) for name in freed})
@@ -42,7 +43,7 @@ def nearest_legal(wanted: Config, completions: Completions) -> list[Config]:
 
 
 def _neighbours(wanted: Config) -> Iterator[Config]:
-    """Small steps that may be on no menu: a stage more or less, or a dimension halved or doubled in both tiles."""
+    """Steps that may be in no search space: a stage more or less, or a dimension halved or doubled in both tiles."""
     if wanted.stages:
         steps = (wanted.stages - 1, wanted.stages + 1)
         yield from (replace(wanted, stages=stages) for stages in steps if 0 < stages <= _LARGEST_STEP)

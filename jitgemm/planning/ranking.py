@@ -3,30 +3,34 @@
 from dataclasses import replace
 from math import isfinite
 
-from jitgemm.planning.families import able_families, announce_if_held_back, menu_of
-from jitgemm.planning.resolve import resolve, traits_of, wishes, workload_of
+from jitgemm.errors import ConfigError
+from jitgemm.planning.families import able_families, announce_if_held_back, search_space_of
+from jitgemm.planning.resolve import constraints_of, resolve, traits_of, workload_of
 from jitgemm.spec.config import Config, launch_fields
-from jitgemm.spec.errors import ConfigError
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 
 
 def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, float]:
-    """Estimated microseconds for each config on the able families' menus, fastest first."""
+    """Estimated microseconds for each config in the able families' search spaces, fastest first."""
     if problem.is_empty:
         return {}
-    traits, wanted, workload = traits_of(problem, options), wishes(options), workload_of(problem, target, options)
+    traits, wanted, workload = (
+        traits_of(problem, options),
+        constraints_of(options),
+        workload_of(problem, target, options),
+    )
     settings = launch_fields(options.config)
     announce_if_held_back(traits, target, wanted)
     timed = []
     for family in able_families(traits, target, wanted):
         try:
-            menu = menu_of(family, traits, target, wanted)
+            space = search_space_of(family, traits, target, wanted)
         except ConfigError:
             continue
-        times = menu.microseconds([workload])[:, 0].tolist()
-        timed += [(replace(menu.config(i), **settings), time) for i, time in enumerate(times) if isfinite(time)]
+        times = space.microseconds([workload])[:, 0].tolist()
+        timed += [(replace(space.config(i), **settings), time) for i, time in enumerate(times) if isfinite(time)]
     if not timed:
         resolve(problem, target, options)  # raises with the reason, in the words that a call would get
     fastest: dict[Config, float] = {}

@@ -1,22 +1,25 @@
 """The one road from a problem to its launches. Calls, plans and warming all take it."""
 
-import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from jitgemm.cache.folder import warn_once
-from jitgemm.kernels.family import Kernel, Sizes, Workload, ceil_div
-from jitgemm.planning import gate, grid, snapshot
-from jitgemm.planning.families import able_families, choose_family, menu_of
+from jitgemm import process
+from jitgemm.errors import ConfigError, UnsupportedError
+from jitgemm.kernels.family import Kernel, Sizes, Workload
+from jitgemm.planning import grid, verdict
+from jitgemm.planning.families import able_families, choose_family, search_space_of
 from jitgemm.planning.kernel_set import KernelSet, kernel_of, kernel_set
+from jitgemm.planning.results import Results, results_for
 from jitgemm.planning.tuned_set import TunedSet, Winner
-from jitgemm.spec.config import Config, chosen_fields, launch_fields
-from jitgemm.spec.errors import ConfigError, UnsupportedError
+from jitgemm.process import warn_once
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.config import Config, launch_fields
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem, Traits
 from jitgemm.spec.target import Target
 
-_NO_WISHES = Config()
+_UNCONSTRAINED = Config()
 
 
 class Launch(NamedTuple):
@@ -91,10 +94,10 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
 
 def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet | TunedSet:
     """Every kernel that `resolve` can give for this problem, whatever its dynamic sizes, batch and SM cap."""
-    traits, sizes, wanted = traits_of(problem, options), sizes_of(problem, options), wishes(options)
+    traits, sizes, wanted = traits_of(problem, options), sizes_of(problem, options), constraints_of(options)
     untuned = kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted)
-    results = snapshot.results_for(target, sizes)
-    return _with_results(untuned, traits, target, wanted, results) if results else untuned
+    tuned = results_for(target, sizes)
+    return _with_results(untuned, traits, target, wanted, tuned) if tuned else untuned
 
 
 def sizes_of(problem: Problem, options: Options) -> Sizes:
@@ -107,7 +110,7 @@ def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
     if problem.grouping == "k":
         k = ceil_div(k, max(1, batch))
     elif problem.grouping:  # a typical group, and how many may have rows
-        shared = problem.grouping != "counts"
+        shared = problem.stacked
         typical = ceil_div(m, max(1, batch)) if shared else m
         m, batch = (
             min(m, max(1, typical if options.expected_m is None else options.expected_m)),
@@ -118,12 +121,12 @@ def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
 
 
 def traits_of(problem: Problem, options: Options) -> Traits:
-    return problem.traits._replace(batch_invariant=options.batch_invariant)
+    return replace(problem.traits, batch_invariant=True) if options.batch_invariant else problem.traits
 
 
-def wishes(options: Options) -> Config:
+def constraints_of(options: Options) -> Config:
     """What the options fix about the kernel. The arguments of the launch are not among that."""
-    wanted = options.config or _NO_WISHES
+    wanted = options.config or _UNCONSTRAINED
     if any(launch_fields(wanted).values()):
         wanted = replace(wanted, **launch_fields(None))
     if options.batch_invariant:
@@ -136,14 +139,14 @@ def wishes(options: Options) -> Config:
     return wanted
 
 
-@functools.cache
+@process.once
 def _with_results(
-    untuned: KernelSet, traits: Traits, target: Target, wanted: Config, results: snapshot.Results
+    untuned: KernelSet, traits: Traits, target: Target, wanted: Config, results: Results
 ) -> KernelSet | TunedSet:
     winners = {}
     for problem, options, config, us, untuned_us, _ in results:
         try:
-            if (traits_of(problem, options), wishes(options)) == (traits, wanted):
+            if (traits_of(problem, options), constraints_of(options)) == (traits, wanted):
                 workload, kernel = (
                     workload_of(problem, target, options),
                     _tuned_kernel(problem, target, options, config),
@@ -156,15 +159,15 @@ def _with_results(
 
 def _tuned_kernel(problem: Problem, target: Target, options: Options, config: Config) -> Kernel:
     """Raises unless this release could give such a call that config."""
-    traits, wanted = traits_of(problem, options), wishes(options)
+    traits, wanted = traits_of(problem, options), constraints_of(options)
     config = replace(config, **chosen_fields(wanted), **launch_fields(None))
-    if config.kernel == gate.FAMILY and not wanted.kernel and not gate.is_open(target):
-        raise ConfigError(f"It is one of the {gate.FAMILY} kernels, and {gate.why_closed(target)}")
+    if config.kernel == verdict.FAMILY and not wanted.kernel and not verdict.is_open(target):
+        raise ConfigError(f"It is one of the {verdict.FAMILY} kernels, and {verdict.why_closed(target)}")
     family = able_families(traits, target, config)[0]
     if options.batch_invariant and family is not choose_family(traits, target, wanted):
         raise ConfigError(f"batch_invariant keeps to one family, and {config} is of another")
-    menu, sms = menu_of(family, traits, target, config), workload_of(problem, target, options).sms
-    kernel = kernel_of(family, traits, sizes_of(problem, options), target, menu.config(0))
+    space, sms = search_space_of(family, traits, target, config), workload_of(problem, target, options).sms
+    kernel = kernel_of(family, traits, sizes_of(problem, options), target, space.config(0))
     if kernel.cluster_size > sms:
         raise ConfigError(f"{config} needs more than {sms} SMs")
     return kernel

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from jitgemm.kernels.family import Kernel, Workload, ceil_div
+from jitgemm.kernels.family import Kernel, Workload
 from jitgemm.planning.kernel_set import MAX_KERNELS, KernelSet
+from jitgemm.spec.basics import ceil_div
 
 # The planner's first picks keep their places, so that every cap and every size that nobody tuned is still served well.
 _RESERVED = 12

@@ -1,1 +1,1 @@
-"""Frozen values that describe work. This package imports nothing else of jitgemm."""
+"""Frozen values that describe work, and the tables that the rest is derived from."""

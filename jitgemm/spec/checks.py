@@ -1,11 +1,12 @@
 """Argument checks, so that one mistake gets one wording everywhere."""
 
+import difflib
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.quoting import shown
+from jitgemm.errors import ArgumentError, ArgumentTypeError
+from jitgemm.text import shown
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -41,9 +42,17 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def switch(variable: str, text: str) -> bool | None:
-    """An environment variable's value, or None if it is empty."""
-    value = text.strip().lower()
-    if value not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
-        raise ArgumentError(f"{variable} must be 0 or 1, not {shown(value)}")
-    return value in ("1", "on", "true", "yes") if value else None
+def names(given: Iterable[str], known: Collection[str], complaint: str = "there is no field named") -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name[:100], known, 1)
+            advice = f"did you mean {close[0]}?" if close else f"the fields are {', '.join(known)}"
+            raise ArgumentError(f"{complaint} {shown(name)}; {advice}")
+
+
+def keywords(function: str, given: Iterable[str], known: Collection[str]) -> None:
+    """In Python's own words, and as a `TypeError`."""
+    try:
+        names(given, known, f"{function}() got an unexpected keyword argument")
+    except ArgumentError as error:
+        raise ArgumentTypeError(str(error).replace("the fields are", "the keywords are")) from None

@@ -1,29 +1,32 @@
 """What is to be computed, with no arrays attached."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass, replace
 from math import gcd, prod
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
+from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
-from jitgemm.spec.dtypes import DTYPES, FP8, TERM_DTYPES, dtype_name, epilogue_dtype, result_dtype, sum_dtype
-from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.quoting import shown
-from jitgemm.spec.window import MAX_IMAGE_SIDE, Pair, Window, pair, window_of
+from jitgemm.spec.epilogues import EPILOGUES, Epilogue, is_gated
+from jitgemm.spec.fields import between, check_fields, chosen_fields, fields_of, option
+from jitgemm.spec.formats import (
+    DTYPES,
+    FORMATS,
+    FP8,
+    SCALINGS,
+    TERM_DTYPES,
+    dtype_name,
+    epilogue_dtype,
+    result_dtype,
+    scale_shapes,
+)
+from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
+from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS, RowLayout
+from jitgemm.spec.window import MAX_IMAGE_SIDE, MAX_WINDOW_FIELD, Pair, Window, pair, window_of
+from jitgemm.text import shown
 
 LAYOUTS = ("row", "col")
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu")
-
-SCALINGS = ("tensor", "row", "block")
-GROUPINGS = ("offsets", "counts", "indices", "k")
-CONVOLVED_DTYPES = ("fp16", "bf16", "fp32")
 FEW_FILTERS = 64
-
-# Under "indices", rows come in blocks of at least this many.
-LEAST_INDEXED_BLOCK = 8
-MOST_GROUP_ALIGNMENT = 4096
-
-# A block scale covers this much of K, and of b's N. FP8 sums are promoted to fp32 at the same interval.
-SCALE_BLOCK = 128
 
 # This many int8 products, each of up to 128 * 128, can overflow an int32.
 WRAPPING_K = 2**31 // 128**2
@@ -34,37 +37,48 @@ GATE_RUN = 8
 # Coordinates are signed 32-bit on the GPU, and the last cluster's tiles may overhang the matrix.
 MAX_EXTENT = 2**31 - 2**16
 
-# No kernel gains from more than this many bytes of alignment.
-FULL_ALIGNMENT = 16
+GEOMETRY = ("window", "image", "stride", "padding", "dilation")
 
 
-class Traits(NamedTuple):
-    """All that a kernel compiles in about a problem, apart from its sizes."""
+def _alignment(name: str, value: Any) -> int:
+    if FULL_ALIGNMENT % (alignment := checks.integer(name, value, 1)):
+        raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {shown(alignment)}")
+    return alignment
 
-    dtype: str
-    out_dtype: str
-    layout_a: str
-    layout_b: str
-    layout_out: str
-    align_a: int
-    align_b: int
-    align_out: int
-    c_dtype: str | None
-    bias_dtype: str | None
-    activation: str | None
-    tf32: bool
-    b_dtype: str
-    scaling: str | None
-    promotes: bool  # whether products move into wider sums as they go: FP8 into fp32, or int8 into fp64
-    grouping: str | None
-    whole_gate_runs: bool = False  # whether b is gated, and each half is a multiple of GATE_RUN columns
-    batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
-    window: Window | None = None
-    few_filters: bool = False  # whether it is a convolution with at most FEW_FILTERS
+
+def _sides(help: str, least: int, most: int = MAX_WINDOW_FIELD) -> Any:
+    return option(None, help, functools.partial(pair, least=least, most=most), metavar="HxW")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharedFields:
+    """The table of the fields that a problem passes on to its kernels."""
+
+    out_dtype: str | None = option(
+        None, "by default the inputs'; int32 for int8; bf16 for FP8", dtype_name, keyword=True
+    )
+    layout_a: str = option("row", "by default row", LAYOUTS)
+    layout_b: str = option("col", "by default col, which is an [N, K] weight", LAYOUTS)
+    layout_out: str = option("row", "by default row", LAYOUTS)
+    c_dtype: str | None = option(None, "add a c of this dtype", dtype_name)
+    bias_dtype: str | None = option(None, "add a bias of this dtype", dtype_name)
+    activation: str | None = option(None, "the function of each result; a gated one halves N", EPILOGUES, keyword=True)
+    tf32: bool = option(False, "let fp32 inputs be rounded to tf32, for the tensor cores", checks.flag, keyword=True)
+    align_a: int | None = option(None, "16 if padded; by default as if packed", _alignment, metavar="BYTES")
+    align_b: int | None = option(None, "likewise", _alignment, metavar="BYTES")
+    align_out: int | None = option(None, "likewise", _alignment, metavar="BYTES")
+    b_dtype: str | None = option(None, "e4m3 or e5m2, where b is the other kind of FP8", dtype_name)
+    scaling: str | None = option(None, "what one value of scale_a or scale_b covers", SCALINGS, keyword=True)
+    fast_accumulation: bool = option(False, "leave FP8 sums in the tensor cores' precision", checks.flag, keyword=True)
+    grouping: str | None = option(None, "how the groups are described", GROUPINGS)
 
     @property
-    def sum_dtype(self) -> str:
-        return "fp64" if self.promotes and self.dtype == "int8" else sum_dtype(self.dtype)
+    def rows(self) -> RowLayout:
+        return ROW_LAYOUTS[self.grouping]
+
+    @property
+    def epilogue(self) -> Epilogue | None:
+        return EPILOGUES.get(self.activation or "")
 
     @property
     def gated(self) -> bool:
@@ -73,25 +87,45 @@ class Traits(NamedTuple):
     @property
     def ragged(self) -> bool:
         """Whether the GPU says how many rows each group has."""
-        return self.grouping in ("offsets", "counts", "indices")
+        return self.rows.cuts == "m"
 
     @property
     def stacked(self) -> bool:
         """Whether the groups' rows lie in one matrix, so that a tile may begin at any row."""
-        return self.grouping in ("offsets", "indices")
+        return "G" not in self.rows.out
 
 
-def is_gated(activation: Any) -> bool:
-    """Whether the first half of the product's columns gates the second half, leaving N / 2."""
-    return isinstance(activation, str) and activation == "swiglu"
+@dataclass(frozen=True, kw_only=True)
+class Traits(_SharedFields):
+    """All that a kernel compiles in about a problem, apart from its sizes. Every default has been settled."""
 
+    dtype: str
+    b_dtype: str
+    out_dtype: str
+    align_a: int
+    align_b: int
+    align_out: int
+    promotes: bool  # whether products move into wider sums as they go: FP8 into fp32, or int8 into fp64
+    whole_gate_runs: bool  # whether b is gated, and each half is a multiple of GATE_RUN columns
+    window: Window | None
+    few_filters: bool  # whether it is a convolution with at most FEW_FILTERS
+    batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
 
-GEOMETRY = ("window", "image", "stride", "padding", "dilation")
+    @property
+    def sum_dtype(self) -> str:
+        return "fp64" if self.promotes and self.dtype == "int8" else FORMATS[self.dtype].sums
+
+    def dtype_of(self, name: str) -> str | None:
+        """None for an operand that such problems lack."""
+        operand = OPERANDS[name]
+        return (
+            None if operand.needs and not getattr(self, operand.needs) else vars(self).get(operand.dtype, operand.dtype)
+        )
 
 
 def check_convolved(dtype: str) -> None:
-    if dtype not in CONVOLVED_DTYPES:
-        raise ArgumentTypeError(f"convolutions take {', '.join(CONVOLVED_DTYPES)}, not {dtype}; convert the inputs")
+    if dtype not in (allowed := [name for name, format in FORMATS.items() if format.convolves]):
+        raise ArgumentTypeError(f"convolutions take {', '.join(allowed)}, not {dtype}; convert the inputs")
 
 
 def geometry_fields(window: Window, image: Pair) -> dict[str, Any]:
@@ -99,7 +133,7 @@ def geometry_fields(window: Window, image: Pair) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(_SharedFields):
     """`out[m, n] = activation(alpha * a[m, k] @ b[k, n] + beta * c[m, n] + bias[n])`, `batch` times over.
 
     `c_dtype` and `bias_dtype` are None when that term is absent. `tf32` lets fp32 inputs be rounded to
@@ -107,7 +141,7 @@ class Problem:
     that divides an operand's address and strides in bytes; None stands for a packed array. The output counts as no
     more aligned than a packed one, since its lines must also end on that boundary.
 
-    With `activation="swiglu"`, `n` counts the columns of `b`, gate and up together, and `out` has half as many.
+    With a gated activation, such as "swiglu", `n` counts all the columns of `b`, and `out` has half as many.
 
     `b_dtype` is for FP8 operands of two kinds. `scaling` is as for `gemm`. `fast_accumulation` leaves FP8 sums in the
     tensor cores' own precision, and means nothing for others. With a `grouping`, `batch` counts the groups: under
@@ -120,29 +154,14 @@ class Problem:
     m: int
     n: int
     k: int
-    dtype: str = "bf16"
+    dtype: str = option("bf16", f"one of {', '.join(FORMATS)}; by default bf16", dtype_name)
     _: KW_ONLY
-    out_dtype: str | None = None
-    layout_a: str = "row"
-    layout_b: str = "col"
-    layout_out: str = "row"
-    batch: int = 1
-    c_dtype: str | None = None
-    bias_dtype: str | None = None
-    activation: str | None = None
-    tf32: bool = False
-    align_a: int | None = None
-    align_b: int | None = None
-    align_out: int | None = None
-    b_dtype: str | None = None
-    scaling: str | None = None
-    fast_accumulation: bool = False
-    grouping: str | None = None
-    window: tuple[int, int] | None = None
-    image: tuple[int, int] | None = None
-    stride: tuple[int, int] | None = None
-    padding: tuple[int, int] | None = None
-    dilation: tuple[int, int] | None = None
+    batch: int = option(1, "matrices in a batch, or with a grouping, groups", between(0, MAX_EXTENT))
+    window: tuple[int, int] | None = _sides("a convolution's filter", 1)
+    image: tuple[int, int] | None = _sides("a convolution's input", 1, MAX_IMAGE_SIDE)
+    stride: tuple[int, int] | None = _sides("of a convolution; one number stands for both sides", 1)
+    padding: tuple[int, int] | None = _sides("likewise", 0)
+    dilation: tuple[int, int] | None = _sides("likewise", 1)
 
     @classmethod
     def conv2d(
@@ -166,31 +185,15 @@ class Problem:
         return without_window(problem) if window.is_pointwise else problem
 
     def __post_init__(self) -> None:
-        def settle(name: str, value: Any) -> None:
-            object.__setattr__(self, name, value)
-
-        for name in ("m", "n", "k", "batch"):
-            settle(name, checks.integer(name, getattr(self, name), 0, MAX_EXTENT))
-        settle("dtype", dtype_name("dtype", self.dtype))
-        for name in ("b_dtype", "out_dtype", "c_dtype", "bias_dtype"):
-            if getattr(self, name) is not None:
-                settle(name, dtype_name(name, getattr(self, name)))
-        for name in ("layout_a", "layout_b", "layout_out"):
-            checks.choice(name, getattr(self, name), LAYOUTS)
-        for name, allowed in (("activation", ACTIVATIONS), ("scaling", SCALINGS), ("grouping", GROUPINGS)):
-            if getattr(self, name) is not None:
-                checks.choice(name, getattr(self, name), allowed)
-        if is_gated(self.activation) and self.n % 2:
-            raise ArgumentError(f"swiglu needs an even N, the gate's columns and then as many more, not {self.n}")
-        for name in ("align_a", "align_b", "align_out"):
-            if getattr(self, name) is not None:
-                settle(name, alignment := checks.integer(name, getattr(self, name), 1))
-                if FULL_ALIGNMENT % alignment:
-                    raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {shown(alignment)}")
-        for name in ("tf32", "fast_accumulation"):
-            settle(name, checks.flag(name, getattr(self, name)))
+        for name in "mnk":
+            vars(self)[name] = checks.integer(name, getattr(self, name), 0, MAX_EXTENT)
+        check_fields(self)
+        if self.gated and self.n % 2:
+            raise ArgumentError(
+                f"{self.activation} needs an even N, the gate's columns and then as many more, not {self.n}"
+            )
         if self.b_dtype == self.dtype:
-            settle("b_dtype", None)
+            vars(self)["b_dtype"] = None
         if self.b_dtype and not (self.dtype in FP8 and self.b_dtype in FP8):
             raise ArgumentTypeError(
                 f"a is {self.dtype} but b is {self.b_dtype}; only the two kinds of FP8 can be mixed"
@@ -204,11 +207,7 @@ class Problem:
             return
         if not (self.window and self.image):
             raise ArgumentError(f"with {', '.join(given)} this is a convolution, which needs both window and image")
-        for name, value in given.items():
-            sides = (
-                pair(name, value, 1, MAX_IMAGE_SIDE) if name == "image" else pair(name, value, int(name != "padding"))
-            )
-            object.__setattr__(self, name, None if sides == Window._field_defaults.get(name) else sides)
+        vars(self).update({name: None for name, sides in given.items() if sides == Window._field_defaults.get(name)})
         if not self.k or self.k % prod(self.window):
             raise ArgumentError(f"K must be the window's {prod(self.window)} taps times the channels, not {self.k}")
         check_convolved(self.dtype)
@@ -243,14 +242,16 @@ class Problem:
                     f"{name} is {dtype}, but this result's epilogue is in {arithmetic} and takes "
                     f"{' or '.join(TERM_DTYPES[arithmetic])}; convert {name}"
                 )
-        if arithmetic == "int32" and self.activation not in (None, "relu"):
+        if arithmetic == "int32" and self.epilogue and not self.epilogue.is_exact:
             raise ArgumentError(f"an int32 result cannot hold {self.activation}; ask for a floating-point out_dtype")
         if self.scaling and arithmetic != "fp32":
             raise ArgumentError(
                 f"scales are fp32, and cannot go into an {arithmetic} result; ask for another out_dtype"
             )
-        if self.scaling == "block" and self.dtype not in FP8:
-            raise ArgumentError(f"block scales are for e4m3 and e5m2, not {self.dtype}; use scaling 'tensor' or 'row'")
+        if self.scaling not in (None, *FORMATS[self.dtype].scalings):
+            formats = " and ".join(name for name, format in FORMATS.items() if self.scaling in format.scalings)
+            others = " or ".join(map(repr, FORMATS[self.dtype].scalings))
+            raise ArgumentError(f"{self.scaling} scales are for {formats}, not {self.dtype}; use scaling {others}")
         if self.scaling == "block" and self.fast_accumulation:
             raise ArgumentError("block scales are applied as sums are promoted, which fast_accumulation skips; drop it")
 
@@ -260,41 +261,54 @@ class Problem:
 
     @property
     def out_columns(self) -> int:
-        return self.n // 2 if is_gated(self.activation) else self.n
+        return self.n // 2 if self.gated else self.n
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """An operand's shape as a GEMM has it, led by the batch unless its matrices or groups share one."""
+        operand, sizes = OPERANDS[name], {"m": self.m, "n": self.out_columns if name == "out" else self.n, "k": self.k}
+        shape = tuple(sizes[axis] for axis in operand.axes) or (self.m if self.rows.groups == "M" else self.batch,)
+        is_batched = operand.batched_like and "G" in getattr(self.rows, operand.batched_like)
+        if operand.needs == "scaling":
+            shape = scale_shapes(self.scaling, (self.m,), self.n, self.k)[name == "scale_b"]
+            is_batched = is_batched or (self.grouping == "k" and self.scaling != "block")
+        return (self.batch, *shape) if is_batched else shape
 
     @property
     def traits(self) -> Traits:
-        out_dtype = result_dtype(self.dtype, self.out_dtype)
+        out_dtype, window = result_dtype(self.dtype, self.out_dtype), self.convolution
+        size = DTYPES[self.dtype].bytes
+        align_a = self.align_a or self._packed_alignment(self.m, self.k, self.layout_a, self.dtype)
         packed_out = self._packed_alignment(self.m, self.out_columns, self.layout_out, out_dtype)
-        may_wrap = self.dtype == "int8" and out_dtype != "int32" and self.k >= WRAPPING_K
-        traits = Traits(
-            self.dtype,
-            out_dtype,
-            self.layout_a,
-            self.layout_b,
-            self.layout_out,
-            self.align_a or self._packed_alignment(self.m, self.k, self.layout_a, self.dtype),
-            self.align_b or self._packed_alignment(self.k, self.n, self.layout_b, self.dtype),
-            gcd(self.align_out or FULL_ALIGNMENT, packed_out),
-            self.c_dtype,
-            self.bias_dtype,
-            self.activation,
-            self.tf32 and self.dtype == "fp32",
-            self.b_dtype or self.dtype,
-            self.scaling,
-            not self.fast_accumulation if self.dtype in FP8 else may_wrap,
-            self.grouping,
-            is_gated(self.activation) and self.out_columns % GATE_RUN == 0,
-        )
-        if window := self.convolution:  # no vector may straddle two pixels
-            align_a = gcd(self.align_a or FULL_ALIGNMENT, window.channels * DTYPES[self.dtype].bytes)
-            traits = traits._replace(window=window, few_filters=self.n <= FEW_FILTERS, align_a=align_a)
+        if window:  # no vector may straddle two pixels
+            align_a = gcd(self.align_a or FULL_ALIGNMENT, window.channels * size)
         # A group's first row is only as aligned as one element, in lines that run along M.
-        if traits.stacked and self.layout_a == "col":
-            traits = traits._replace(align_a=DTYPES[self.dtype].bytes)
-        if traits.ragged and self.layout_out == "col":
-            traits = traits._replace(align_out=DTYPES[out_dtype].bytes)
-        return traits
+        if self.stacked and self.layout_a == "col":
+            align_a = size
+        if self.ragged and self.layout_out == "col":
+            packed_out = DTYPES[out_dtype].bytes
+        may_wrap = self.dtype == "int8" and out_dtype != "int32" and self.k >= WRAPPING_K
+        shared: dict[str, Any] = {name: getattr(self, name) for name in fields_of(_SharedFields)}
+        shared |= {
+            "b_dtype": self.b_dtype or self.dtype,
+            "out_dtype": out_dtype,
+            "align_a": align_a,
+            "align_b": self.align_b or self._packed_alignment(self.k, self.n, self.layout_b, self.dtype),
+            "align_out": gcd(self.align_out or FULL_ALIGNMENT, packed_out),
+            "tf32": self.tf32 and self.dtype == "fp32",
+            "fast_accumulation": self.fast_accumulation and self.dtype in FP8,
+        }
+        return Traits(
+            **shared,
+            dtype=self.dtype,
+            promotes=not self.fast_accumulation if self.dtype in FP8 else may_wrap,
+            whole_gate_runs=self.gated and self.out_columns % GATE_RUN == 0,
+            window=window,
+            few_filters=bool(window) and self.n <= FEW_FILTERS,
+        )
+
+    def __repr__(self) -> str:
+        shown_fields = {name: getattr(self, name) for name in ("m", "n", "k", "dtype")} | chosen_fields(self)
+        return f"Problem({', '.join(f'{name}={value!r}' for name, value in shown_fields.items())})"
 
     def _packed_alignment(self, rows: int, columns: int, layout: str, dtype: str) -> int:
         lines, line_length = (rows, columns) if layout == "row" else (columns, rows)

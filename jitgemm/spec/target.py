@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jitgemm.spec.errors import ArgumentError
-from jitgemm.spec.quoting import shown
+from jitgemm.errors import ArgumentError
+from jitgemm.text import shown
 
 
 @dataclass(frozen=True)

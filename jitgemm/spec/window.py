@@ -3,11 +3,13 @@
 from math import prod
 from typing import Any, NamedTuple
 
+from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
-from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.quoting import shown
+from jitgemm.text import shown
 
 Pair = tuple[int, int]
+
+STEPS = ("stride", "padding", "dilation")
 
 # With these, every coordinate in a padded image fits 31 bits.
 MAX_WINDOW_FIELD = 2**14

@@ -1,1 +1,1 @@
-"""Timing and benchmarks, which need torch and reach cuBLAS through it, and the self-test, which does not."""
+"""Races configs on the GPU, and stores the winners."""

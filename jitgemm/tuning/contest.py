@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from jitgemm.explaining.roofline import roofline
-from jitgemm.inputs.command import flags_of
-from jitgemm.inputs.request import Request
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import Launch, resolve, workload_of
+from jitgemm.planning.roofline import roofline
 from jitgemm.spec.config import Config, launch_fields
+from jitgemm.spec.request import Request, flags_of
 from jitgemm.spec.target import Target
-from jitgemm.tuning.tune_report import Timing, Tuned
+from jitgemm.tuning.report import Timing, Tuned
 
 FIRST_FIELD = 32
 FINALISTS = 4

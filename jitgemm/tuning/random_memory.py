@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitgemm.runtime import driver
-from jitgemm.runtime.arrays.array import allocate
-from jitgemm.runtime.arrays.host import copy_to_device, copy_to_host
-from jitgemm.runtime.streams import LEGACY_STREAM
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.matrix import Matrix
-from jitgemm.tuning.selftest_memory import NAN, from_bits, to_bits
+from jitgemm.arrays.array import allocate
+from jitgemm.arrays.host import copy_to_device, copy_to_host
+from jitgemm.gpu import driver
+from jitgemm.gpu.streams import LEGACY_STREAM
+from jitgemm.selftest.memory import NAN, from_bits, to_bits
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import Matrix
 
 Indices = NDArray[np.int64]
 Values = NDArray[np.float64]

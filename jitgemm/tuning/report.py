@@ -1,73 +1,67 @@
-"""A benchmark's results, as `jitgemm bench` prints, saves and loads them."""
+"""What a tuning run found."""
 
-import json
-import statistics
-from pathlib import Path
-from typing import Any, NamedTuple
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
 
-from jitgemm.inputs import files
-from jitgemm.spec.config import Config, chosen_fields
-from jitgemm.spec.errors import ArgumentError
-from jitgemm.tuning.suites import Case
-
-Row = dict[str, Any]
+from jitgemm.errors import ArgumentError
+from jitgemm.spec.config import Config
+from jitgemm.spec.problem import Problem
 
 
-class Times(NamedTuple):
-    """In microseconds."""
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """One config's microseconds per call. Heats may use kernels with no size compiled in, which are a little slower."""
 
-    jitgemm: float
-    peers: dict[str, float]
-    missing: dict[str, str]  # why each of the other peers did not race
-    default: float | None = None  # jitgemm's without batch_invariant, if that was asked for
-
-
-def row(case: Case, config: Config, times: Times) -> Row:
-    """`speedup` is over the fastest peer. The figures of a peer that is missing are None."""
-    rows = sum(map(len, case.group_rows()))
-    peer = min(times.peers, key=times.peers.__getitem__, default=None)
-    found = case._asdict() | {"peer": peer, "peers_us": times.peers, "missing": times.missing}
-    fastest = times.peers[peer] if peer else None
-    for name, us in (("jitgemm", times.jitgemm), ("cublas", times.peers.get("cuBLAS")), ("peer", fastest)):
-        found |= {f"{name}_us": us, f"{name}_tflops": None if us is None else 2 * rows * case.n * case.k / 1e6 / us}
-    also = {} if times.default is None else {"default_us": times.default}
-    return found | {"speedup": fastest and fastest / times.jitgemm} | also | {"config": chosen_fields(config)}
+    config: Config
+    estimated_us: float
+    heat_us: float | None = None
+    final_us: float | None = None
+    fault: str | None = None
+    """Why it was not timed: it gave a wrong result, or could not be compiled or loaded."""
 
 
-def summaries(rows: list[Row]) -> dict[str, dict[str, float]]:
-    """Of the shapes that had a peer."""
-    rows = [each for each in rows if each["peer"]]
-    return {
-        suite: _summary([r for r in rows if r["suite"] == suite]) for suite in dict.fromkeys(r["suite"] for r in rows)
-    }
+@dataclass(frozen=True, kw_only=True)
+class Tuned:
+    """A problem's winner and the planner's untuned choice, with their times from the same final race."""
+
+    problem: Problem
+    name: str
+    flags: str
+    """The problem and its options, as the command line spells them."""
+    config: Config
+    us: float
+    untuned_config: Config
+    untuned_us: float
+    timings: tuple[Timing, ...]
+    """Of every config that was tried, in the cost model's order."""
+
+    @property
+    def speedup(self) -> float:
+        return self.untuned_us / self.us
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Takes what any release has saved, or printed with --json."""
-    with files.within(path):
-        text = files.read_text(path)
-    try:
-        saved = json.loads(text)
-        rows = [_again(each) for each in saved["shapes"]]
-        if not rows:
-            raise ValueError("it holds no shapes")
-        return {**saved, "gpu": str(saved["gpu"]), "shapes": rows, "suites": summaries(rows)}
-    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ArgumentError(f"{path} is not what `jitgemm bench --save` writes: {cause}") from None
+@dataclass(frozen=True, kw_only=True)
+class TuneReport:
+    gpu: str
+    results: tuple[Tuned, ...]
+    skipped: int
+    """Problems that the budget did not reach."""
+    failures: tuple[str, ...]
+    """Each config that had a fault, problem that could not be raced, and result or kernel that could not be saved."""
+    seconds: float
+
+    @property
+    def speedup(self) -> float | None:
+        """The geometric mean over `results`, or None if there are none."""
+        results = self.results
+        return math.prod(result.speedup ** (1 / len(results)) for result in results) if results else None
 
 
-def _again(saved: Row) -> Row:
-    case = Case(**{name: value for name, value in saved.items() if name in Case._fields})
-    case = case._replace(suite=str(case.suite), name=str(case.name), dtype=str(case.dtype))
-    peers = saved["peers_us"] if "peers_us" in saved else {"cuBLAS": saved["cublas_us"]}
-    times = Times(saved["jitgemm_us"], peers, dict(saved.get("missing", {})), saved.get("default_us"))
-    return row(case, Config(**saved["config"]), times)
-
-
-def _summary(rows: list[Row]) -> dict[str, float]:
-    speedups = [each["speedup"] for each in rows]
-    summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups), "best": max(speedups)}
-    if "default_us" in rows[0]:
-        summary["over_default"] = statistics.geometric_mean(each["jitgemm_us"] / each["default_us"] for each in rows)
-    return summary
+def checked_budget(name: str, seconds: Any) -> float | None:
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise ArgumentError(f"{name} must be a positive number of seconds, not {seconds!r}")
+    return float(seconds)

@@ -6,16 +6,16 @@ from itertools import product
 
 import numpy as np
 
+from jitgemm.dispatch.launcher import GemmLauncher
+from jitgemm.gpu import driver
+from jitgemm.gpu.streams import LEGACY_STREAM
 from jitgemm.kernels.arguments import TERMS
-from jitgemm.kernels.family import ceil_div
 from jitgemm.planning.resolve import Launch
-from jitgemm.runtime import driver
-from jitgemm.runtime.launcher import Launcher
-from jitgemm.runtime.streams import LEGACY_STREAM
-from jitgemm.spec.dtypes import DTYPES, FP8
-from jitgemm.spec.matrix import Groups, Matrix, Operands
-from jitgemm.spec.problem import FULL_ALIGNMENT, SCALE_BLOCK, Problem
-from jitgemm.tuning import method
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.formats import DTYPES, FP8, SCALE_BLOCK
+from jitgemm.spec.operands import FULL_ALIGNMENT, Matrix, Operands
+from jitgemm.spec.problem import Problem
+from jitgemm.testing import method
 from jitgemm.tuning.random_memory import (
     INTEGER_DEVIATION,
     DeviceMatrix,
@@ -65,10 +65,14 @@ class Specimen:
         bias = laid_out(traits.bias_dtype, 1, 1, n) if traits.bias_dtype else None
         scale_a, scale_b = _scales(problem, of_a, of_b)
         groups = grouped(problem, expected_m) if traits.grouping else None
-        self.operands = Operands(a, b, out, c, bias, scale_a, scale_b, groups and Groups(1, groups.alignment))
+        self.operands = Operands(
+            a, b, out, c, bias, scale_a, scale_b, groups and laid_out("int32", 1, 1, len(groups.vector))
+        )
+        self._alignment = groups.alignment if groups else 1
         images = RandomImages(problem, traits.window, device) if traits.window else None
         if images:
-            self.operands = self.operands._replace(a=images.windows, images=images.images)
+            self.operands = self.operands._replace(a=images.windows)
+        self._images = images.images if images else None
 
         self._a = images or RandomMatrix(a, device, seed=0)
         self._b = RandomMatrix(b, device, seed=1, copies=1 if images else method.copies_of(span_bytes(b)))
@@ -94,7 +98,10 @@ class Specimen:
             self._expected.append((group, sampled, self._reference(group, sampled, depth)))
 
     def call_of(self, launches: Sequence[Launch]) -> Call:
-        launchers = [Launcher(launch, self.operands, self._device) for launch in launches]
+        launchers = [
+            GemmLauncher(launch, self.operands, self._device, self._images, group_alignment=self._alignment)
+            for launch in launches
+        ]
         extras = (self._c, self._bias, self._scale_a, self._scale_b, self._groups)
         terms = TERMS.pack(self._workspace.address, self._alpha, _BETA, *(x.address if x else 0 for x in extras))
 

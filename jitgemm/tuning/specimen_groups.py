@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgemm.kernels.family import ceil_div
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.problem import Problem
-from jitgemm.tuning.selftest_groups import groups_of
+from jitgemm.testing.groups import groups_of
 
 _UNEVENNESS = 0.3
 _INDEXED_BLOCK = 128  # as DeepGEMM's callers lay their rows out

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jitgemm.spec.matrix import Images, Matrix
+from jitgemm.spec.operands import Images, Matrix
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.window import Window
-from jitgemm.tuning import method
+from jitgemm.testing import method
 from jitgemm.tuning.random_memory import Indices, RandomMatrix, Values, laid_out, span_bytes
 
 

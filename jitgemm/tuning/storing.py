@@ -3,14 +3,15 @@
 import contextlib
 import time
 
-from jitgemm.cache import pruning, tuned
-from jitgemm.cache.folder import Folder, cache_root
-from jitgemm.inputs.request import Request
-from jitgemm.planning import snapshot
-from jitgemm.planning.resolve import sizes_of, traits_of, wishes, workload_of
-from jitgemm.spec.errors import Error
+from jitgemm.errors import Error
+from jitgemm.jit.cache import pruning, tuned
+from jitgemm.jit.cache.folder import Folder
+from jitgemm.planning import results
+from jitgemm.planning.resolve import constraints_of, sizes_of, traits_of, workload_of
+from jitgemm.settings import cache_root
+from jitgemm.spec.request import Request
 from jitgemm.spec.target import Target
-from jitgemm.tuning.tune_report import Tuned
+from jitgemm.tuning.report import Tuned
 
 
 def store(request: Request, outcome: Tuned, target: Target) -> None:
@@ -19,18 +20,18 @@ def store(request: Request, outcome: Tuned, target: Target) -> None:
     if root is None:
         raise Error("there is no home folder for tuning results; set JITGEMM_CACHE_DIR")
 
-    def call_of(each: Request | snapshot.Result) -> object:
+    def call_of(each: Request | results.Result) -> object:
         problem, options = each.problem, each.options
-        return traits_of(problem, options), wishes(options), workload_of(problem, target, options)
+        return traits_of(problem, options), constraints_of(options), workload_of(problem, target, options)
 
-    gpu, sizes = snapshot.gpu_name(target), sizes_of(request.problem, request.options)
-    earlier = [each for each in snapshot.stored(gpu, sizes) if call_of(each.result) == call_of(request)]
+    gpu, sizes = results.gpu_name(target), sizes_of(request.problem, request.options)
+    earlier = [each for each in results.stored(gpu, sizes) if call_of(each.result) == call_of(request)]
     # A read-only layer's result cannot be deleted, and may come from a machine whose clock is ahead.
     now = max([time.time(), *(each.result.tuned_at + 0.01 for each in earlier)])
     numbers = (round(number, 3) for number in (outcome.us, outcome.untuned_us, now))
-    result = snapshot.Result(request.problem, request.options, outcome.config, *numbers)
+    result = results.Result(request.problem, request.options, outcome.config, *numbers)
     try:
-        tuned.write(Folder(root), gpu, snapshot.sizes_name(sizes), result.content())
+        tuned.write(Folder(root), gpu, results.sizes_name(sizes), result.content())
     except OSError as error:
         raise Error(f"cannot write tuning results to {root}: {error.strerror}; set JITGEMM_CACHE_DIR") from error
     for each in earlier:

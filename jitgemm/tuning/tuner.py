@@ -7,28 +7,29 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
-from jitgemm.cache.fetch import Fetched, fetch
-from jitgemm.cache.key import key_of
-from jitgemm.explaining.wording import brief
-from jitgemm.inputs.command import flags_of
-from jitgemm.inputs.files import within
-from jitgemm.inputs.request import Request
+from jitgemm import process
+from jitgemm.errors import CompileError, DriverError, Error
+from jitgemm.gpu import driver
+from jitgemm.jit import modules
+from jitgemm.jit.build import Build
+from jitgemm.jit.cache.fetch import Fetched, fetch
+from jitgemm.jit.jobs import default_jobs
+from jitgemm.jit.parallel import fetch_all
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning import snapshot
 from jitgemm.planning.resolve import Launch, kernels_for, resolve, sizes_of
-from jitgemm.runtime import driver, modules
-from jitgemm.spec.config import Config
-from jitgemm.spec.errors import CompileError, DriverError, Error
-from jitgemm.tuning import method
+from jitgemm.planning.results import results_on
+from jitgemm.process import RecentCalls, log
+from jitgemm.spec.config import Config, brief
+from jitgemm.spec.documents import within
+from jitgemm.spec.request import Request, flags_of
+from jitgemm.testing import method
+from jitgemm.testing.race import race
 from jitgemm.tuning.contest import FINALISTS, Contest
-from jitgemm.tuning.graph_race import race
-from jitgemm.tuning.ladder import single_calls
+from jitgemm.tuning.report import TuneReport
+from jitgemm.tuning.sizes import single_calls
 from jitgemm.tuning.specimen import Specimen
 from jitgemm.tuning.storing import store
-from jitgemm.tuning.tune_report import TuneReport
-from jitgemm.warming.compiling import fetch_all
-from jitgemm.warming.kernels import servable
-from jitgemm.warming.limits import default_jobs
+from jitgemm.workloads.kernels import servable
 
 Field = dict[Config, tuple[Launch, ...]]
 
@@ -102,7 +103,15 @@ class Tuner:
             seconds=time.monotonic() - self._start,
         )
 
-    def unplaced(self) -> list[Request]:
+    def logged_report(self) -> TuneReport:
+        report = self.report()
+        for failure in report.failures:
+            log.error("%s", failure)
+        for request in self._unplaced():
+            log.warning("the winner for %s is not used: others that gain more fill its weight's set", request.shape)
+        return report
+
+    def _unplaced(self) -> list[Request]:
         """The stored problems whose winners found no place in their weight's set of kernels."""
         return [
             contest.request
@@ -136,12 +145,16 @@ class Tuner:
             for contest, configs in entries.items()
         }
         in_turn = filter(None, chain.from_iterable(zip_longest(*(field.values() for field in fields.values()))))
-        kernels = {key_of(first.kernel): first.kernel for first, *_ in in_turn if not modules.has_cubin(first.kernel)}
+        kernels = {
+            (build := first.kernel.build).key: build
+            for first, *_ in in_turn
+            if not modules.has_cubin(first.kernel.build)
+        }
         major = driver.cuda_version()[0]
 
-        def compiled(kernel: Kernel) -> Fetched | CompileError | None:
+        def compiled(build: Build) -> Fetched | CompileError | None:
             try:
-                return fetch(kernel, major) if time.monotonic() < deadline else None
+                return fetch(build, major) if time.monotonic() < deadline else None
             except CompileError as error:
                 return error
 
@@ -149,14 +162,14 @@ class Tuner:
             cubins = dict(zip(kernels, pool.map(compiled, kernels.values()), strict=True))
 
         def loads(contest: Contest, config: Config, launches: Sequence[Launch]) -> bool:
-            cubin = cubins.get(key := key_of(launches[0].kernel))
+            cubin = cubins.get(key := launches[0].kernel.build.key)
             if key in cubins and cubin is None:
                 return False
             try:
                 if isinstance(cubin, CompileError):
                     raise cubin
                 for launch in launches:
-                    modules.load(launch.kernel, self._device, fetched=cubin)
+                    modules.load(launch.kernel.function, self._device, fetched=cubin)
             except (CompileError, DriverError) as error:
                 contest.faults[config] = str(error)
                 return False
@@ -198,7 +211,8 @@ class Tuner:
             self._failures[str(error)] = None
         else:
             self._stored[contest] = None
-            snapshot.forget()
+            results_on.forget()
+            process.current.calls = RecentCalls()  # so that this process's own calls are planned again
 
     def _changed_kernels(self) -> list[Kernel]:
         """A winner can take another kernel's place, whose calls then go to a third that may not be in the cache."""
@@ -206,7 +220,7 @@ class Tuner:
         return list(dict.fromkeys(kernel for each in sets for kernel in each.kernels))
 
     def _warm(self, kernels: list[Kernel]) -> Iterator[object]:
-        for outcome in fetch_all(kernels, self._jobs):
+        for outcome in fetch_all([kernel.build for kernel in kernels], self._jobs):
             if outcome.reason:
                 self._failures[outcome.reason] = None
             yield outcome

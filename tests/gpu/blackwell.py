@@ -6,7 +6,8 @@ import pytest
 
 from jitgemm import Config
 from jitgemm.kernels import tcgen05
-from jitgemm.planning import gate, resolve
+from jitgemm.planning import resolve, verdict
+from tests.conftest import forget
 
 
 def counterpart(config, traits):
@@ -35,12 +36,12 @@ def stand_in_for_wgmma(patch):
     """Opens the gate, and gives each forced wgmma config its counterpart. A test that has none is skipped."""
 
     def kernels_for(problem, target, options, original=resolve.kernels_for):
-        if gate.applies_to(target) and options.config and is_for_hopper(options.config):
+        if verdict.applies_to(target) and options.config and is_for_hopper(options.config):
             if refusal := tcgen05.refusal(problem.traits, target):
                 pytest.skip(refusal)
             options = replace(options, config=counterpart(options.config, problem.traits))
         return original(problem, target, options)
 
-    patch.setenv(gate.VARIABLE, "1")
+    patch.setenv("JITGEMM_TCGEN05", "1")
     patch.setattr(resolve, "kernels_for", kernels_for)
-    gate.forget()
+    forget()

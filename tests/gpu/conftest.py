@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 import jitgemm
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 from tests.gpu.blackwell import stand_in_for_wgmma
 
 

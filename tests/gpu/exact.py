@@ -1,7 +1,7 @@
 """Exact checks: small integers in, NaN in all padding, guard bands around the output, and a bitwise comparison."""
 
 import jitgemm
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 
 GUARD = 256  # elements before and after each array
 SENTINEL = -12288  # exact in every dtype, and beyond any result

@@ -2,11 +2,12 @@
 
 import functools
 
+from jitgemm.api.grouped import grouped_call
+
 import jitgemm
 from jitgemm import Config
-from jitgemm.api.grouped import grouped_call
-from jitgemm.api.scales import scale_shapes
-from jitgemm.tuning.selftest_groups import groups_of
+from jitgemm.spec.formats import scale_shapes
+from jitgemm.testing.groups import groups_of
 from tests.gpu.exact import GUARD, SENTINEL, dtype_of, embedded, integers
 from tests.gpu.neighbours import slow_copy
 

@@ -5,8 +5,8 @@ import ctypes
 import time
 from functools import cache
 
-from jitgemm.compiler.nvrtc import compile_source
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
+from jitgemm.jit.nvrtc import compile_source
 
 SOURCE = """
 // Lets its successor start, waits 2 ms, and only then does its work.

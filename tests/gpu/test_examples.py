@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 
 pytestmark = pytest.mark.lengthy
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 from tests.gpu.neighbours import delay
 from tests.unit import arrays
 from tests.unit.test_exchange import DLPackOnly
@@ -219,7 +219,7 @@ def test_another_librarys_current_stream_is_ordered_on_both_sides(torch, cupy, m
 def test_a_per_thread_default_stream(cupy, variable):
     script = """
 import cupy, numpy as np, torch, jitgemm
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 from tests.gpu.neighbours import delay
 config = jitgemm.Config(kernel="mma", split_k=4)
 ones = np.ones((64, 1024), "f2")

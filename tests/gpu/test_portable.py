@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from jitgemm.compiler.ptxas_log import Report
 
 import jitgemm
 from jitgemm import Config
-from jitgemm.cache import fetch
-from jitgemm.compiler.nvrtc import Compiled, compile_to_ptx
-from jitgemm.compiler.ptxas_log import Report
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
+from jitgemm.jit.cache import fetch
+from jitgemm.jit.nvrtc import Compiled, compile_to_ptx
 from jitgemm.spec.target import Target
 from tests.gpu.exact import check, dtype_of, integers
 from tests.gpu.test_sm_count import sms_used

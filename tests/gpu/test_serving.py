@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jitgemm
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 from tests.gpu.exact import integers
 
 N, K = 256, 256

@@ -4,7 +4,8 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.runtime import driver, modules
+from jitgemm.gpu import driver
+from jitgemm.jit import modules
 from tests.gpu.exact import integers
 from tests.gpu.neighbours import holding
 

@@ -7,11 +7,11 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.api.prepared import PLAIN_TERMS
+from jitgemm.dispatch.prepared import PLAIN_TERMS
+from jitgemm.gpu import driver
+from jitgemm.jit.launcher import Launcher
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver
-from jitgemm.runtime.launcher import Launcher
-from jitgemm.spec.matrix import Matrix, Operands
+from jitgemm.spec.operands import Matrix, Operands
 from jitgemm.spec.options import Options
 from tests.gpu.exact import integers
 

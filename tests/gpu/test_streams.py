@@ -6,7 +6,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from jitgemm.cache import fetch
+from jitgemm.jit.cache import fetch
 from tests.conftest import forget
 from tests.gpu.exact import integers
 from tests.gpu.neighbours import slow_copy
@@ -38,7 +38,7 @@ def test_nothing_is_touched_before_the_previous_kernel_ends(torch, late, config)
 @pytest.mark.parametrize("kernel", ["wgmma", "mma"])
 def test_without_its_wait_a_kernel_fails_that_check_for_every_operand(torch, cache_dir, monkeypatch, kernel):
     def render_without_the_wait(kernel, render=fetch.render):
-        source = render(kernel)
+        source = kernel.build.render()
         assert "griddepcontrol.wait;" in source
         return source.replace("griddepcontrol.wait;", "")
 

@@ -6,7 +6,7 @@ import importlib
 import pytest
 
 import jitgemm
-from jitgemm.spec.problem import ACTIVATIONS
+from jitgemm.spec.epilogues import EPILOGUES
 from tests import torch_reference as reference
 from tests.gpu.exact import integers
 
@@ -35,7 +35,7 @@ def test_gradients_are_exact(torch, ours, leading):
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, inputs, grad)] for y in results), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("activation", [each for each in ACTIVATIONS if each != "relu"])
+@pytest.mark.parametrize("activation", [each for each in EPILOGUES if each != "relu"])
 def test_gradients_through_each_smooth_activation(torch, ours, activation):
     inputs = [(integers(*shape) / 4).requires_grad_() for shape in ((100, 64), (256, 64), (256,))]
     results = [call(*inputs, activation=activation) for call in (ours.linear, reference.linear)]

@@ -4,7 +4,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning import contest
 

@@ -7,9 +7,8 @@ import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.cache.fetch import fetch
-from jitgemm.compiler.nvrtc import compile_source
-from jitgemm.compiler.render import render
+from jitgemm.jit.cache.fetch import fetch
+from jitgemm.jit.nvrtc import compile_source
 from jitgemm.planning.resolve import kernels_for
 from jitgemm.spec.options import Options
 from tests.configs import SPREAD, sample
@@ -26,10 +25,10 @@ VARIANTS = {
 
 
 def flawless(kernel):
-    compiled = compile_source(render(kernel), kernel.name, kernel.arch)
-    assert compiled.report.flaws == ()
-    assert compiled.report.registers > 0
-    return compiled.cubin
+    compiled = kernel.build.compile()
+    assert compiled.flaws == ()
+    assert compiled.registers > 0
+    return compiled.code
 
 
 @pytest.mark.parametrize("config", SPREAD.values(), ids=SPREAD)
@@ -76,8 +75,10 @@ def test_the_debug_build_and_k_of_zero():
 
 def test_a_flaw_would_be_noticed():
     kernel = kernel_for(LAYER, config=SPREAD["wide"])
-    with_a_call = render(kernel).replace("    wgmma_commit();\n", '    printf("serialises");\n    wgmma_commit();\n')
-    assert "C75" in "".join(compile_source(with_a_call, kernel.name, kernel.arch).report.flaws)
+    with_a_call = kernel.build.render().replace(
+        "    wgmma_commit();\n", '    printf("serialises");\n    wgmma_commit();\n'
+    )
+    assert "C75" in "".join(compile_source(with_a_call, kernel.name, kernel.arch).flaws)
 
 
 def test_a_compile_error_carries_the_log_and_the_source_and_caches_nothing(cache_dir):

@@ -2,7 +2,7 @@
 
 import shutil
 
-from jitgemm.compiler import render
+from jitgemm.jit import template
 from tests.processes import CHECKOUT, after_a_bare_import, check_that_compiles_repeat_and_leave_no_trace, result, start
 
 
@@ -38,7 +38,7 @@ print(json.dumps([fetched.compiled, zlib.crc32(fetched.entry.cubin)]))
 
 def test_the_chosen_compiler_is_the_one_that_runs():
     code = """
-from jitgemm.compiler import toolchain
+from jitgemm.jit import toolchain
 print(json.dumps([toolchain.chosen_major(), toolchain.installed_version(), toolchain.load().version]))
 """
     major, installed, loaded = result(start(code))
@@ -50,7 +50,7 @@ def test_a_cache_still_hits_after_it_and_the_installation_have_moved(cache_dir, 
     code = "print(json.dumps([fetch_one().compiled, jitgemm.__file__]))"
     assert result(start(code))[0]
     package = shutil.copytree(CHECKOUT / "jitgemm", tmp_path / "site-packages" / "jitgemm")
-    shutil.copytree(render.TEMPLATES, package / "templates")  # as a wheel has them
+    shutil.copytree(template.TEMPLATES, package / "templates")  # as a wheel has them
     moved = cache_dir.rename(tmp_path / "moved")
     there = start(code, cwd=moved, PYTHONPATH=str(package.parent), JITGEMM_CACHE_DIR=str(moved))
     assert result(there) == [False, str(package / "__init__.py")]
@@ -75,7 +75,7 @@ print(json.dumps([os.waitpid(child, 0)[1] for child in children]))
 def test_whatever_is_imported_on_first_use_holds_off_forks(cache_dir, tmp_path):
     code = f"""
 import os, threading
-from jitgemm.compiler import forks
+from jitgemm import forks
 exposed = []
 def note(event, arguments):
     if event == "import" and threading.get_ident() not in forks._working:
@@ -92,7 +92,7 @@ found += watched(jitgemm.warm, "llama-3-8b", target="h100", dry_run=True)
 found += watched(jitgemm.warm, problem, target="h100", sm_count=132)
 found += watched(jitgemm.explain, problem, target="h100")
 
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 found += watched(driver.bindings)
 from tests.unit.arrays import integers
 from tests.unit.fake_driver import FakeDriver

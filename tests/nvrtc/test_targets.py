@@ -5,8 +5,6 @@ import re
 import pytest
 
 from jitgemm import Config, Problem
-from jitgemm.compiler.nvrtc import compile_source
-from jitgemm.compiler.render import render
 from jitgemm.spec.target import CARDS
 from tests.nvrtc.test_kernels import flawless
 from tests.unit.test_planning import kernel_for
@@ -62,8 +60,8 @@ def bank_conflicts(code):
 
 def test_the_fp32_loop_has_few_bank_conflicts(sass):
     kernel = kernel_for(Problem(4096, 4096, 4096, "fp32"))
-    compiled = compile_source(render(kernel), kernel.name, kernel.arch)
+    compiled = kernel.build.compile()
     if not compiled.nvrtc_version.startswith(("12.8", "13.0")):
         pytest.skip("other versions allot registers differently, and have not been timed")
-    code = sass(compiled.cubin)
+    code = sass(compiled.code)
     assert bank_conflicts(code) < code.count("FFMA") / 100

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from jitgemm import Config, Problem
-from jitgemm.compiler.render import render
 from jitgemm.spec.target import CARDS
 from tests.nvrtc.test_kernels import LAYER, VARIANTS, flawless
 from tests.trial import tcgen05_trial
@@ -27,7 +26,7 @@ def test_the_machine_code_is_what_the_config_says(sass, subject):
     assert f"LDTM.x{kernel.constants['staging']['width']}" in code
     assert ("UTMASTG" in code) == (problem.traits.align_out == 16)
     assert code.index("ACQBULK") < code.index("UTCATOMSWS")  # the wait for the previous kernel, and the allocation
-    assert set(re.findall(r"cta_group::(\d)", render(kernel))) == {str(ctas)}
+    assert set(re.findall(r"cta_group::(\d)", kernel.build.render())) == {str(ctas)}
     assert "UTCATOMSWS.AND" in code  # the deallocation
     # Waits that empty the L1 would throw away what the epilogue has prefetched.
     assert bool(re.search(r"TRYWAIT.*\n.*CCTL\.IVALL", code)) == (ctas == 2 and problem.grouping == "k")

@@ -5,11 +5,10 @@ import os
 from dataclasses import replace
 
 from jitgemm import Problem
-from jitgemm.cache.entry import Entry, encode
-from jitgemm.cache.fetch import fetch
-from jitgemm.cache.folder import name_of
-from jitgemm.cache.key import key_of
 from jitgemm.cli import main
+from jitgemm.jit.cache.entry import Entry, encode
+from jitgemm.jit.cache.fetch import fetch
+from jitgemm.jit.cache.folder import name_of
 from tests.unit.test_planning import kernel_for
 
 PROBLEM = Problem(16, 512, 512)
@@ -25,7 +24,7 @@ def kernels(count):
 
 def stored(folder, kernel=KERNEL):
     fetch(kernel, 13)
-    return folder.path_of(key_of(kernel), "13.0")
+    return folder.path_of(kernel.build.key, "13.0")
 
 
 def old_entry(serial):

@@ -6,15 +6,15 @@ import subprocess
 
 import pytest
 
-from jitgemm.cache import fetch
-from jitgemm.cache.folder import Folder
-from jitgemm.compiler import render
-from jitgemm.compiler.nvrtc import Compiled
-from jitgemm.compiler.ptxas_log import Report
-from jitgemm.runtime import driver
-from jitgemm.runtime.arrays import array
-from jitgemm.runtime.lifetimes import keeper
-from jitgemm.spec.dtypes import DTYPES
+import jitgemm
+from jitgemm.arrays import array
+from jitgemm.gpu import driver
+from jitgemm.gpu.lifetimes import keeper
+from jitgemm.jit.build import Build
+from jitgemm.jit.cache.folder import Folder
+from jitgemm.jit.nvrtc import Compiled
+from jitgemm.kernels.family import TEMPLATES
+from jitgemm.spec.formats import DTYPES
 from tests.unit.fake_driver import FakeDriver
 
 
@@ -22,11 +22,11 @@ from tests.unit.fake_driver import FakeDriver
 def fake_compiler(cache_dir, monkeypatch):
     """Compiles at once, to a "cubin" that tells the fake driver what the kernel would compute."""
 
-    def describe(kernel):
-        return json.dumps(kernel.traits._asdict() | kernel.sizes._asdict() | {"maps": len(kernel.tensor_maps)})
+    def describe(build):
+        maps = {"wgmma": 5, "tcgen05": 3}.get(build.about["config"]["kernel"], 0)
+        return Compiled(json.dumps(build.about["problem"] | {"maps": maps}).encode(), "13.0", "Used 1 registers")
 
-    monkeypatch.setattr(fetch, "render", describe)
-    monkeypatch.setattr(fetch, "compile_source", lambda source, *_: Compiled(source.encode(), "13.0", Report(1, 0, ())))
+    monkeypatch.setattr(Build, "compile", describe)
 
 
 @pytest.fixture
@@ -56,8 +56,8 @@ def no_gpu(gpu, monkeypatch):
 
 
 def forget_driver():
-    for function in (driver.api, driver.device, driver.cuda_version, driver._primary_context):
-        function.cache_clear()
+    for function in (driver.api, driver.device, driver.cuda_version, driver._primary_context, driver._address_of):
+        function.forget()
 
 
 HOST_PRELUDE = """
@@ -78,7 +78,10 @@ def on_host(tmp_path_factory):
     @functools.cache
     def library(harness, kernel):
         path = tmp_path_factory.mktemp("host") / "harness.so"
-        source = render.environment(render.TEMPLATES).from_string(HOST_PRELUDE + harness).render(kernel.constants)
+        (file := path.with_suffix(".j2")).write_text(
+            HOST_PRELUDE + harness.replace('include "', f'include "{TEMPLATES}/')
+        )
+        source = jitgemm.Program(file, "harness", constants=kernel.constants).render()
         command = [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", path]
         subprocess.run(command, input=source.encode(), check=True)
         return ctypes.CDLL(str(path))
@@ -90,7 +93,7 @@ def on_host(tmp_path_factory):
 def host_tensors(gpu, monkeypatch):
     """torch, whose CPU tensors pass for those of the fake GPU."""
     torch = pytest.importorskip("torch")
-    from jitgemm.runtime.arrays.library import library_of
+    from jitgemm.arrays.library import library_of
 
     def empty(packed, stream):
         tensor = torch.empty(packed.shape, dtype=getattr(torch, DTYPES[packed.dtype].long_name))

@@ -17,15 +17,15 @@ import numpy as np
 from cuda.bindings import driver as real
 
 import jitgemm
+from jitgemm.arrays.host import numpy_dtype
 from jitgemm.kernels import arguments
-from jitgemm.runtime.arrays.host import numpy_dtype
-from jitgemm.spec import dtypes
-from jitgemm.tuning.selftest_groups import groups_of
+from jitgemm.spec import formats
+from jitgemm.testing.groups import groups_of
 
 OK = real.CUresult.CUDA_SUCCESS
 INVALID = real.CUresult.CUDA_ERROR_INVALID_VALUE
 NO_CONTEXT = real.CUresult.CUDA_ERROR_INVALID_CONTEXT
-DTYPES = {name: numpy_dtype(name) for name in dtypes.DTYPES}
+DTYPES = {name: numpy_dtype(name) for name in formats.DTYPES}
 MAP = struct.Struct("6Q")  # address, three extents, two strides
 IM2COL_MAP = struct.Struct("8Q6q")  # address, four extents, three strides, two corners, two steps
 
@@ -415,7 +415,7 @@ def emulate(kernel, maps, fields):
         if kernel.bias_dtype:
             size = DTYPES[kernel.bias_dtype].itemsize
             address = fields.bias + group * fields.bias_stride_batch * size
-            result += strided(address, (n,), (fields.bias_stride * size,), kernel.bias_dtype).astype(float)
+            result += strided(address, (n,), (fields.bias_stride_n * size,), kernel.bias_dtype).astype(float)
         if kernel.activation:
             result = ACTIVATIONS[kernel.activation](result)
         if maps and kernel.align_out == 16:

@@ -5,7 +5,7 @@ import types
 
 from cuda.bindings import driver as real
 
-from jitgemm.runtime.streams import LEGACY_STREAM
+from jitgemm.gpu.streams import LEGACY_STREAM
 from tests.unit.fake_driver import INVALID, OK, FakeDriver
 
 

@@ -5,9 +5,9 @@ import os
 import signal
 import time
 
-from jitgemm.cache import fetch
-from jitgemm.runtime import driver
-from jitgemm.tuning import selftest_child
+from jitgemm.gpu import driver
+from jitgemm.jit.cache import fetch
+from jitgemm.selftest import child
 from tests.unit import fake_driver
 
 emulate = fake_driver.emulate
@@ -36,4 +36,4 @@ if __name__ == "__main__":
     driver.bindings = lambda: fake
     fetch.compile_source = None  # the parent has put every kernel in the cache
     fake_driver.emulate = faulty
-    selftest_child.main()
+    child.main()

@@ -5,7 +5,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.runtime import driver
+from jitgemm.gpu import driver
 from tests.unit.arrays import integers
 from tests.unit.conftest import forget_driver
 

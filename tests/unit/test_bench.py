@@ -4,11 +4,12 @@ import sys
 import pytest
 
 from jitgemm import Config
+from jitgemm.bench import report
+from jitgemm.bench.suites import suites
 from jitgemm.cli import main
-from jitgemm.spec.config import chosen_fields
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.tuning import method, report
-from jitgemm.tuning.suites import suites
+from jitgemm.testing import method
 from tools.measure_configs import WEIGHTS
 
 
@@ -64,7 +65,7 @@ SMALL = [
 
 @pytest.fixture
 def operands_of(host_tensors, monkeypatch):
-    from jitgemm.tuning.operands import CaseOperands
+    from jitgemm.bench.operands import CaseOperands
 
     monkeypatch.setattr(method, "_MOST_COPIES", 2)
     return lambda case: CaseOperands(case, "cpu")
@@ -72,7 +73,7 @@ def operands_of(host_tensors, monkeypatch):
 
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: f"{case.suite} {case.name}")
 def test_a_scaled_or_grouped_case_passes_its_check_and_only_if_it_is_right(operands_of, case):
-    from jitgemm.tuning.operands import TOLERANCE
+    from jitgemm.bench.operands import TOLERANCE
 
     operands = operands_of(case)
     assert operands.error_of(operands.ours(**vars(Options()))) <= TOLERANCE
@@ -81,7 +82,7 @@ def test_a_scaled_or_grouped_case_passes_its_check_and_only_if_it_is_right(opera
 
 
 def test_a_peer_that_is_absent_or_wrong_is_missing(operands_of, monkeypatch):
-    from jitgemm.tuning import peers
+    from jitgemm.bench import peers
 
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
     monkeypatch.setitem(peers.CALLS, "cuBLAS", lambda operands, weight: operands.out.zero_())
@@ -91,8 +92,8 @@ def test_a_peer_that_is_absent_or_wrong_is_missing(operands_of, monkeypatch):
 
 @pytest.mark.parametrize("case", [case for case in SMALL if case.scaling == "block"], ids=lambda case: case.name)
 def test_deep_gemm_is_called_as_its_interface_asks(operands_of, monkeypatch, case):
+    from jitgemm.bench import peers
     from jitgemm.integrations import deep_gemm
-    from jitgemm.tuning import peers
 
     monkeypatch.setattr(peers, "_deep_gemm_module", lambda: deep_gemm)
     assert "DeepGEMM" in peers.usable_peers(operands_of(case))[0]

@@ -14,10 +14,11 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from jitgemm.cache import counters, entry, key
-from jitgemm.cache.fetch import fetch, find, rebuild
-from jitgemm.cache.folder import Folder, cache_root
-from jitgemm.compiler import nvrtc, render, toolchain
+from jitgemm.jit import nvrtc, template, toolchain
+from jitgemm.jit.cache import counters, entry, key
+from jitgemm.jit.cache.fetch import fetch, find, rebuild
+from jitgemm.jit.cache.folder import Folder
+from jitgemm.settings import cache_root
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
 from tests.unit.caches import KERNEL, OTHER, PROBLEM, kernels, snapshot, stored
@@ -124,7 +125,7 @@ def test_a_strangers_entry_is_trusted_only_in_a_folder_that_not_everyone_can_wri
 
 def test_the_installed_compilers_entry_is_preferred_and_any_loadable_one_will_do(folder, monkeypatch):
     for version in ("12.8", "12.10", "13.2"):
-        folder.publish(entry.Entry(key.key_of(KERNEL), version, {}, b"cubin"))
+        folder.publish(entry.Entry(key.KERNEL.build.key, version, {}, b"cubin"))
 
     def found(installed, newest_major):
         monkeypatch.setattr(toolchain, "installed_version", lambda: installed)
@@ -164,7 +165,7 @@ def test_whatever_is_compiled_in_changes_the_key(monkeypatch):
     kernels = [kernel_for(replace(PROBLEM, **change), config=config) for change in problems]
     kernels += [kernel_for(PROBLEM, config=replace(config, **change)) for change in configs]
     kernels += [kernel_for(PROBLEM, config=config, dynamic=""), replace(kernels[0], arch="sm_100a")]
-    keys = [key.key_of(kernel) for kernel in kernels]
+    keys = [key.kernel.build.key for kernel in kernels]
     assert key.key_of(kernel_for(replace(PROBLEM, m=999, batch=4), config=config, sm_count=3)) == keys[0]
     monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-lineinfo"))
     assert len({*keys, key.key_of(replace(kernels[0]))}) == len(kernels) + 1
@@ -175,9 +176,9 @@ def test_the_key_follows_every_templates_text_and_not_its_place(tmp_path, monkey
         return key.sources_digest.__wrapped__(KERNEL.template)
 
     digests = [digest()]
-    monkeypatch.setattr(render, "TEMPLATES", shutil.copytree(render.TEMPLATES, tmp_path / "moved"))
+    monkeypatch.setattr(template, "TEMPLATES", shutil.copytree(template.TEMPLATES, tmp_path / "moved"))
     assert digest() == digests[0]
-    for path in (path for folder in ("common", "wgmma") for path in (render.TEMPLATES / folder).iterdir()):
+    for path in (path for folder in ("common", "wgmma") for path in (template.TEMPLATES / folder).iterdir()):
         path.write_text(path.read_text() + "\n")
         digests.append(digest())
     assert len(set(digests)) == len(digests) > 10
@@ -201,7 +202,7 @@ def test_finding_verifies_but_neither_counts_nor_marks_a_use(folder):
     path = stored(folder)
     os.utime(path, (1, 1))
     before = jitgemm.stats()
-    assert find(KERNEL, 13).key == key.key_of(KERNEL)
+    assert find(KERNEL, 13).key == key.KERNEL.build.key
     assert path.stat().st_atime == 1
     path.write_bytes(path.read_bytes()[:-1])
     assert (find(KERNEL, 13), jitgemm.stats()) == (None, before)

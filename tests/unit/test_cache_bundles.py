@@ -16,10 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jitgemm
-from jitgemm.cache.bundle import format
-from jitgemm.cache.bundle.reading import Bundle
-from jitgemm.cache.fetch import fetch
 from jitgemm.cli import main
+from jitgemm.jit.cache.bundle import format
+from jitgemm.jit.cache.bundle.reading import Bundle
+from jitgemm.jit.cache.fetch import fetch
 from tests.unit.caches import KERNEL, cache_command, fill, old_entry, snapshot, stored
 from tests.unit.test_cache_commands import RELEASED
 from tests.unit.test_cache_faults import failing

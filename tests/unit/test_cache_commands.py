@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from jitgemm.cache.entry import Entry
-from jitgemm.cache.folder import Folder
 from jitgemm.cli import main
+from jitgemm.jit.cache.entry import Entry
+from jitgemm.jit.cache.folder import Folder
 from tests.unit.caches import KERNEL, cache_command, fill, old_entry, snapshot, stored
 from tests.unit.test_cache_faults import failing
 

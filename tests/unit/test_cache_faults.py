@@ -8,9 +8,8 @@ import shutil
 
 import pytest
 
-from jitgemm.cache import files, lock
-from jitgemm.cache.fetch import fetch, find
-from jitgemm.cache.key import key_of
+from jitgemm.jit.cache import files, lock
+from jitgemm.jit.cache.fetch import fetch, find
 from tests.unit.caches import KERNEL, OTHER, fill, stored
 
 FILE_CALLS = ("open", "listdir", "stat", "fstat", "mkdir", "fsync", "replace", "unlink", "utime")
@@ -108,7 +107,7 @@ def test_a_file_system_without_fsync_still_keeps_entries(folder, monkeypatch):
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.ESTALE, errno.EINVAL, None])
 def test_locks_may_fail_or_do_nothing(folder, monkeypatch, caplog, code):
     monkeypatch.setattr(fcntl, "fcntl", failing(code) if code else lambda *arguments: None)
-    with lock.held_if_possible(folder.lock_path, f"kernel {key_of(KERNEL)}"):
+    with lock.held_if_possible(folder.lock_path, f"kernel {KERNEL.build.key}"):
         first, second = fetch(KERNEL, 13), fetch(KERNEL, 13)
     assert (first.unsaved, second.compiled, second.entry.cubin) == (None, False, first.entry.cubin)
     assert not caplog.records

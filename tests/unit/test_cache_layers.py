@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 
 import jitgemm
-from jitgemm.cache import layers
-from jitgemm.cache.entry import Entry
-from jitgemm.cache.fetch import fetch, find, rebuild
-from jitgemm.cache.folder import Folder
-from jitgemm.cache.key import key_of
 from jitgemm.cli import main
-from jitgemm.compiler import toolchain
+from jitgemm.jit import toolchain
+from jitgemm.jit.cache import layers
+from jitgemm.jit.cache.entry import Entry
+from jitgemm.jit.cache.fetch import fetch, find, rebuild
+from jitgemm.jit.cache.folder import Folder
 from tests.unit.caches import KERNEL, OTHER, cache_command, fill, snapshot
 from tests.unit.test_cli import report
 
@@ -28,8 +27,8 @@ def below(folder, tmp_path, monkeypatch):
 
 
 def put(folder, cubin, nvrtc="13.0"):
-    folder.publish(Entry(key_of(KERNEL), nvrtc, {}, cubin))
-    return folder.path_of(key_of(KERNEL), nvrtc)
+    folder.publish(Entry(KERNEL.build.key, nvrtc, {}, cubin))
+    return folder.path_of(KERNEL.build.key, nvrtc)
 
 
 def test_a_hit_in_a_layer_writes_nowhere_and_a_miss_writes_on_top(folder, below):

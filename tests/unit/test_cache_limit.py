@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jitgemm
-from jitgemm.cache import limit, pruning
-from jitgemm.cache.fetch import fetch
-from jitgemm.cache.sizes import format_size
+from jitgemm import settings
+from jitgemm.jit.cache import limit, pruning
+from jitgemm.jit.cache.fetch import fetch
+from jitgemm.text import format_size
 from tests.unit.caches import KERNEL, OTHER, fill, kernels, stored
 
 
@@ -34,13 +35,13 @@ def size_of(folder):
 )
 def test_limits_as_people_write_them(monkeypatch, text, size):
     monkeypatch.setenv("JITGEMM_CACHE_LIMIT", text)
-    assert limit.configured_limit() == size
+    assert settings.cache_limit() == size
 
 
 @pytest.mark.parametrize("text", ["plenty", "-1", "2 GBs", "1,5GB", "1.5", "GB", "nan", "1e9", "2iB", "9" * 5000])
 def test_what_is_no_size_is_refused(text):
     with pytest.raises(jitgemm.ArgumentError, match="--limit must be a size such as 2GB"):
-        limit.parse_limit("--limit", text)
+        settings.parse_limit("--limit", text)
 
 
 def test_sizes_are_shown_briefly():

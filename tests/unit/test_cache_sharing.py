@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jitgemm
-from jitgemm.cache import fetch as fetching
-from jitgemm.cache import lock, pruning
-from jitgemm.cache.fetch import fetch
-from jitgemm.compiler import forks
-from jitgemm.runtime import driver
+from jitgemm import forks
+from jitgemm.gpu import driver
+from jitgemm.jit.cache import fetch as fetching
+from jitgemm.jit.cache import lock, pruning
+from jitgemm.jit.cache.fetch import fetch
 from tests.unit.caches import KERNEL, OTHER, kernels, snapshot, stored
 
 FORK = multiprocessing.get_context("fork")

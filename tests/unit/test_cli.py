@@ -3,8 +3,8 @@ import json
 import pytest
 
 import jitgemm
-from jitgemm.cache.folder import Folder
 from jitgemm.cli import main
+from jitgemm.jit.cache.folder import Folder
 from tests.unit import fake_driver
 from tests.unit.arrays import integers
 

@@ -10,12 +10,12 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
+from jitgemm.bench.suites import suites
 from jitgemm.cli import main
 from jitgemm.planning.kernel_set import MAX_KERNELS
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning.suites import suites
 from tests.unit.arrays import integers
 
 FRAME = Problem.conv2d((1, 540, 960, 16), (16, 3, 3, 16), "fp16", padding=1)

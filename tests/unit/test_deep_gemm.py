@@ -6,7 +6,7 @@ import json
 import pytest
 
 import jitgemm
-from jitgemm.api.calls import forget
+from jitgemm.dispatch.calls import forget
 from tests.deep_gemm_calls import CALLS, SERVED, K, N, operand
 
 torch = pytest.importorskip("torch")

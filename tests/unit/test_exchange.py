@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jitgemm
-from jitgemm.runtime.arrays import dlpack
+from jitgemm.arrays import dlpack
 from tests.unit.arrays import integers, product
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import jitgemm
 from jitgemm.cli import main
-from jitgemm.inputs.sources import requests_from
+from jitgemm.workloads.sources import requests_from
 from tests.deep_gemm_calls import SERVED, K, N
 from tests.unit.test_models import LLAMA, MODELS
 

@@ -8,9 +8,9 @@ import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cli import main, output
 from jitgemm.explaining.occupancy import ctas_by_resource
-from jitgemm.explaining.roofline import roofline
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Kernel
+from jitgemm.planning.roofline import roofline
 from jitgemm.spec.target import CARDS, parse_target
 from tests.unit.conftest import forget_driver
 
@@ -22,7 +22,7 @@ H100 = ["--target", "h100"]
 
 
 class Splitter:
-    """A family, and its own menu, that shares out K through a workspace. More parts are slower."""
+    """A family, and its own space, that shares out K through a workspace. More parts are slower."""
 
     smallest_cluster = 1
 
@@ -32,7 +32,7 @@ class Splitter:
     def refusal(self, traits, target):
         return None
 
-    def menu(self, traits, target, wanted):
+    def search_space(self, traits, target, wanted):
         return Splitter([wanted.split_k] if wanted.split_k else [2, 1])
 
     def kernel(self, traits, sizes, config, target):

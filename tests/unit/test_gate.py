@@ -10,25 +10,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from jitgemm.jit.cache.key import key_of
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.cache import verdicts
-from jitgemm.cache.folder import Folder
-from jitgemm.cache.key import key_of
 from jitgemm.cli import main
-from jitgemm.compiler import toolchain
-from jitgemm.inputs.request import request_for_call
+from jitgemm.jit import tensor_map, toolchain
+from jitgemm.jit.cache import verdicts
+from jitgemm.jit.cache.folder import Folder
 from jitgemm.kernels.family import TensorMapSpec
-from jitgemm.planning import gate
+from jitgemm.planning import verdict
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import tensor_map
-from jitgemm.spec.matrix import Matrix
+from jitgemm.selftest import runner, sample
+from jitgemm.selftest.trial import trial_subjects
+from jitgemm.spec.operands import Matrix
 from jitgemm.spec.options import Options
+from jitgemm.spec.request import request_for_call
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning import selftest, selftest_sample, storing
+from jitgemm.tuning import storing
 from jitgemm.tuning.contest import Contest
-from jitgemm.tuning.selftest_trial import trial_subjects
 from tests.configs import SPREAD, sample
 from tests.conftest import forget
 from tests.gpu import test_grouped
@@ -57,11 +57,11 @@ def cli(capsys):
 @pytest.fixture
 def short_selftest(b200, monkeypatch):
     """Of one tcgen05 kernel and nothing else, in a real child process."""
-    monkeypatch.setattr(selftest, "_CHILD", "tests.unit.selftest_child")
-    monkeypatch.setattr(selftest_sample, "_PAIRS", ())
-    monkeypatch.setattr(selftest_sample, "_CONVOLVED_PAIRS", ())
-    monkeypatch.setattr(selftest_sample, "convolution_cases", lambda *_: [])
-    monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 6, 7))
+    monkeypatch.setattr(runner, "_CHILD", "tests.unit.selftest_child")
+    monkeypatch.setattr(sample, "_PAIRS", ())
+    monkeypatch.setattr(sample, "_CONVOLVED_PAIRS", ())
+    monkeypatch.setattr(sample, "convolution_cases", lambda *_: [])
+    monkeypatch.setattr(sample, "trial_subjects", lambda target: islice(trial_subjects(target), 6, 7))
     monkeypatch.setenv("SELFTEST_GPU", "b200")
 
 
@@ -90,7 +90,7 @@ def test_a_list_of_configs_says_that_the_family_is_left_out(cache_dir, caplog):
 
 @pytest.mark.parametrize(("switch", "reason"), [("", "they have not"), ("0", "JITGEMM_TCGEN05 turns")])
 def test_a_config_that_only_the_family_could_complete_is_told_so(cache_dir, monkeypatch, switch, reason):
-    monkeypatch.setenv(gate.VARIABLE, switch)
+    monkeypatch.setenv("JITGEMM_TCGEN05", switch)
     with pytest.raises(jitgemm.ConfigError, match=f"tcgen05 kernels could complete it, but {reason}"):
         family(config=Config(swap_ab=True))
 
@@ -104,14 +104,14 @@ def test_no_cap_on_utilisation_is_claimed_for_a_family_that_ignores_it(fake_comp
 @pytest.mark.parametrize("name", ["kernels/tcgen05/rules.py", "kernels/arguments.py", "runtime/tensor_map.py"])
 def test_a_pass_does_not_outlive_a_change_to_the_python_behind_the_kernels(tmp_path, monkeypatch, name):
     shutil.copytree(Path(jitgemm.__file__).parent, tmp_path / "jitgemm")
-    monkeypatch.setattr(gate, "_PACKAGE", tmp_path / "jitgemm")
-    before = gate.sources.__wrapped__(B200)
+    monkeypatch.setattr(verdict, "_PACKAGE", tmp_path / "jitgemm")
+    before = verdict.sources.__wrapped__(B200)
     (tmp_path / "jitgemm" / name).write_text("")
-    assert gate.sources.__wrapped__(B200) != before
+    assert verdict.sources.__wrapped__(B200) != before
 
 
 def test_neither_a_pass_nor_a_cubin_holds_for_another_nvrtc(fake_compiler, monkeypatch):
-    gate.record(B200, passed=True)
+    verdict.record(B200, passed=True)
     assert jitgemm.warm(LAYER, target="b200").compiled
     monkeypatch.setattr(toolchain, "installed_version", lambda arch="": "13.99")
     forget()
@@ -124,7 +124,7 @@ def test_neither_a_pass_nor_a_cubin_holds_for_another_nvrtc(fake_compiler, monke
 @pytest.mark.parametrize(("card", "arch"), [("gb200", "sm_100a"), ("b300", "sm_103a"), ("gb300", "sm_103a")])
 def test_the_other_data_centre_blackwells_get_the_family_too(cache_dir, card, arch):
     assert family(card) == "mma"
-    gate.record(CARDS[card], passed=True)
+    verdict.record(CARDS[card], passed=True)
     (launch,) = resolve(LAYER, CARDS[card], Options())
     assert (launch.config.kernel, launch.kernel.arch) == ("tcgen05", arch)
 
@@ -149,43 +149,43 @@ def test_an_old_drivers_faulty_bit_is_cleared_in_maps_of_small_tensors(
 
 def test_a_config_or_the_variable_opts_in(cache_dir, monkeypatch):
     assert family(config=Config(kernel="tcgen05")) == "tcgen05"
-    monkeypatch.setenv(gate.VARIABLE, "1")
+    monkeypatch.setenv("JITGEMM_TCGEN05", "1")
     assert (family(), family("sm_100a:100"), family("h100")) == ("tcgen05", "tcgen05", "wgmma")
     assert family(config=Config(split_k=2)) == "mma"
 
 
 def test_the_variable_also_opts_out_and_is_checked(cache_dir, monkeypatch, caplog):
-    gate.record(B200, passed=True)
-    monkeypatch.setenv(gate.VARIABLE, "0")
+    verdict.record(B200, passed=True)
+    monkeypatch.setenv("JITGEMM_TCGEN05", "0")
     assert (family(), caplog.messages) == ("mma", [])
-    monkeypatch.setenv(gate.VARIABLE, "maybe")
+    monkeypatch.setenv("JITGEMM_TCGEN05", "maybe")
     forget()
     with pytest.raises(jitgemm.ArgumentError, match="JITGEMM_TCGEN05 must be 0 or 1"):
         family()
 
 
 def test_a_pass_holds_only_for_its_model_and_its_sources(cache_dir, monkeypatch):
-    gate.record(B200, passed=True)
+    verdict.record(B200, passed=True)
     assert (family(), family("sm_100a:148")) == ("tcgen05", "mma")
-    assert not gate.is_open(replace(B200, card="gb200"))
-    assert not gate.is_open(replace(B200, sm_count=74))
-    monkeypatch.setattr(gate, "sources_digest", lambda template: "edited")
-    gate.forget()
+    assert not verdict.is_open(replace(B200, card="gb200"))
+    assert not verdict.is_open(replace(B200, sm_count=74))
+    monkeypatch.setattr(verdict, "sources_digest", lambda template: "edited")
+    forget()
     forget()
     assert family() == "mma"
 
 
 def test_a_running_process_keeps_to_what_it_first_found(cache_dir):
     assert family() == "mma"
-    verdicts.write(Folder(cache_dir), "b200.sm_100a-148", "tcgen05", gate.sources(CARDS["b200"]), True)
+    verdicts.write(Folder(cache_dir), "b200.sm_100a-148", "tcgen05", verdict.sources(CARDS["b200"]), True)
     assert jitgemm.plan(replace(LAYER, n=64), target="b200").config.kernel == "mma"
 
 
 def test_a_failure_here_overrides_a_pass_in_a_read_only_layer(cache_dir, tmp_path, monkeypatch):
-    verdicts.write(Folder(tmp_path / "image"), "b200.sm_100a-148", "tcgen05", gate.sources(CARDS["b200"]), True)
+    verdicts.write(Folder(tmp_path / "image"), "b200.sm_100a-148", "tcgen05", verdict.sources(CARDS["b200"]), True)
     monkeypatch.setenv("JITGEMM_READ_ONLY_CACHES", str(tmp_path / "image"))
     assert family() == "tcgen05"
-    gate.record(B200, passed=False)
+    verdict.record(B200, passed=False)
     assert family() == "mma"
 
 
@@ -199,7 +199,7 @@ def test_a_failure_here_overrides_a_pass_in_a_read_only_layer(cache_dir, tmp_pat
     ],
 )
 def test_a_damaged_or_newer_verdict_is_no_pass(cache_dir, caplog, right, wrong, reason):
-    gate.record(B200, passed=True)
+    verdict.record(B200, passed=True)
     (path,) = cache_dir.rglob("*.json")
     path.write_text(path.read_text().replace(right, wrong, 1))
     assert family() == "mma"
@@ -208,13 +208,13 @@ def test_a_damaged_or_newer_verdict_is_no_pass(cache_dir, caplog, right, wrong, 
 
 def test_the_released_format_opens_and_travels(cache_dir, cli, tmp_path, monkeypatch):
     shutil.copytree(RELEASED, cache_dir)
-    monkeypatch.setattr(gate, "sources", functools.cache(lambda target: "0123456789abcdef"))
+    monkeypatch.setattr(verdict, "sources", functools.cache(lambda target: "0123456789abcdef"))
     assert cli("cache", "export", tmp_path / "bundle.zip")[1]["verdicts"] == 1
     assert family() == "tcgen05"
 
 
 def test_part_of_the_self_test_records_no_pass(short_selftest, cli, monkeypatch):
-    monkeypatch.setattr(selftest, "_answers", lambda cases, *_: (("right", "") for _ in cases))
+    monkeypatch.setattr(runner, "_answers", lambda cases, *_: (("right", "") for _ in cases))
     assert cli("selftest", "--only", 0)[1]["verdicts"] == {}
     assert family(None) == "mma"
 
@@ -227,22 +227,22 @@ def test_the_self_test_records_a_pass(short_selftest, cli):
 
 @pytest.mark.parametrize("fault", ["wrong", pytest.param("kill", marks=pytest.mark.lengthy)])
 def test_a_fault_takes_a_pass_back(short_selftest, cli, monkeypatch, fault):
-    gate.record(B200, passed=True)
-    monkeypatch.setenv("SELFTEST_FAULT", f"{fault}:{selftest_sample.sample(B200, 0, 1).cases[0].problem.m}")
+    verdict.record(B200, passed=True)
+    monkeypatch.setenv("SELFTEST_FAULT", f"{fault}:{sample.sample(B200, 0, 1).cases[0].problem.m}")
     status, report = cli("selftest", "--cases", 1)
     assert (status, report["verdicts"]) == (1, {"tcgen05": False})
     assert "at fault on b200" in str(jitgemm.explain(LAYER))
 
 
 def test_the_self_tests_cases_do_not_depend_on_the_verdict(cache_dir):
-    before = selftest_sample.sample(B200, 0, 150).cases
-    gate.record(B200, passed=True)
-    assert selftest_sample.sample(B200, 0, 150).cases == before
+    before = sample.sample(B200, 0, 150).cases
+    verdict.record(B200, passed=True)
+    assert sample.sample(B200, 0, 150).cases == before
 
 
 @pytest.mark.parametrize("target", ["b200", "sm_100a:148"])
 def test_a_bundle_carries_the_pass_with_the_kernels_that_it_leads_to(b200, cli, tmp_path, monkeypatch, target):
-    gate.record(B200, passed=True)
+    verdict.record(B200, passed=True)
     assert cli("warm", "--target", target, "--shape", "allx64x64", "--dtype", "fp16")[0] == 0
     cli("cache", "export", tmp_path / "bundle.zip")
     monkeypatch.setenv("JITGEMM_CACHE_DIR", str(tmp_path / "server"))
@@ -257,7 +257,7 @@ def test_a_bundle_carries_the_pass_with_the_kernels_that_it_leads_to(b200, cli, 
 def test_the_tuner_races_the_family_only_once_it_is_trusted(cache_dir):
     request = request_for_call(LAYER, Options())
     assert "tcgen05" not in {config.kernel for config in Contest(request, B200, exhaustive=True).next_heat()}
-    gate.record(B200, passed=True)
+    verdict.record(B200, passed=True)
     contest = Contest(request, B200, exhaustive=False)
     assert contest.untuned.kernel == "tcgen05"
     winner = replace(contest.untuned, stages=2)
@@ -265,7 +265,7 @@ def test_the_tuner_races_the_family_only_once_it_is_trusted(cache_dir):
     forget()
     assert replace(jitgemm.plan(LAYER, target="b200").config, swizzle=None) == winner
 
-    gate.record(B200, passed=False)
+    verdict.record(B200, passed=False)
     assert jitgemm.plan(LAYER, target="b200").config.kernel == "mma"
 
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from jitgemm.api.grouped import grouped_call
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.api import calls
-from jitgemm.api.grouped import grouped_call
 from jitgemm.cli import main
+from jitgemm.dispatch import calls
+from tests.conftest import forget
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import ACTIVATIONS
 from tests.unit.test_scales import K, N, by_block, powers
@@ -174,7 +175,7 @@ def test_what_readies_groups_of_k_has_the_calls_default_for_dynamic(gpu, way, dy
         assert main(miss.value.command.split()[1:]) == 0
     else:
         getattr(jitgemm, way)(problem, **options)
-    calls.forget()
+    forget()
     jitgemm.freeze()
     assert np.array_equal(call()[0], product(a.T, b))
     jitgemm.plan(problem, **options)(gpu.array(a.T), gpu.array(b), gpu.array(call()), groups=gpu.array(vector(1, 2, 3)))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jitgemm
-from jitgemm.spec.lazy import cached_property
+from jitgemm.spec.basics import cached_property
 from tests.processes import after_a_bare_import, result, start
 
 
@@ -16,7 +16,7 @@ def test_importing_and_listing_run_next_to_none_of_the_package():
 assert set(jitgemm.__all__) <= set(dir(jitgemm)) and not hasattr(jitgemm, "gemn")
 print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgemm", "numpy", "typing")))))
 """
-    assert after_a_bare_import(code) == ["jitgemm", "jitgemm.compiler", "jitgemm.compiler.forks"]
+    assert after_a_bare_import(code) == ["jitgemm", "jitgemm.compiler", "jitgemm.forks"]
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ import pytest
 import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cli import main
-from jitgemm.inputs.files import MAX_FILE_BYTES
-from jitgemm.inputs.manifest import shipped
-from jitgemm.inputs.request import FIELDS
-from jitgemm.inputs.shapes import EVERY_M
-from jitgemm.inputs.sources import requests_from
+from jitgemm.spec.documents import MAX_FILE_BYTES
 from jitgemm.spec.options import Options
+from jitgemm.spec.request import FIELDS
+from jitgemm.spec.shapes import EVERY_M
+from jitgemm.workloads.manifest import shipped
+from jitgemm.workloads.sources import requests_from
 from tests.unit.test_models import LLAMA
 from tests.unit.test_recording import LINE
 

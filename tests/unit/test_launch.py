@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import jitgemm
 from jitgemm import Config
-from jitgemm.api import calls, prepared
+from jitgemm.dispatch import calls, prepared
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import INVALID, RESIDENT_CLUSTERS

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.runtime.lifetimes import keeper
+from jitgemm.gpu.lifetimes import keeper
 from tests.unit.arrays import integers, product
 from tests.unit.test_exchange import DLPackOnly, interface_only
 

@@ -5,7 +5,7 @@ from statistics import median
 
 import pytest
 
-from jitgemm.tuning import method
+from jitgemm.testing import method
 
 
 def spread(found, true):

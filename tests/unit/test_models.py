@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import jitgemm
-from jitgemm.inputs.manifest import shipped
-from jitgemm.inputs.models.architectures import ARCHITECTURES, describe
-from jitgemm.inputs.shapes import EVERY_M
-from jitgemm.inputs.sources import requests_from
+from jitgemm.spec.shapes import EVERY_M
+from jitgemm.workloads.manifest import shipped
+from jitgemm.workloads.models.architectures import ARCHITECTURES, describe
+from jitgemm.workloads.sources import requests_from
 from tests.unit.arrays import integers
 
 MODELS = json.loads((Path(__file__).parent / "models.json").read_text())

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitgemm import Config, Problem
+from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.arguments import pack_arguments
-from jitgemm.planning.grid import clusters_to_launch
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS

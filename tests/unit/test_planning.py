@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.inputs.request import Request
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.family import Workload
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import kernels_for, resolve, workload_of
-from jitgemm.spec.config import chosen_fields
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
+from jitgemm.spec.request import Request
 from jitgemm.spec.target import CARDS, parse_target, target_of
-from jitgemm.warming.kernels import kernels_to_warm
+from jitgemm.workloads.kernels import kernels_to_warm
 
 H100 = CARDS["h100"]
 extents = st.integers(1, 20_000).map(lambda x: 8 * x)
@@ -45,10 +45,10 @@ def test_at_most_32_kernels_serve_every_m_batch_and_sm_count(n, k, card, layout_
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (256, 7168), (28672, 4096), (1280, 8192)])
 def test_the_set_loses_little_against_the_whole_menu(n, k):
     problem = Problem(1, n, k)
-    menu = wgmma.menu(problem.traits, H100, Config())
+    space = wgmma.search_space(problem.traits, H100, Config())
     ms = [*range(1, 300, 7), *range(300, 5000, 83)]
-    times = menu.microseconds([Workload(m, n, k, 1, 132) for m in ms])
-    configs = [menu.config(index) for index in range(len(menu))]
+    times = space.microseconds([Workload(m, n, k, 1, 132) for m in ms])
+    configs = [space.config(index) for index in range(len(space))]
     chosen = [configs.index(kernel_for(replace(problem, m=m)).config) for m in ms]
     assert statistics.mean(times[chosen, range(len(ms))] / times.min(axis=0)) < 1.02
 

@@ -11,7 +11,7 @@ from jitgemm.kernels.cluster import roles
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning.selftest_groups import groups_of
+from jitgemm.testing.groups import groups_of
 
 HARNESS = """
 #include <ucontext.h>

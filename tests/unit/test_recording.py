@@ -11,10 +11,10 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.inputs import recorder
-from jitgemm.inputs.recorder import Recorder
-from jitgemm.inputs.sources import requests_from
+from jitgemm.dispatch import recorder
+from jitgemm.dispatch.recorder import Recorder
 from jitgemm.spec.options import Options
+from jitgemm.workloads.sources import requests_from
 from tests.conftest import forget
 from tests.unit.arrays import integers
 from tests.unit.calls import CALLS
@@ -90,7 +90,7 @@ def test_forked_ranks_write_whole_lines_and_lose_none(path):
     code = """
 import os, sys, threading
 from jitgemm import Problem
-from jitgemm.inputs.recorder import Recorder
+from jitgemm.dispatch.recorder import Recorder
 from jitgemm.spec.options import Options
 recorder = Recorder(sys.argv[1])
 recorder.record(Problem(1, 1, 1), Options())

@@ -7,7 +7,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.runtime.arrays import dlpack
+from jitgemm.arrays import dlpack
 from tests.unit.arrays import integers, product
 
 M, N, K = 5, 144, 272

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitgemm import Config, Problem
+from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.arguments import divisor, pack_arguments
 from jitgemm.kernels.cluster import roles
-from jitgemm.planning.grid import clusters_to_launch, schedule
+from jitgemm.planning.grid import schedule
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS

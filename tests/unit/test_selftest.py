@@ -7,12 +7,12 @@ import pytest
 
 from jitgemm.cli import selftest as command
 from jitgemm.kernels import EVERY_FAMILY, FAMILIES
-from jitgemm.spec.dtypes import DTYPES, FP8
-from jitgemm.spec.problem import GROUPINGS, SCALINGS
+from jitgemm.selftest import runner, sample
+from jitgemm.selftest.memory import from_bits, to_bits
+from jitgemm.selftest.sample import sample
+from jitgemm.spec.formats import DTYPES, FP8, SCALINGS
+from jitgemm.spec.rows import GROUPINGS
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning import selftest, selftest_sample
-from jitgemm.tuning.selftest_memory import from_bits, to_bits
-from jitgemm.tuning.selftest_sample import sample
 
 H100 = CARDS["h100"]
 
@@ -20,13 +20,13 @@ H100 = CARDS["h100"]
 @pytest.fixture(autouse=True)
 def _pairs_in_a_family_that_exists(monkeypatch):
     if "mma" not in FAMILIES:
-        monkeypatch.setattr(selftest_sample, "_PAIRS_FAMILY", "wgmma")
+        monkeypatch.setattr(sample, "_PAIRS_FAMILY", "wgmma")
 
 
 @pytest.fixture
 def run(gpu, monkeypatch, capsys):
-    monkeypatch.setattr(selftest, "_CHILD", "tests.unit.selftest_child")
-    monkeypatch.setattr(selftest_sample, "_FRAME", (1, 20, 36, 16))  # the fake driver is slow
+    monkeypatch.setattr(runner, "_CHILD", "tests.unit.selftest_child")
+    monkeypatch.setattr(sample, "_FRAME", (1, 20, 36, 16))  # the fake driver is slow
 
     def run(*flags, as_json=True):
         parser = argparse.ArgumentParser()

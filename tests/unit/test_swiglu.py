@@ -3,8 +3,9 @@ import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.inputs.request import fields_of, request_for_call
+from jitgemm.spec.fields import fields_of
 from jitgemm.spec.options import Options
+from jitgemm.spec.request import request_for_call
 from tests.unit.arrays import integers
 
 

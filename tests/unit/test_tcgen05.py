@@ -94,8 +94,8 @@ def test_each_rule_refuses_by_name_with_its_arithmetic(name):
 def test_every_config_on_a_menu_is_aligned_and_has_an_sm_to_itself():
     for a, b, out, out_dtype in product(*[("row", "col")] * 3, ("bf16", "fp32")):
         traits = Problem(512, 512, 512, out_dtype=out_dtype, layout_a=a, layout_b=b, layout_out=out).traits
-        menu = tcgen05.menu(traits, B200, FORCED)
-        for layout in (Layout(traits, B200, menu.config(index)) for index in range(len(menu))):
+        space = tcgen05.search_space(traits, B200, FORCED)
+        for layout in (Layout(traits, B200, space.config(index)) for index in range(len(space))):
             staging = layout.staging
             swizzled = (layout.a.panel_bytes, layout.b.panel_bytes, staging.lines * staging.line_bytes)
             assert all(size % 1024 == 0 for size in swizzled)

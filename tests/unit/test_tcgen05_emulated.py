@@ -10,14 +10,13 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.cache import fetch
-from jitgemm.cache.key import key_of
+from jitgemm.gpu import driver
+from jitgemm.jit.cache import fetch
 from jitgemm.kernels.tcgen05.layout import ACCUMULATORS
-from jitgemm.runtime import driver
+from jitgemm.selftest.cases import Placement, Subject, cases_of
+from jitgemm.selftest.check import fault_in
+from jitgemm.selftest.trial import trial_cases, trial_subjects
 from jitgemm.spec.target import CARDS
-from jitgemm.tuning.selftest_cases import Placement, Subject, cases_of
-from jitgemm.tuning.selftest_check import fault_in
-from jitgemm.tuning.selftest_trial import trial_cases, trial_subjects
 from tests.trial import tcgen05_trial
 from tests.unit.emulator import Builder, EmulatedB200
 
@@ -32,8 +31,8 @@ def builder(tmp_path_factory):
 @pytest.fixture
 def b200(builder, gpu, monkeypatch):
     def describe(kernel):
-        emulated.kernels[key_of(kernel)] = kernel
-        return json.dumps({"key": key_of(kernel)})
+        emulated.kernels[kernel.build.key] = kernel
+        return json.dumps({"key": kernel.build.key})
 
     emulated = EmulatedB200(builder)
     monkeypatch.setattr(driver, "bindings", lambda: emulated)

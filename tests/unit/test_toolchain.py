@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from jitgemm.compiler.ptxas_log import read_report
 
 import jitgemm
-from jitgemm.compiler import toolchain
-from jitgemm.compiler.ptxas_log import read_report
+from jitgemm.jit import toolchain
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from tests import torch_reference as reference
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
+from jitgemm.arrays import library  # noqa: E402
+from jitgemm.arrays import torch as adapter  # noqa: E402
 from jitgemm.integrations.torch import Linear, convert  # noqa: E402
-from jitgemm.runtime.arrays import library  # noqa: E402
-from jitgemm.runtime.arrays import torch as adapter  # noqa: E402
 from tests.unit.test_torch_ops import gpu_autocast  # noqa: E402
 
 

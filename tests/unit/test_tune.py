@@ -9,15 +9,16 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.cache import fetch
 from jitgemm.cli import main
-from jitgemm.inputs.shapes import EVERY_M
-from jitgemm.planning import snapshot
-from jitgemm.runtime import driver
-from jitgemm.runtime.lifetimes import keeper
-from jitgemm.tuning import contest, method, tuner
-from jitgemm.tuning.ladder import rungs_of
+from jitgemm.gpu import driver
+from jitgemm.gpu.lifetimes import keeper
+from jitgemm.jit.cache import fetch
+from jitgemm.planning import results
+from jitgemm.spec.shapes import EVERY_M
+from jitgemm.testing import method
+from jitgemm.tuning import contest, tuner
 from jitgemm.tuning.random_memory import RandomMatrix, laid_out
+from jitgemm.tuning.sizes import rungs_of
 from tests.conftest import forget
 from tests.unit.conftest import forget_driver
 from tests.unit.racing_driver import RacingDriver
@@ -115,7 +116,7 @@ def test_nothing_is_stored_if_the_planners_own_choice_is_wrong(gpu):
     untuned = planned()
     gpu.is_idle = lambda kernel: kernel.config == repr(untuned)
     report = jitgemm.tune(PROBLEM, budget=100)
-    assert (report.results, len(report.failures), report.skipped, list(snapshot.stored())) == ((), 1, 0, [])
+    assert (report.results, len(report.failures), report.skipped, list(results.stored())) == ((), 1, 0, [])
 
 
 @pytest.mark.parametrize(
@@ -160,14 +161,14 @@ def test_weights_share_the_kernels_of_their_heats(gpu):
     jitgemm.tune(["16x128x256", "16x128x320"], store=False)
     sizes = {(kernel.n, kernel.k) for launches in gpu.replayed for kernel, _ in launches}
     assert sizes == {(None, None), (128, 256), (128, 320)}
-    assert not list(snapshot.stored())
+    assert not list(results.stored())
 
 
 def test_spare_budget_goes_to_more_configs(gpu):
     favourite = favour(gpu, place=FIELD + 2)
     assert jitgemm.tune(PROBLEM).speedup == pytest.approx(1)
     assert jitgemm.tune(PROBLEM, budget=1000).results[0].config == favourite == planned()
-    assert len(list(snapshot.stored())) == 1
+    assert len(list(results.stored())) == 1
 
 
 def test_exhaustive_races_every_config(gpu):
@@ -179,7 +180,7 @@ def test_exhaustive_races_every_config(gpu):
 def test_results_survive_the_end_of_the_budget(gpu, monkeypatch):
     monkeypatch.setattr(tuner, "time", types.SimpleNamespace(monotonic=lambda: len(gpu.replayed)))
     report = jitgemm.tune("16-19x128x256", budget=1, jobs=1)
-    assert (len(report.results), report.skipped, len(list(snapshot.stored()))) == (1, 3, 1)
+    assert (len(report.results), report.skipped, len(list(results.stored()))) == (1, 3, 1)
 
 
 def test_results_survive_an_interrupt(gpu, cache_dir, capsys):
@@ -190,7 +191,7 @@ def test_results_survive_an_interrupt(gpu, cache_dir, capsys):
 
     gpu.microseconds = interrupt
     assert main(["tune", "--shape", "16-19x128x256", "--jobs", "1", "--json"]) == 130
-    assert len(json.loads(capsys.readouterr().out)["results"]) == len(list(snapshot.stored())) == 1
+    assert len(json.loads(capsys.readouterr().out)["results"]) == len(list(results.stored())) == 1
 
 
 def test_a_problem_too_large_for_the_gpu_fails_alone(gpu):
@@ -258,6 +259,6 @@ def test_a_range_is_tuned_at_its_ends_and_a_ladder_between():
 def test_scales_and_groups_are_checked_raced_and_stored(gpu, fields):
     report = jitgemm.tune("200x256x256", **fields)
     assert (len(report.results), report.failures) == (1, ())
-    assert [each.result.problem for each in snapshot.stored()] == [report.results[0].problem]
+    assert [each.result.problem for each in results.stored()] == [report.results[0].problem]
     gpu.is_idle = lambda kernel: True
     assert "its result is wrong" in jitgemm.tune("200x256x256", **fields).failures[0]

@@ -10,18 +10,18 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.cache import tuned
-from jitgemm.cache.folder import Folder
 from jitgemm.cli import main
-from jitgemm.inputs.request import request_for_call
-from jitgemm.planning import snapshot
+from jitgemm.jit.cache import tuned
+from jitgemm.jit.cache.folder import Folder
+from jitgemm.planning import results
 from jitgemm.planning.kernel_set import MAX_KERNELS
 from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.spec.options import Options
+from jitgemm.spec.request import request_for_call
 from jitgemm.spec.target import CARDS, Target, named
+from jitgemm.tuning.report import Tuned
 from jitgemm.tuning.storing import store
-from jitgemm.tuning.tune_report import Tuned
-from jitgemm.warming.kernels import kernels_to_warm
+from jitgemm.workloads.kernels import kernels_to_warm
 from tests.conftest import forget
 from tests.unit.caches import cache_command
 
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("fake_compiler")
 
 RELEASED = Path(__file__).parent / "released" / "tuning"
 PROBLEM, H100 = Problem(16, 4096, 4096), CARDS["h100"]
-# On no menu, so that only a tuning result can bring it in.
+# On no search space, so that only a tuning result can bring it in.
 ODD = Config(kernel="wgmma", tile=(16, 64, 128), warp_tile=(16, 64, 128), stages=3, cluster=(1, 1), split_k=5)
 
 
@@ -37,7 +37,7 @@ def save(config=ODD, problem=PROBLEM, us=8.0, **options):
     times = {"us": us, "untuned_us": 10.0, "timings": ()}
     outcome = Tuned(problem=problem, name="", flags="", config=config, untuned_config=config, **times)
     store(request_for_call(problem, Options(**options)), outcome, H100)
-    snapshot.forget()
+    forget()
 
 
 def split(problem=PROBLEM, target="h100", **options):
@@ -105,7 +105,7 @@ def test_winners_take_places_by_gain_and_the_set_stays_bounded():
 def test_results_are_read_once_for_a_weight(monkeypatch):
     save()
     split()
-    monkeypatch.setattr(snapshot, "stored", None)
+    monkeypatch.setattr(results, "stored", None)
     assert split(replace(PROBLEM, m=14)) == 5
 
 
@@ -134,8 +134,8 @@ def test_a_bad_file_costs_a_warning(cache_dir, caplog, spoil, words):
 
 @pytest.mark.parametrize("change", [{"call": {"shape": "16x4096x4096", "later": 1}}, {"config": 3}, {"us": 0}])
 def test_a_result_that_makes_no_sense_here_costs_a_warning(cache_dir, caplog, change):
-    content = snapshot.Result(PROBLEM, Options(), ODD, 8, 10, 1).content() | change
-    tuned.write(Folder(cache_dir), snapshot.gpu_name(H100), "mx4096x4096", content)
+    content = results.Result(PROBLEM, Options(), ODD, 8, 10, 1).content() | change
+    tuned.write(Folder(cache_dir), results.gpu_name(H100), "mx4096x4096", content)
     assert split() != 5
     assert "ignoring the tuning result" in caplog.text
 
@@ -143,7 +143,7 @@ def test_a_result_that_makes_no_sense_here_costs_a_warning(cache_dir, caplog, ch
 def test_concurrent_tuners_lose_nothing():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda i: save(problem=replace(PROBLEM, m=1 + i % 8), us=1.0 + i), range(32)))
-    assert {each.result.problem.m for each in snapshot.stored()} == set(range(1, 9))
+    assert {each.result.problem.m for each in results.stored()} == set(range(1, 9))
 
 
 def test_a_read_only_layers_result_holds_until_it_is_tuned_again(cache_dir, tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_read_only_layers_result_holds_until_it_is_tuned_again(cache_dir, tmp_
     monkeypatch.setenv("JITGEMM_READ_ONLY_CACHES", str(cache_dir.rename(tmp_path / "layer")))
     assert split() == 5
     save(replace(ODD, split_k=7))
-    assert (split(), len(list(snapshot.stored()))) == (7, 2)
+    assert (split(), len(list(results.stored()))) == (7, 2)
 
 
 def test_importing_a_bundle_adds_its_results_to_those_present(cache_dir, tmp_path, capsys):
@@ -169,7 +169,7 @@ def test_results_are_deleted_only_on_request(capsys):
     for arguments in (["prune", "--limit", "1"], ["clear"], ["clear", "--tuned", "--dry-run"]):
         cache_command(capsys, *arguments)
     assert cache_command(capsys, "clear", "--tuned")["tuned"] == 1
-    assert not list(snapshot.stored())
+    assert not list(results.stored())
 
 
 def test_a_released_result_opens(monkeypatch, capsys):
@@ -194,6 +194,6 @@ def test_verify_finds_damaged_results_and_deletes_none_that_a_later_release_coul
 
 def test_results_stored_under_a_cards_longer_name_still_apply(cache_dir):
     problem, config = Problem(16, 4096, 4096), Config(kernel="mma", tile=(32, 32, 64), warp_tile=(16, 16, 64))
-    content = snapshot.Result(problem, Options(), config, 1.0, 2.0, 3.0).content()
+    content = results.Result(problem, Options(), config, 1.0, 2.0, 3.0).content()
     tuned.write(Folder(cache_dir), "b300-ac.sm_103-148", "mx4096x4096", content)
     assert jitgemm.plan(problem, target="b300").config.tile == config.tile

@@ -12,18 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from jitgemm.jit.cache.key import key_of
 
 import jitgemm
 from jitgemm import Config, Problem, WarmReport
-from jitgemm.cache import fetch
-from jitgemm.cache.folder import cache_root
-from jitgemm.cache.key import key_of
 from jitgemm.cli import main
+from jitgemm.gpu import driver
+from jitgemm.jit import parallel
+from jitgemm.jit.cache import fetch
 from jitgemm.planning.resolve import resolve
-from jitgemm.runtime import driver
+from jitgemm.settings import cache_root
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
-from jitgemm.warming import compiling, limits
 from tests.conftest import forget
 from tests.unit.arrays import integers
 
@@ -50,7 +50,7 @@ def test_a_warmed_weight_serves_every_m_and_cap_from_a_bounded_set(fake_compiler
     warmed = {path.stem for path in entries(cache_dir)}
     ms = [*range(1, 513), *range(513, 65537, 61), 16384, 65536, 131072, 2**24]
     used = {
-        key_of(launch.kernel)
+        launch.kernel.build.key
         for index, m in enumerate(ms)
         for cap in (None, (1, 7, 112, 129)[index % 4])
         for launch in resolve(replace(problem, m=m), CARDS["h100"], Options(sm_count=cap, constant_b=m % 3 == 0))
@@ -143,8 +143,8 @@ def test_a_warm_up_that_outgrows_the_cache_fails(no_gpu, cache_dir, monkeypatch,
 
 def test_compiles_run_side_by_side(fake_compiler, monkeypatch):
     together = threading.Barrier(2, timeout=30)
-    monkeypatch.setattr(compiling, "fetch", lambda *given: (together.wait(), fetch.fetch(*given))[1])
-    monkeypatch.setattr(compiling, "default_jobs", lambda: 2)
+    monkeypatch.setattr(parallel, "fetch", lambda *given: (together.wait(), fetch.fetch(*given))[1])
+    monkeypatch.setattr(parallel, "default_jobs", lambda: 2)
     assert jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=128).kernels == 2
     assert not together.broken
 
@@ -169,11 +169,11 @@ def test_jobs_keep_within_the_containers_limits(tmp_path, monkeypatch, membershi
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(jobs, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(jobs, "_CGROUPS", tmp_path)
     for cpus, expected in ((12, jobs), (2, min(2, jobs))):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid, cpus=cpus: set(range(cpus)))
-        assert limits.default_jobs() == expected
+        assert jobs.default_jobs() == expected
 
 
 def start_warming(notes, seconds, ranks, flags):

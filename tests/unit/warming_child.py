@@ -7,11 +7,12 @@ import os
 import sys
 import time
 
-from jitgemm.cache import fetch
-from jitgemm.cache.key import key_of
-from jitgemm.cli import main
-from jitgemm.compiler.nvrtc import Compiled
 from jitgemm.compiler.ptxas_log import Report
+from jitgemm.jit.cache.key import key_of
+
+from jitgemm.cli import main
+from jitgemm.jit.cache import fetch
+from jitgemm.jit.nvrtc import Compiled
 
 
 def compile_slowly(key, *_):

@@ -1,18 +1,19 @@
 """DeepGEMM's GEMMs. Each writes `d`, on torch's current stream. FP8 operands are (values, scales)."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jitgemm.api.calls import gemm, linear
-from jitgemm.api.grouped import grouped_call
+from jitgemm.dispatch.calls import execute
+from jitgemm.dispatch.forms import GEMM, GROUPED, LINEAR, Form
+from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.integrations.deep_gemm import settings
 from jitgemm.integrations.deep_gemm.uncovered import not_covered
-from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.problem import SCALE_BLOCK
+from jitgemm.spec.formats import SCALE_BLOCK
 
 __all__ = [
     "bf16_gemm_nn",
@@ -52,27 +53,27 @@ def fp8_gemm_nt(
 ) -> None:
     """d = a @ b.T + c, for `a` of [M, K] and `b` of [N, K]."""
     x, scale_a, weight, scale_b = _unpaired(a, b, recipe, recipe_a, recipe_b)
-    _run(linear, compiled_dims, x, weight, out=d, c=c, scale_a=scale_a, scale_b=scale_b, scaling="block")
+    _run(LINEAR, compiled_dims, x, weight, d, c=c, scale_a=scale_a, scale_b=scale_b, scaling="block")
 
 
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk") -> None:
     """d = a @ b.T + c."""
-    _run(linear, compiled_dims, a, b, out=d, c=c)
+    _run(LINEAR, compiled_dims, a, b, d, c=c)
 
 
 def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk") -> None:
     """d = a @ b + c."""
-    _run(gemm, compiled_dims, a, b, out=d, c=c)
+    _run(GEMM, compiled_dims, a, b, d, c=c)
 
 
 def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "mn") -> None:
     """d = a.T @ b + c."""
-    _run(gemm, compiled_dims, a.mT, b, out=d, c=c)
+    _run(GEMM, compiled_dims, a.mT, b, d, c=c)
 
 
 def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "mn") -> None:
     """d = a.T @ b.T + c."""
-    _run(linear, compiled_dims, a.mT, b, out=d, c=c)
+    _run(LINEAR, compiled_dims, a.mT, b, d, c=c)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
@@ -96,7 +97,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     groups = _one_of(grouped_layout, m_indices)
     layout = _contiguous(x, weight, use_psum_layout, expected_m_for_psum_layout)
     scales = {"scale_a": scale_a, "scale_b": scale_b.mT, "scaling": "block"}
-    _run(grouped_call, compiled_dims, x, weight.mT, groups, out=d, **scales, **layout)
+    _run(GROUPED, compiled_dims, x, weight.mT, d, groups=groups, **scales, **layout)
 
 
 def m_grouped_bf16_gemm_nt_contiguous(
@@ -112,7 +113,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     m_indices: Tensor | None = None,
 ) -> None:
     layout = _contiguous(a, b, use_psum_layout, expected_m_for_psum_layout)
-    _run(grouped_call, compiled_dims, a, b.mT, _one_of(grouped_layout, m_indices), out=d, **layout)
+    _run(GROUPED, compiled_dims, a, b.mT, d, groups=_one_of(grouped_layout, m_indices), **layout)
 
 
 def m_grouped_bf16_gemm_nn_contiguous(a: Tensor, b: Tensor, *arguments: Any, **options: Any) -> None:
@@ -141,30 +142,22 @@ def m_grouped_fp8_gemm_nt_masked(
         raise not_covered("overlap signals", "enable_overlap or signal was passed")
     x, scale_a, weight, scale_b = _unpaired(a, b, recipe, recipe_a, recipe_b)
     scales = {"scale_a": scale_a, "scale_b": scale_b.mT, "scaling": "block"}
-    _run(grouped_call, compiled_dims, x, weight.mT, masked_m, out=d, grouping="counts", expected_m=expected_m, **scales)
+    _run(GROUPED, compiled_dims, x, weight.mT, d, groups=masked_m, grouping="counts", expected_m=expected_m, **scales)
 
 
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
 ) -> None:
-    _run(grouped_call, compiled_dims, a, b.mT, masked_m, out=d, grouping="counts", expected_m=expected_m)
+    _run(GROUPED, compiled_dims, a, b.mT, d, groups=masked_m, grouping="counts", expected_m=expected_m)
 
 
-def _run(call: Callable[..., Any], compiled_dims: str, *operands: Any, **options: Any) -> None:
-    if options["out"] is None:  # the result would be allocated, and lost
+def _run(form: Form, compiled_dims: str, a: Tensor, b: Tensor, d: Tensor, **options: Any) -> None:
+    if d is None:  # the result would be allocated, and lost
         raise ArgumentTypeError("d must be the tensor to write the result to, not None")
-    if torch.is_grad_enabled():  # DeepGEMM's calls take parameters, and autograd never sees them
-        with torch.set_grad_enabled(False):
-            return _run(call, compiled_dims, *operands, **options)
-    call(
-        *operands,
-        sm_count=settings.sm_count,
-        config=settings.config,
-        batch_invariant=settings.batch_invariant,
-        dynamic=_dynamic(compiled_dims),
-        **options,
-    )
-    return None
+    options.update(settings.chosen().options, dynamic=_dynamic(compiled_dims))
+    # DeepGEMM's calls take parameters, and autograd never sees them.
+    with torch.set_grad_enabled(False) if torch.is_grad_enabled() else contextlib.nullcontext():
+        execute(form, a, b, d, options)
 
 
 @functools.lru_cache(maxsize=16)
@@ -200,9 +193,9 @@ def _one_of(grouped_layout: Tensor | None, m_indices: Tensor | None) -> Tensor |
 
 def _contiguous(a: Tensor, b: Tensor, by_prefix_sums: bool, expected_m: int | None) -> dict[str, Any]:
     if not by_prefix_sums:  # whole blocks are multiplied, padding and all
-        expected_m = max(settings.alignment, a.shape[0] // max(1, b.shape[0]))
+        expected_m = max(settings.chosen().alignment, a.shape[0] // max(1, b.shape[0]))
     grouping = "offsets" if by_prefix_sums else "indices"
-    return {"grouping": grouping, "alignment": settings.alignment, "expected_m": expected_m}
+    return {"grouping": grouping, "alignment": settings.chosen().alignment, "expected_m": expected_m}
 
 
 fp8_fp4_gemm_nt = fp8_gemm_nt

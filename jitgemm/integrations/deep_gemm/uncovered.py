@@ -1,6 +1,6 @@
 """The parts of DeepGEMM that have no counterpart here."""
 
-from jitgemm.spec.errors import UnsupportedError
+from jitgemm.errors import UnsupportedError
 
 _NAMES = {
     "attention logits": (

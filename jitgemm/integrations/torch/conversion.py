@@ -1,7 +1,6 @@
 """Converts a model's linear layers in place, and gets their kernels ready."""
 
 import fnmatch
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,29 +9,22 @@ from typing import Any, TypeVar
 import torch
 
 import jitgemm
-from jitgemm.integrations.torch import ops
+from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.integrations.torch.functional import autocast_dtype
-from jitgemm.integrations.torch.layer import Linear, set_options
+from jitgemm.integrations.torch.layer import ATTRIBUTES, Linear, layer_options
+from jitgemm.integrations.torch.operators import takes_tf32
+from jitgemm.process import log
 from jitgemm.spec import checks
-from jitgemm.spec.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.options import Options
-from jitgemm.spec.problem import FULL_ALIGNMENT, Problem
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import Problem
 
 Model = TypeVar("Model")
 
-_log = logging.getLogger("jitgemm")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def convert(
-    model: Model,
-    *,
-    constant_b: bool = False,
-    sm_count: int | None = None,
-    batch_invariant: bool = False,
-    max_tokens: int | None = None,
-    skip: str | Iterable[str] = (),
-    warm: bool = True,
+    model: Model, *, max_tokens: int | None = None, skip: str | Iterable[str] = (), warm: bool = True, **options: Any
 ) -> Model:
     """Makes each `torch.nn.Linear` in `model` a `Linear`, warms and preloads its kernels, and returns `model`.
 
@@ -46,20 +38,20 @@ def convert(
         skip: Names of layers to leave alone, with shell wildcards.
         warm: False leaves each kernel to its first call, and lets the model be anywhere, such as on the meta device.
     """
-    options = Options(sm_count=sm_count, constant_b=constant_b, batch_invariant=batch_invariant)
+    options = layer_options("convert", options)
     if max_tokens is not None:
         max_tokens = checks.integer("max_tokens", max_tokens, 1)
     layers = _convertible(model, [skip] if isinstance(skip, str) else list(skip))
     if checks.flag("warm", warm):
         for device, problems in _problems_by_device(layers).items():
-            _make_ready(problems, device, options, max_tokens)
-    if options.constant_b:  # loading the weights is queued work too
+            jitgemm.preload(problems, device=device, m="all", max_tokens=max_tokens, **options)
+    if options["constant_b"]:  # loading the weights is queued work too
         for device in {layer.weight.device for layer in layers.values() if layer.weight.is_cuda}:
             torch.cuda.synchronize(device)
     for layer in layers.values():
         layer.__class__ = Linear
-        set_options(layer, options)
-    _log.info("converted %d linear layers", len(layers))
+        vars(layer).update(options)
+    log.info("converted %d linear layers", len(layers))
     return model
 
 
@@ -79,11 +71,11 @@ def _convertible(model: Any, skip: list[str]) -> dict[str, Any]:
     for name, layer in model.named_modules():
         if name in named and layer not in skipped:
             if reason := _obstacle(layer):
-                _log.info("left %s as it is: %s", name, reason)
+                log.info("left %s as it is: %s", name, reason)
             else:
                 layers[name] = layer
     if not layers:
-        _log.warning("this %s has no linear layer that jitgemm can convert", type(model).__name__)
+        log.warning("this %s has no linear layer that jitgemm can convert", type(model).__name__)
     return layers
 
 
@@ -96,7 +88,7 @@ def _obstacle(layer: Any) -> str | None:
         return "its weight is computed, sharded, sparse or quantised"
     if layer.weight.dtype not in _DTYPES:
         return f"its weight is {layer.weight.dtype}"
-    if taken := [name for name in ("activation", "sm_count", "constant_b", "batch_invariant") if hasattr(layer, name)]:
+    if taken := [name for name in ATTRIBUTES if hasattr(layer, name)]:
         return None if type(layer) is Linear else f"it already has an attribute {taken[0]}"
     return None
 
@@ -129,17 +121,5 @@ def _problem_of(layer: Any) -> Problem:
         align_b=math.gcd(FULL_ALIGNMENT, weight.data_ptr(), pitch) if dtype == weight.dtype else None,
         bias_dtype=None if layer.bias is None else autocast_dtype(layer.bias.dtype),
         activation=getattr(layer, "activation", None),
-        tf32=ops.takes_tf32(dtype),
-    )
-
-
-def _make_ready(problems: list[Problem], device: int, options: Options, max_tokens: int | None) -> None:
-    jitgemm.preload(
-        problems,
-        device=device,
-        m="all",
-        max_tokens=max_tokens,
-        sm_count=options.sm_count,
-        constant_b=options.constant_b,
-        batch_invariant=options.batch_invariant,
+        tf32=takes_tf32(dtype),
     )

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 import jitgemm
-from jitgemm.integrations.torch import gradients, ops
-from jitgemm.integrations.torch.functional import autocast_all
-from jitgemm.integrations.torch.routing import route
+from jitgemm.errors import ArgumentError, UnsupportedError
+from jitgemm.integrations.torch.activations import Backward
+from jitgemm.integrations.torch.functional import with_autocast
+from jitgemm.integrations.torch.operator import Operator
+from jitgemm.integrations.torch.operators import fake_result, takes_tf32
 from jitgemm.spec import checks
-from jitgemm.spec.errors import ArgumentError, UnsupportedError
-from jitgemm.spec.window import Window, grouped_advice, implied_groups, pair
+from jitgemm.spec.window import STEPS, Window, grouped_advice, implied_groups, pair
 
 
 def conv2d(
@@ -23,13 +24,7 @@ def conv2d(
     padding: int | Sequence[int] | str = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    *,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-    sm_count: int | None = None,
-    constant_b: bool = False,
-    batch_invariant: bool = False,
-    dynamic: str = "m",
+    **options: Any,
 ) -> Tensor:
     """`torch.nn.functional.conv2d` for tensors in `torch.channels_last`, which are not copied.
 
@@ -37,14 +32,10 @@ def conv2d(
     """
     if groups != 1:
         raise UnsupportedError(grouped_advice(checks.integer("groups", groups, 1)))
-    if torch.is_autocast_enabled("cuda"):
-        original = weight
-        x, weight, bias = autocast_all(x, weight, bias)
-        constant_b = constant_b and weight is original
     stride, dilation = _both(stride), _both(dilation)
     padding = _named_padding(padding, weight, stride, dilation) if isinstance(padding, str) else _both(padding)
-    options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
-    return _routed(x, weight, bias, stride, padding, dilation, *options)
+    steps = {"stride": stride, "padding": padding, "dilation": dilation}
+    return with_autocast(_operator, x, weight, {"bias": bias, **steps, **options})
 
 
 def _both(sides: Any) -> list[Any]:
@@ -64,10 +55,6 @@ def _named_padding(name: str, weight: Tensor, stride: list[int], dilation: list[
     return [total // 2 for total in totals]
 
 
-def _routed(*inputs: Any) -> Tensor:
-    return route(inputs[:3], _operator, _recorded, _run)(*inputs)
-
-
 def _check_shapes(x: Tensor, weight: Tensor) -> None:
     """In torch's order of dimensions, which `jitgemm.conv2d` would not quote."""
     if x.dim() != 4 or weight.dim() != 4:
@@ -84,9 +71,7 @@ def _check_shapes(x: Tensor, weight: Tensor) -> None:
         )
 
 
-def _run(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, *rest: Any
-) -> Tensor:
+def _run(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
     _check_shapes(x, weight)
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
     for name, tensor in (("x", x), ("weight", weight)):
@@ -95,53 +80,25 @@ def _run(
                 f"{name} is laid out as NCHW, and jitgemm needs the channels last; convert the model and its input "
                 "with .to(memory_format=torch.channels_last)"
             )
-    steps: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "weight_layout": "krsc"}
-    result = jitgemm.conv2d(x, weight, bias, tf32=_takes_tf32(x.dtype), **steps, **gradients.Options(*rest)._asdict())
+    result = jitgemm.conv2d(x, weight, weight_layout="krsc", tf32=takes_tf32(x.dtype, convolves=True), **keywords)
     # Detached, since autograd forbids changing in place a view that a custom function returns.
     return result.permute(0, 3, 1, 2).detach()
 
 
-def _takes_tf32(dtype: Any) -> bool:
-    if dtype is not torch.float32:
-        return False
-    cudnn = torch.backends.cudnn
-    # From torch 2.9 on, reading the older switch raises once the newer one has been set.
-    return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
-
-
-def _fake(x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Tensor:
+def _fake(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **keywords: Any) -> Tensor:
     _check_shapes(x, weight)
     steps = pair("stride", stride, 1), pair("padding", padding, 0), pair("dilation", dilation, 1)
-    window = Window(x.shape[1], (weight.shape[2], weight.shape[3]), *steps)
-    sides = window.results((x.shape[2], x.shape[3]))
-    options = gradients.Options(*rest)
-    channels = weight.shape[0] // 2 if options.activation == "swiglu" else weight.shape[0]
-    return x.new_empty((x.shape[0], *sides, channels), dtype=options.out_dtype or x.dtype).permute(0, 3, 1, 2)
+    sides = Window(x.shape[1], (weight.shape[2], weight.shape[3]), *steps).results((x.shape[2], x.shape[3]))
+    return fake_result(x, (x.shape[0], *sides), weight.shape[0], **keywords).permute(0, 3, 1, 2)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias = inputs[:3]
-    ctx.steps, ctx.options = inputs[3:6], gradients.Options(*inputs[6:])
-    activation = ctx.options.activation
-    ctx.save_for_backward(x, weight, output if activation == "relu" else bias if activation else None)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, other = ctx.saved_tensors
-
-    def forward(bias: Tensor | None, options: gradients.Options) -> Tensor:
-        return _routed(x, weight, bias, *ctx.steps, *options).permute(0, 2, 3, 1)
-
-    saved = other.permute(0, 2, 3, 1) if ctx.options.activation == "relu" else other
-    grad = gradients.through_activation(ctx, grad.permute(0, 2, 3, 1), [saved], forward).permute(0, 3, 1, 2)
-    needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+def _backward(call: Backward, grad: Tensor) -> dict[str, Tensor | None]:
+    x, weight, grad = call.saved["a"], call.saved["b"], call.through_activation(grad, axis=1).movedim(-1, 1)
+    steps, needs = [call.options[name] for name in STEPS], ["a" in call.needs, "b" in call.needs, False]
     of_x, of_weight, _ = torch.ops.aten.convolution_backward(
-        grad.to(x.dtype), x, weight, None, *ctx.steps, False, [0, 0], 1, [needs_x, needs_weight, False]
+        grad.to(x.dtype), x, weight, None, *steps, False, [0, 0], 1, needs
     )
-    return of_x, of_weight, grad.sum((0, 2, 3)) if needs_bias else None, *[None] * (3 + len(ctx.options))
+    return {"a": of_x, "b": of_weight, "bias": grad.sum((0, 2, 3)) if "bias" in call.needs else None}
 
 
-_operator = ops.define(
-    "conv2d", "Tensor x, Tensor weight, Tensor? bias, int[2] stride, int[2] padding, int[2] dilation", _run, _fake
-)
-_recorded = gradients.register("JitgemmConv2d", _operator, _run, _save, _backward)
+_operator = Operator("conv2d", "x weight bias stride padding dilation", _run, _fake, _backward)

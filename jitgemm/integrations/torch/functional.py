@@ -5,107 +5,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitgemm.integrations.torch import gradients, grouped_gradients
-from jitgemm.integrations.torch.ops import FP8
-from jitgemm.spec.options import dynamic_for
+from jitgemm.integrations.torch import operators
+from jitgemm.integrations.torch.operator import Operator
+from jitgemm.integrations.torch.operators import FP8_DTYPES, SCALES
 
 
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    scaling: str | None = None,
-    fast_accumulation: bool = False,
-    sm_count: int | None = None,
-    constant_b: bool = False,
-    batch_invariant: bool = False,
-    dynamic: str = "m",
-) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """`jitgemm.linear`, with a backward pass, autocast, torch's tf32 switch and support for `torch.compile`."""
-    if torch.is_autocast_enabled("cuda"):
-        original = weight
-        x, weight, bias = autocast_all(x, weight, bias)
-        constant_b = constant_b and weight is original  # a cast is queued work that writes the weight
-    options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
-    if scale_a is None and scale_b is None and scaling is None and not _is_fp8(x.dtype):
-        return gradients.linear(x, weight, bias, *options)
-    return gradients.scaled_linear(x, weight, bias, scale_a, scale_b, scaling, fast_accumulation, *options)
+    operator = operators.scaled_linear if _is_scaled(x, options) else operators.linear
+    return with_autocast(operator, x, weight, {"bias": bias, **options})
 
 
-def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    scaling: str | None = None,
-    fast_accumulation: bool = False,
-    sm_count: int | None = None,
-    constant_b: bool = False,
-    batch_invariant: bool = False,
-    dynamic: str = "m",
-) -> Tensor:
+def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **options: Any) -> Tensor:
     """`jitgemm.gemm`, with all that `linear` adds."""
-    if torch.is_autocast_enabled("cuda"):
-        original = b
-        a, b, bias, c = autocast_all(a, b, bias, c)
-        constant_b = constant_b and b is original
-    options = (activation, out_dtype, sm_count, constant_b, batch_invariant, dynamic)
-    if scale_a is None and scale_b is None and scaling is None and not _is_fp8(a.dtype):
-        return gradients.gemm(a, b, bias, c, alpha, beta, *options)
-    return gradients.scaled_gemm(a, b, bias, c, scale_a, scale_b, scaling, fast_accumulation, alpha, beta, *options)
+    return with_autocast(operators.scaled_gemm if _is_scaled(a, options) else operators.gemm, a, b, {"c": c, **options})
 
 
-def grouped_gemm(
-    a: Tensor,
-    b: Tensor,
-    *,
-    offsets: Tensor | None = None,
-    counts: Tensor | None = None,
-    axis: str = "m",
-    expected_m: int | None = None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    scaling: str | None = None,
-    fast_accumulation: bool = False,
-    sm_count: int | None = None,
-    batch_invariant: bool = False,
-    dynamic: str | None = None,
-) -> Tensor:
+def grouped_gemm(a: Tensor, b: Tensor, *, dynamic: str | None = None, **options: Any) -> Tensor:
     """`jitgemm.grouped_gemm`, with all that `linear` adds. Only unscaled `offsets` along M have a backward pass."""
+    options["dynamic"] = options.get("axis", "m") if dynamic is None else dynamic
+    return with_autocast(operators.grouped_gemm, a, b, options)
+
+
+def with_autocast(operator: Operator, a: Tensor, b: Tensor, options: dict[str, Any]) -> Tensor:
     if torch.is_autocast_enabled("cuda"):
-        a, b, bias = autocast_all(a, b, bias)
-    inputs = (a, b, bias, offsets, counts, scale_a, scale_b, scaling, fast_accumulation, axis, expected_m)
-    dynamic = dynamic_for(axis, dynamic)
-    return grouped_gradients.grouped_gemm(*inputs, activation, out_dtype, sm_count, False, batch_invariant, dynamic)
+        if autocast_dtype(b.dtype) != b.dtype:  # a cast is queued work that writes the weight
+            options["constant_b"] = False
+        a, b = _cast(a), _cast(b)
+        for name in ("bias", "c"):
+            if options.get(name) is not None:
+                options[name] = _cast(options[name])
+    return operator(a, b, **options)
 
 
 def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
     """What a GPU tensor of this dtype is multiplied in, here and now."""
-    is_cast = torch.is_autocast_enabled("cuda") and dtype.is_floating_point and dtype not in (torch.float64, *FP8)
+    is_cast = (
+        torch.is_autocast_enabled("cuda") and dtype.is_floating_point and dtype not in (torch.float64, *FP8_DTYPES)
+    )
     return torch.get_autocast_dtype("cuda") if is_cast else dtype
 
 
-def _is_fp8(dtype: Any) -> bool:
-    return dtype is FP8[0] or dtype is FP8[1]  # by identity, since torch.fx cannot branch on a proxy's `==`
+def _cast(tensor: Tensor) -> Tensor:
+    return tensor if autocast_dtype(tensor.dtype) == tensor.dtype else tensor.to(autocast_dtype(tensor.dtype))
 
 
-def autocast_all(*tensors: Any) -> list[Any]:
-    return [
-        each if each is None or autocast_dtype(each.dtype) == each.dtype else each.to(autocast_dtype(each.dtype))
-        for each in tensors
-    ]
+def _is_scaled(a: Tensor, options: dict[str, Any]) -> bool:
+    """If not, it takes the keywords about scales out of `options`."""
+    # By identity, since torch.fx cannot branch on a proxy's `==`.
+    if a.dtype is FP8_DTYPES[0] or a.dtype is FP8_DTYPES[1] or options.get("scale_a") is not None:
+        return True
+    if options.get("scale_b") is not None or options.get("scaling") is not None:
+        return True
+    for name in SCALES:
+        options.pop(name, None)
+    return False

@@ -6,21 +6,19 @@ import torch
 from torch import Tensor
 
 from jitgemm.integrations.torch.functional import linear
+from jitgemm.integrations.torch.operator import COMMON
 from jitgemm.spec import checks
-from jitgemm.spec.options import Options
-from jitgemm.spec.problem import ACTIVATIONS
+from jitgemm.spec.epilogues import EPILOGUES
+from jitgemm.spec.options import OPTIONS, Options
+
+_OPTIONS = [name for name in COMMON if name in OPTIONS and name != "dynamic"]
+ATTRIBUTES = {"activation": None} | {name: OPTIONS[name].default for name in _OPTIONS}
 
 
 class Linear(torch.nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear`, with its parameters and state dict. The options are those of `linear`, and are attributes."""
 
     __module__ = "jitgemm.integrations.torch"  # pickles name the public place
-
-    # On the class, so that a layer has them however it was made: converted, or unpickled from an earlier release.
-    activation: str | None = None
-    sm_count: int | None = None
-    constant_b: bool = False
-    batch_invariant: bool = False
 
     def __init__(
         self,
@@ -31,34 +29,31 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
-        sm_count: int | None = None,
-        constant_b: bool = False,
-        batch_invariant: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = None if activation is None else checks.choice("activation", activation, ACTIVATIONS)
-        set_options(self, Options(sm_count=sm_count, constant_b=constant_b, batch_invariant=batch_invariant))
+        self.activation = None if activation is None else checks.choice("activation", activation, EPILOGUES)
+        self.__dict__.update(layer_options("Linear", options))
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(
-            input,
-            self.weight,
-            self.bias,
-            activation=self.activation,
-            sm_count=self.sm_count,
-            constant_b=self.constant_b,
-            batch_invariant=self.batch_invariant,
-        )
+        return linear(input, self.weight, self.bias, **self._chosen())
 
     def extra_repr(self) -> str:
-        names = ("activation", "sm_count", "constant_b", "batch_invariant")
-        chosen = [f"{name}={value!r}" for name in names if (value := getattr(self, name))]
-        return ", ".join([super().extra_repr(), *chosen])
+        return ", ".join([super().extra_repr(), *(f"{name}={value!r}" for name, value in self._chosen().items())])
+
+    def _chosen(self) -> dict[str, Any]:
+        return {name: value for name, default in ATTRIBUTES.items() if (value := getattr(self, name)) is not default}
 
     def _get_name(self) -> str:
         return "jitgemm.Linear"  # so that printing a model shows what was converted
 
 
-def set_options(layer: Linear, options: Options) -> None:
-    layer.sm_count, layer.constant_b = options.sm_count, options.constant_b
-    layer.batch_invariant = options.batch_invariant
+# On the class, so that a layer has them however it was made: converted, or unpickled from an earlier release.
+for _name, _default in ATTRIBUTES.items():
+    setattr(Linear, _name, _default)
+
+
+def layer_options(function: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Checked, and with the defaults of those that are not given."""
+    checks.keywords(function, given, _OPTIONS)
+    return {name: getattr(Options(**given), name) for name in _OPTIONS}

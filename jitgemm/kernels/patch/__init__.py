@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, Menu, Sizes, times
-from jitgemm.kernels.menu import CostedMenu, legal
+from jitgemm.kernels.family import Kernel, SearchSpace, Sizes, legal
 from jitgemm.kernels.patch.candidates import layouts
 from jitgemm.kernels.patch.layout import Layout
 from jitgemm.kernels.patch.rules import RULES as RULES
 from jitgemm.kernels.portable import Portable, instructions
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.text import times
 
 # The other families waste part of each line on narrower pixels. They make up for that sooner where filters are many.
 _FEW_CHANNELS_BYTES = {False: 64, True: 112}
@@ -27,15 +27,15 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if not traits.window:
         return "the patch kernels only convolve, and a 1x1 filter with no stride or padding makes a plain GEMM"
     if traits.gated:
-        return "the patch kernels have no swiglu"
+        return f"the patch kernels have no {traits.activation}"
     return Portable("mma").refusal(traits, target)
 
 
-def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
+def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
     from jitgemm.kernels.patch import cost  # imports NumPy
 
     passing = legal(list(layouts(traits, target, wanted)), RULES, wanted)
-    return CostedMenu(passing, [cost.Features.of(layout) for layout in passing], cost.model_for(target))
+    return SearchSpace(passing, [cost.Features.of(layout) for layout in passing], cost.model_for(target))
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:

@@ -1,13 +1,12 @@
-"""The configs that the planner weighs: a menu of good shapes, bent to whatever the caller has fixed."""
+"""The configs that the planner weighs: good shapes, bent to whatever the caller has fixed."""
 
 from collections.abc import Iterator
 from itertools import product
 
 from jitgemm.kernels.patch.layout import STEP_BYTES, Layout
 from jitgemm.kernels.portable import instructions
-from jitgemm.kernels.portable.instructions import Triple
-from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.config import Config, Triple
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 

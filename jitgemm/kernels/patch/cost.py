@@ -10,7 +10,7 @@ import numpy as np
 
 from jitgemm.kernels.patch.layout import PATCH_WIDTH, STEP_BYTES, Layout
 from jitgemm.kernels.portable.cost import CYCLES_PER_MICROSECOND, chip_of
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.target import Target
 
 

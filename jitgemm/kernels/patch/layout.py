@@ -3,12 +3,13 @@
 from dataclasses import replace
 from math import gcd, prod
 
-from jitgemm.kernels.family import ceil_div, register_limit
+from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.portable.layout import MAX_PLANNED_CTAS_PER_SM, MAX_PLANNED_THREADS_PER_SM
+from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.lazy import cached_property
-from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
 PATCH_WIDTH = 16

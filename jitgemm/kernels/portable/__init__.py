@@ -9,15 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, Menu, Sizes, ceil_div, times
-from jitgemm.kernels.menu import CostedMenu, legal
+from jitgemm.kernels.family import Kernel, SearchSpace, Sizes, legal
 from jitgemm.kernels.portable import instructions, rules
 from jitgemm.kernels.portable.candidates import layouts
 from jitgemm.kernels.portable.layout import Layout
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.text import times
 
 _OLDEST_CAPABILITY = 75
 _SUM_THREADS = 256
@@ -41,12 +42,12 @@ class Portable:
             return "only the wgmma kernels apply block scales"
         return None
 
-    def menu(self, traits: Traits, target: Target, wanted: Config) -> Menu:
+    def search_space(self, traits: Traits, target: Target, wanted: Config) -> SearchSpace:
         from jitgemm.kernels.portable import cost  # imports NumPy
 
         passing = legal(list(layouts(self.name, traits, target, wanted)), self.RULES, wanted)
         model = cost.model_for(target, traits.window.distinct_share if traits.window else 1)
-        return CostedMenu(passing, [cost.Features.of(layout) for layout in passing], model)
+        return SearchSpace(passing, [cost.Features.of(layout) for layout in passing], model)
 
     def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
         layout = Layout(self.name, traits, target, config)
@@ -59,7 +60,7 @@ class Portable:
         constants: dict[str, Any] = problem_constants(traits, sizes) | {
             "name": name,
             "family": self.name,
-            "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
+            "operands": {"a": layout.a, "b": layout.b},
             "asynchronous": layout.asynchronous,
             "whole_steps": sizes.k is not None and sizes.k % tile_k == 0 and traits.grouping != "k",
             "gate_run": 1,

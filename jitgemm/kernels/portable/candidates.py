@@ -1,17 +1,16 @@
-"""The configs that the planner weighs: a menu of good shapes, bent to whatever the caller has fixed."""
+"""The configs that the planner weighs: good shapes, bent to whatever the caller has fixed."""
 
 from collections.abc import Iterator
 from itertools import product
 
 from jitgemm.kernels.portable import instructions
-from jitgemm.kernels.portable.instructions import Triple
 from jitgemm.kernels.portable.layout import Layout
-from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.config import Config, Triple
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
-# (tile, warp tile), with K in bytes so that one menu serves every dtype. The rules drop what does not fit.
+# (tile, warp tile), with K in bytes so that one search space serves every dtype. The rules drop what does not fit.
 _SHAPES = (
     ((128, 256, 128), (64, 64, 128)),
     ((128, 128, 128), (64, 64, 128)),

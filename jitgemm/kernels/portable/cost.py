@@ -14,7 +14,7 @@ import numpy as np
 
 from jitgemm.kernels.family import LEAST_STREAMED_STEPS
 from jitgemm.kernels.portable.layout import Layout
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.target import Target
 
 

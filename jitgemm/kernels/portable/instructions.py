@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from jitgemm.spec.dtypes import DTYPES, sum_dtype
+from jitgemm.spec.config import Triple
+from jitgemm.spec.formats import DTYPES, FORMATS
 from jitgemm.spec.target import Target
-
-Triple = tuple[int, int, int]
 
 # For each dtype, preferred first: (M, N, K), and the first compute capability that has it.
 _SHAPES: dict[str, dict[Triple, int]] = {
@@ -17,8 +16,6 @@ _SHAPES: dict[str, dict[Triple, int]] = {
     "e5m2": {(16, 8, 32): 89},
     "fp64": {(16, 8, 4): 90, (16, 8, 8): 90, (16, 8, 16): 90, (8, 8, 4): 80},
 }
-_PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "fp32": "tf32", "int8": "s8", "fp64": "f64"}
-_SUM_TYPES = {"fp32": ("f32", "f"), "fp64": ("f64", "d"), "int32": ("s32", "r")}
 
 
 def available(dtype: str, target: Target) -> list[Triple]:
@@ -47,12 +44,12 @@ def constants(dtype: str, b_dtype: str, instruction: Triple) -> dict[str, Any]:
             numbers = iter(range(len(d + a + b)))
             lists = ["{" + ", ".join(f"%{next(numbers)}" for _ in registers) + "}" for registers in (d, a, b)]
             steps.append({"d": d, "a": a, "b": b, "operands": ", ".join([*lists, lists[0]])})
-    elements = ".".join(_PTX_TYPES.get(name, name) for name in (dtype, b_dtype))
-    total, sum_constraint = _SUM_TYPES[sum_dtype(dtype)]
+    elements = ".".join(FORMATS[name].ptx for name in (dtype, b_dtype))
+    total = DTYPES[FORMATS[dtype].sums].ptx
     return {
         "units": units,
         "instructions": steps,
         "mnemonic": f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{total}.{elements}.{total}",
         "constraint": "d" if dtype == "fp64" else "r",
-        "sum_constraint": sum_constraint,
+        "sum_constraint": {"f32": "f", "f64": "d", "s32": "r"}[total],
     }

@@ -4,12 +4,13 @@ from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
 
-from jitgemm.kernels.family import ceil_div, register_limit
+from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.portable import instructions
+from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.lazy import cached_property
-from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
 MAX_STAGES = 8

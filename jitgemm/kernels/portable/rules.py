@@ -1,9 +1,10 @@
 """Which mma and simt configs are legal. A config that breaks none of these rules gives the right result."""
 
 from jitgemm.kernels import shared_rules
-from jitgemm.kernels.family import Rule, RuleList, times
+from jitgemm.kernels.family import Rule, RuleList
 from jitgemm.kernels.portable import instructions
 from jitgemm.kernels.portable.layout import MAX_STAGES, Layout
+from jitgemm.text import times
 
 _MAX_THREADS = 1024
 _MAX_COPIES = 128

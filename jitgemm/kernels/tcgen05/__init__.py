@@ -1,21 +1,22 @@
 """The Blackwell family: TMA into a ring of stages, tcgen05 into tensor memory, and a TMA store.
 
-It has never run on a GPU, so `planning.gate` keeps it from being chosen until the self-test has passed.
+It has never run on a GPU, so `planning.verdict` keeps it from being chosen until the self-test has passed.
 """
 
 from __future__ import annotations
 
 from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec, times
-from jitgemm.kernels.menu import CostedMenu, legal
+from jitgemm.kernels.family import Kernel, SearchSpace, Sizes, TensorMapSpec, legal
 from jitgemm.kernels.tcgen05 import descriptors
 from jitgemm.kernels.tcgen05.candidates import layouts
 from jitgemm.kernels.tcgen05.layout import ROWS, THREADS, Layout
 from jitgemm.kernels.tcgen05.rules import RULES as RULES
 from jitgemm.kernels.tma import LINE_BYTES, alignment_refusal
 from jitgemm.spec.config import Config
-from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.text import times
 
 ARCHS = {100: "sm_100a", 103: "sm_103a"}  # by compute capability
 TEMPLATE = "tcgen05/kernel.cu.j2"
@@ -27,18 +28,18 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if traits.dtype not in ("bf16", "fp16"):
         return f"the tcgen05 kernels multiply bf16 and fp16, not {traits.dtype}"
     if traits.gated:
-        return "the tcgen05 kernels have no swiglu"
+        return f"the tcgen05 kernels have no {traits.activation}"
     if traits.window:
         return "the tcgen05 kernels do not convolve"
     return alignment_refusal(traits)
 
 
-def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
+def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
     from jitgemm.kernels.tcgen05 import cost  # imports NumPy
 
     passing = legal(list(layouts(traits, target, wanted)), RULES, wanted)
     features = [cost.Features.of(layout) for layout in passing]
-    return CostedMenu(
+    return SearchSpace(
         passing, features, lambda columns, w: cost.microseconds(cost.Features(*columns), w, target.sm_count)
     )
 
@@ -55,7 +56,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "threads": THREADS,
         "multicast": False,
         "tma_store": tma_store,
-        "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
+        "operands": {"a": layout.a, "b": layout.b},
         "instruction": descriptors.instruction(
             traits.dtype, ROWS * ctas, layout.columns, rows.k_major, columns.k_major
         ),
@@ -65,7 +66,6 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
             for k in range(0, tile_k, descriptors.INSTRUCTION_K)
         ],
     }
-    constants |= {field: getattr(layout, field)._asdict() for field in ("staging", "offsets", "arrivals")}
     constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
     return Kernel(
         name=name,
@@ -92,6 +92,6 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
 
 
 _LAYOUT_CONSTANTS = (
-    *("tile", "cluster", "cluster_size", "swap_ab", "stages", "stage_bytes"),
+    *("tile", "cluster", "cluster_size", "swap_ab", "stages", "stage_bytes", "staging", "offsets", "arrivals"),
     *("columns", "column_unit", "cycles_per_column", "accumulators", "allocated_columns"),
 )

@@ -1,4 +1,4 @@
-"""The configs that the planner weighs: a menu of shapes, bent to whatever the caller has fixed."""
+"""The configs that the planner weighs: shapes, bent to whatever the caller has fixed."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitgemm.kernels.tcgen05.descriptors import ELEMENT_BYTES
 from jitgemm.kernels.tcgen05.layout import ROWS, Layout
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 
 _CYCLES_PER_MICROSECOND = 1800
 

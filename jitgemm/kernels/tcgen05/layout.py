@@ -7,11 +7,11 @@ from itertools import accumulate
 from math import gcd
 from typing import NamedTuple, Self
 
-from jitgemm.kernels.family import ceil_div
 from jitgemm.kernels.tcgen05.descriptors import ELEMENT_BYTES
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 

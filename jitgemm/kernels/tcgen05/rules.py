@@ -1,8 +1,9 @@
 """Which tcgen05 configs are legal."""
 
 from jitgemm.kernels import shared_rules
-from jitgemm.kernels.family import RuleList, times
+from jitgemm.kernels.family import RuleList
 from jitgemm.kernels.tcgen05.layout import MAX_COLUMNS, MAX_STAGES, ROWS, Layout
+from jitgemm.text import times
 
 RULES = RuleList[Layout]()
 

@@ -4,32 +4,23 @@ from __future__ import annotations
 
 from jitgemm.kernels import cluster
 from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, Menu, Sizes, TensorMapSpec
-from jitgemm.kernels.menu import CostedMenu
+from jitgemm.kernels.family import Kernel, SearchSpace, Sizes, TensorMapSpec
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
 from jitgemm.kernels.wgmma import im2col
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import FULL_ALIGNMENT, GATE_RUN, WRAPPING_K, Traits
+from jitgemm.spec.formats import DTYPES, FORMATS
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import GATE_RUN, WRAPPING_K, Traits
 from jitgemm.spec.target import Target
-
-_PTX_TYPES = {
-    "bf16": "k16.f32.bf16.bf16",
-    "fp16": "k16.f32.f16.f16",
-    "fp32": "k8.f32.tf32.tf32",
-    "int8": "k32.s32.s8.s8",
-    "e4m3": "k32.f32.{rows}.{columns}",
-    "e5m2": "k32.f32.{rows}.{columns}",
-}
 
 
 def refusal(traits: Traits, target: Target) -> str | None:
     if target.arch != "sm_90a":
         return f"the wgmma kernels need a Hopper GPU (sm_90a), not {target.arch}"
-    if traits.dtype not in _PTX_TYPES or (traits.dtype == "fp32" and not traits.tf32):
+    if traits.dtype == "fp64" or (traits.dtype == "fp32" and not traits.tf32):
         return (
             f"the wgmma kernels multiply bf16, fp16, FP8, int8, and fp32 with tf32=True, but not plain {traits.dtype}"
         )
@@ -38,20 +29,22 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if traits.dtype == "int8" and traits.promotes:
         return f"the wgmma kernels add int8 products in int32, which a K of {WRAPPING_K:,} or more can overflow"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
-        return f"for swiglu, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
+        return (
+            f"for {traits.activation}, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
+        )
     if traits.window and (reason := im2col.refusal(traits, traits.window)):
         return reason
     return alignment_refusal(traits)
 
 
-def menu(traits: Traits, target: Target, wanted: Config) -> Menu:
+def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
     from jitgemm.kernels.wgmma import cost  # imports NumPy
 
     layouts = legal_layouts(traits, wanted)
     features = [cost.Features.of(layout, target) for layout in layouts]
     if traits.window:
-        return CostedMenu(layouts, features, im2col.model_for(traits, traits.window, target))
-    return CostedMenu(
+        return SearchSpace(layouts, features, im2col.model_for(traits, traits.window, target))
+    return SearchSpace(
         layouts, features, lambda columns, w: cost.microseconds(cost.Features(*columns), w, target.sm_count)
     )
 
@@ -61,24 +54,21 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     tile_m, tile_n, tile_k = layout.tile
     along_m, along_n = layout.cluster
     tma_store = traits.align_out == FULL_ALIGNMENT
-    row_dtype, column_dtype = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
+    rows, columns = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
     name = (
         f"jitgemm_wgmma_{traits.dtype}_{tile_m}x{tile_n}x{tile_k}"
         f"_cluster{along_m}x{along_n}x{layout.split_k}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
     )
     constants = problem_constants(traits, im2col.padded(traits, sizes)) | {
         "name": name,
-        "ptx_types": _PTX_TYPES[traits.dtype].format(rows=row_dtype, columns=column_dtype),
+        "ptx_types": f"k{32 // layout.size}.{DTYPES[traits.sum_dtype].ptx}.{FORMATS[rows].ptx}.{FORMATS[columns].ptx}",
         "sum_kind": "r" if traits.dtype == "int8" else "f",
         "tma_store": tma_store,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
-        "operands": {"a": layout.a._asdict(), "b": layout.b._asdict()},
-        "staging": layout.staging._asdict(),
-        "promotion": layout.promotion._asdict(),
-        "offsets": layout.offsets._asdict(),
-        "registers": layout.register_split and layout.register_split._asdict(),
-        "roles": [role._asdict() for role in cluster.roles(along_m, along_n, layout.split_k)],
+        "operands": {"a": layout.a, "b": layout.b},
+        "registers": layout.register_split,
+        "roles": cluster.roles(along_m, along_n, layout.split_k),
     }
     constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
     return Kernel(
@@ -122,7 +112,7 @@ def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec
 
 _LAYOUT_CONSTANTS = (
     *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
-    *("groups", "row_groups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
+    *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
-    *("lead", "passes_over"),
+    *("lead", "passes_over", "staging", "promotion", "offsets"),
 )

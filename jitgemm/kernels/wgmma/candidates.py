@@ -1,18 +1,16 @@
-"""The configs that the planner weighs: a menu of good shapes, bent to whatever the caller has fixed."""
+"""The configs that the planner weighs: good shapes, bent to whatever the caller has fixed."""
 
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from jitgemm.kernels.menu import legal
+from jitgemm.errors import ConfigError
+from jitgemm.kernels.family import legal
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES
-from jitgemm.spec.config import Config
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.errors import ConfigError
+from jitgemm.spec.config import Config, Triple
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
-
-Triple = tuple[int, int, int]
 
 
 class Shape(NamedTuple):
@@ -21,26 +19,26 @@ class Shape(NamedTuple):
     swap_ab: bool
 
 
-def _shape(groups: int, blocks: int, columns: int, swap_ab: bool, depth: int) -> Shape:
-    """`groups` warpgroups side by side, each with `blocks` of wgmma's 64 rows by `columns`."""
+def _shape(warpgroups: int, blocks: int, columns: int, swap_ab: bool, depth: int) -> Shape:
+    """Warpgroups side by side, each with `blocks` of wgmma's 64 rows by `columns`."""
     rows = 64 * blocks
     if swap_ab:
-        return Shape((columns, groups * rows, depth), (columns, rows, depth), True)
-    return Shape((groups * rows, columns, depth), (rows, columns, depth), False)
+        return Shape((columns, warpgroups * rows, depth), (columns, rows, depth), True)
+    return Shape((warpgroups * rows, columns, depth), (rows, columns, depth), False)
 
 
-def _menu_shapes(size: int, promotes: bool) -> Iterator[Shape]:
+def _usual_shapes(size: int, promotes: bool) -> Iterator[Shape]:
     # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8. Depths are bf16's.
-    for groups, blocks, depth, tile_ms in (
+    for warpgroups, blocks, depth, tile_ms in (
         (1, 1, 128, (8, 16, 24, 32, 48, 64)),  # such small stages are deeper, to spread the cost of their barriers
         (1, 1, 64, (48, 64, 80, 96, 112, 128)),
         (2, 1, 64, (16, 32, 48, 64, 72, 80, 88, 96, 104, 112, 128, 144, 160, 176, 192, 200, 208, 224, 240, 256)),
         (3, 1, 64, (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 200)),
         (2, 2, 64, (80, 88, 96, 104, 112, 144, 160)),
     ):
-        yield from (_shape(groups, blocks, tile_m, True, depth * 2 // size) for tile_m in tile_ms)
+        yield from (_shape(warpgroups, blocks, tile_m, True, depth * 2 // size) for tile_m in tile_ms)
     # Unswapped, it is N that a tile can fit. The narrowest fill the GPU without splitting K.
-    for groups, blocks, depth, tile_ns in (
+    for warpgroups, blocks, depth, tile_ns in (
         (1, 1, 128, (16, 32)),
         (1, 1, 64, (48, 96, 128)),
         (2, 1, 64, (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
@@ -48,16 +46,16 @@ def _menu_shapes(size: int, promotes: bool) -> Iterator[Shape]:
         # Promotion takes a second set of accumulators, which leaves these as the largest.
         *(((2, 2, 64, (96, 112, 128)), (3, 1, 64, (96, 112, 128)), (1, 1, 128, (48, 64))) if promotes else ()),
     ):
-        yield from (_shape(groups, blocks, tile_n, False, depth * 2 // size) for tile_n in tile_ns)
+        yield from (_shape(warpgroups, blocks, tile_n, False, depth * 2 // size) for tile_n in tile_ns)
 
 
 def _image_shapes(size: int) -> Iterator[Shape]:
     """Convolutions have many pixels and often few channels, so they also get tall tiles."""
-    for groups, blocks, columns, swap_ab in (
-        *((groups, blocks, tile_n, False) for groups, blocks in ((2, 2), (3, 1)) for tile_n in (32, 64, 128)),
+    for warpgroups, blocks, columns, swap_ab in (
+        *((warpgroups, blocks, tile_n, False) for warpgroups, blocks in ((2, 2), (3, 1)) for tile_n in (32, 64, 128)),
         *((1, 1, tile_m, True) for tile_m in (160, 192, 256)),
     ):
-        yield _shape(groups, blocks, columns, swap_ab, 128 // size)
+        yield _shape(warpgroups, blocks, columns, swap_ab, 128 // size)
 
 
 def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
@@ -76,7 +74,7 @@ def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
             yield Shape((m, count * n, k) if swap_ab else (count * m, n, k), wanted.warp_tile, swap_ab)
     else:
         yield from (
-            shape for shape in _menu_shapes(DTYPES[traits.dtype].bytes, traits.promotes) if shape.swap_ab in swaps
+            shape for shape in _usual_shapes(DTYPES[traits.dtype].bytes, traits.promotes) if shape.swap_ab in swaps
         )
         if traits.window:
             yield from (shape for shape in _image_shapes(DTYPES[traits.dtype].bytes) if shape.swap_ab in swaps)

@@ -13,7 +13,7 @@ import numpy as np
 
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import Layout
-from jitgemm.spec.dtypes import DTYPES
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.target import Target
 
 # Clusters must sit inside one GPC, so large ones strand some SMs. Measured on 132 SMs, by cluster size.
@@ -145,7 +145,7 @@ class Features(NamedTuple):
             stages=layout.stages,
             swap_ab=layout.swap_ab,
             ragged=layout.traits.ragged,
-            warpgroups=layout.groups,
+            warpgroups=layout.warpgroups,
             wgmma_columns=layout.columns,
             in_bytes=layout.size,
             out_bytes=out_bytes,

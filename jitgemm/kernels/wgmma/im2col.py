@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jitgemm.kernels.family import Sizes, ceil_div
+from jitgemm.kernels.family import Sizes
 from jitgemm.kernels.tma import LINE_BYTES
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import FULL_ALIGNMENT, MAX_EXTENT, Traits
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import MAX_EXTENT, Traits
 from jitgemm.spec.target import Target
 from jitgemm.spec.window import Window
 

@@ -7,7 +7,7 @@ import functools
 from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
-from jitgemm.kernels.family import ceil_div, register_limit
+from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.tma import OperandTile
 from jitgemm.kernels.wgmma.promotion import Promotion
 from jitgemm.kernels.wgmma.staging import (
@@ -17,10 +17,12 @@ from jitgemm.kernels.wgmma.staging import (
     registers_holding,
     staging_options,
 )
-from jitgemm.spec.config import Config, chosen_fields, launch_fields
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.lazy import cached_property
-from jitgemm.spec.problem import FULL_ALIGNMENT, GATE_RUN, Traits
+from jitgemm.spec.basics import cached_property, ceil_div
+from jitgemm.spec.config import Config, launch_fields
+from jitgemm.spec.fields import chosen_fields
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import GATE_RUN, Traits
 from jitgemm.spec.target import CARDS
 
 MAX_STAGES = 32
@@ -74,10 +76,10 @@ class Layout:
         self.multicast = cluster != (1, 1)
 
         row_axis, column_axis = (1, 0) if swap_ab else (0, 1)
-        self.group_rows, self.columns = warp_tile[row_axis], warp_tile[column_axis]
-        self.blocks = ceil_div(self.group_rows, 64)
-        self.row_groups = ceil_div(tile[row_axis], self.group_rows)
-        self.groups = self.row_groups * ceil_div(tile[column_axis], self.columns)
+        self.warpgroup_rows, self.columns = warp_tile[row_axis], warp_tile[column_axis]
+        self.blocks = ceil_div(self.warpgroup_rows, 64)
+        self.row_warpgroups = ceil_div(tile[row_axis], self.warpgroup_rows)
+        self.warpgroups = self.row_warpgroups * ceil_div(tile[column_axis], self.columns)
         self.accumulators = self.blocks * self.columns // 2
 
         # A CTA that expects no bytes from a neighbour could run a lap ahead of it. In a single row or column of CTAs
@@ -100,15 +102,15 @@ class Layout:
         self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab)
         self.loads_scales = traits.scaling == "block"
         self.full_arrivals = PRODUCER_WARPS + 32 * self.loads_scales
-        self.empty_arrivals = 4 * self.groups * receivers_per_cta(*cluster)
+        self.empty_arrivals = 4 * self.warpgroups * receivers_per_cta(*cluster)
 
         # Owners take equal shares of the columns, in wgmma's units of 8. Both factors of a gated result stay together.
         self.column_unit = 2 * GATE_RUN if traits.gated and not swap_ab else 8
         units = ceil_div(self.columns, self.column_unit)
         self.owners = next(count for count in range(min(split_k, units), 0, -1) if units % count == 0)
         self.own_columns = units // self.owners * self.column_unit
-        self.inbox_slot_bytes = self.groups * self.blocks * 64 * self.own_columns * 4
-        self.inbox_arrivals = 4 * self.groups * self.owners
+        self.inbox_slot_bytes = self.warpgroups * self.blocks * 64 * self.own_columns * 4
+        self.inbox_arrivals = 4 * self.warpgroups * self.owners
 
         self._share_out_the_sm(stages, ctas_per_sm)
 
@@ -141,7 +143,7 @@ class Layout:
     @property
     def passes_over(self) -> bool:
         """Whether a warpgroup whose rows all lie beyond its group's end skips the multiplying."""
-        return self.traits.ragged and self.groups > 1 and not self.swap_ab
+        return self.traits.ragged and self.warpgroups > 1 and not self.swap_ab
 
     @property
     def may_overwrite(self) -> bool:
@@ -152,15 +154,15 @@ class Layout:
     @property
     def lead(self) -> int:
         """By how many steps each warpgroup ends a tile before the next one does. Only a slow epilogue repays this."""
-        slow = self.traits.activation not in (None, "relu")
-        staggers = slow and self.groups > 1 and self._overlaps_tiles() and not self.traits.promotes
+        slow = self.traits.epilogue and not self.traits.epilogue.is_exact
+        staggers = slow and self.warpgroups > 1 and self._overlaps_tiles() and not self.traits.promotes
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
     def _overlaps_tiles(self) -> bool:
         """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""
         if self.traits.grouping == "k":  # a tile may have few steps, and all warpgroups meet to mask its last one
             return False
-        return self.split_k == 1 and self.ctas_per_sm == 1 and self.groups * self.accumulators >= _LEAST_LARGE_TILE
+        return self.split_k == 1 and self.ctas_per_sm == 1 and self.warpgroups * self.accumulators >= _LEAST_LARGE_TILE
 
     def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
         """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
@@ -168,26 +170,26 @@ class Layout:
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
         per_stage, warps = (
             self.stage_bytes + self.promotion.stage_bytes + 16,
-            4 * self.groups + PRODUCER_WARPS + self.loads_scales,
+            4 * self.warpgroups + PRODUCER_WARPS + self.loads_scales,
         )
         # A thread keeps these throughout. Beside them, the main loop and the epilogue take turns.
         kept = self.accumulators + _RAGGED_REGISTERS * self.traits.ragged
         looping = BOOKKEEPING_REGISTERS + self.promotion.registers
 
         def smem(staging: Staging, stages: int) -> int:
-            return stages * per_stage + self.groups * staging.buffers * staging.chunk_bytes + inbox_bytes + 16
+            return stages * per_stage + self.warpgroups * staging.buffers * staging.chunk_bytes + inbox_bytes + 16
 
         least = options[-1]
         self.stages = stages or max(2, min(MAX_STAGES, (smem_limit(ctas_per_sm) - smem(least, 0)) // per_stage))
         two_fit = smem(least, self.stages) <= smem_limit(2)
         self.ctas_per_sm = 2 if two_fit and kept + max(least.registers, looping) <= register_limit(2 * warps) else 1
         self.launch_registers = register_limit(self.ctas_per_sm * warps)
-        split = REGISTER_SPLITS.get(self.groups) if self.ctas_per_sm == 1 else None
+        split = REGISTER_SPLITS.get(self.warpgroups) if self.ctas_per_sm == 1 else None
         spare_registers = (split.consumer if split else self.launch_registers) - kept
         room = smem_limit(self.ctas_per_sm)
 
         staging = next((o for o in options if o.registers <= spare_registers and smem(o, self.stages) <= room), least)
-        spare_buffers = max(0, room - smem(staging, self.stages)) // (self.groups * staging.chunk_bytes)
+        spare_buffers = max(0, room - smem(staging, self.stages)) // (self.warpgroups * staging.chunk_bytes)
         self.staging = staging._replace(buffers=min(staging.buffers + spare_buffers, staging.chunks + 1))
 
         end = smem(self.staging, self.stages)
@@ -206,5 +208,5 @@ class Layout:
 
         # The producers need a few warps, but only a whole warpgroup can hand its registers to the consumers.
         self.register_split = split if wanted > self.launch_registers else None
-        self.threads = 128 * (self.groups + 1) if self.register_split else 32 * warps
+        self.threads = 128 * (self.warpgroups + 1) if self.register_split else 32 * warps
         self.register_limit = self.register_split.consumer if self.register_split else self.launch_registers

@@ -1,10 +1,11 @@
 """Which wgmma configs are legal. A config that breaks none of these rules compiles and gives the right result."""
 
 from jitgemm.kernels import shared_rules
-from jitgemm.kernels.family import RuleList, times
+from jitgemm.kernels.family import RuleList
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, smem_limit
 from jitgemm.spec.problem import GATE_RUN
+from jitgemm.text import times
 
 RULES = RuleList[Layout]()
 
@@ -28,12 +29,14 @@ def _warp_tile_divides(layout: Layout) -> str | None:
 
 @RULES.add("warpgroups", "A tile is shared by at most 3 warpgroups")
 def _warpgroups(layout: Layout) -> str | None:
-    return f"{times(layout.tile)} / {times(layout.warp_tile)} makes {layout.groups}" if layout.groups > 3 else None
+    return (
+        f"{times(layout.tile)} / {times(layout.warp_tile)} makes {layout.warpgroups}" if layout.warpgroups > 3 else None
+    )
 
 
 @RULES.add("instruction-rows", "The warp tile's M (its N with `swap_ab`) is a multiple of wgmma's 64 rows")
 def _instruction_rows(layout: Layout) -> str | None:
-    return f"it is {layout.group_rows}" if layout.group_rows % 64 else None
+    return f"it is {layout.warpgroup_rows}" if layout.warpgroup_rows % 64 else None
 
 
 @RULES.add(
@@ -73,7 +76,7 @@ def _multicast_slices(layout: Layout) -> str | None:
     return None
 
 
-@RULES.add("gate-runs", "For swiglu, the warp tile's N and each TMA box of `b` are multiples of 16")
+@RULES.add("gate-runs", "For a gated activation, the warp tile's N and each TMA box of `b` are multiples of 16")
 def _gate_runs(layout: Layout) -> str | None:
     if layout.b.gated and (layout.warp_tile[1] % (2 * GATE_RUN) or layout.b.box_lines % (2 * GATE_RUN)):
         return f"they are {layout.warp_tile[1]} and {layout.b.box_lines}"
@@ -97,7 +100,7 @@ def _shared_memory(layout: Layout) -> str | None:
     )
 
 
-RULES.append(shared_rules.registers(lambda layout: f"{layout.groups} warpgroups"))
+RULES.append(shared_rules.registers(lambda layout: f"{layout.warpgroups} warpgroups"))
 
 
 @RULES.add("instruction-registers", "One wgmma's operands fit the registers that a thread is launched with")

@@ -4,12 +4,15 @@ import functools
 from math import gcd
 from typing import NamedTuple
 
-from jitgemm.kernels.family import ceil_div
-from jitgemm.spec.dtypes import DTYPES
-from jitgemm.spec.problem import FULL_ALIGNMENT, Traits
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import Traits
 
 # A chunk's fence and barrier take about as long as issuing this many TMA stores.
 _BOXES_PER_CHUNK = 5
+
+_LONG_ACTIVATION = 16  # instructions
 
 # A consumer's addresses, ring and scheduler, as ptxas allots them.
 BOOKKEEPING_REGISTERS = 24
@@ -71,7 +74,8 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
 def held_chunks(traits: Traits, staging: Staging, spare_registers: int) -> int:
     """How many of a tile's finished chunks can wait in registers, to be stored while the next tile is multiplied."""
     # Their epilogue is unrolled, which c and erf would make slow to compile. Without TMA, storing takes the threads.
-    if traits.c_dtype or traits.activation == "gelu" or traits.align_out < FULL_ALIGNMENT:
+    is_long = traits.epilogue and sum(each.instructions for each in traits.epilogue.primitives) > _LONG_ACTIVATION
+    if traits.c_dtype or is_long or traits.align_out < FULL_ALIGNMENT:
         return 0
     return max(0, min(staging.chunks, (spare_registers - _holding_overhead(traits)) // staging.words))
 

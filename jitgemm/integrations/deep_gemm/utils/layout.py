@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitgemm.errors import ArgumentError
 from jitgemm.integrations.deep_gemm import settings
 from jitgemm.integrations.deep_gemm.uncovered import not_covered
-from jitgemm.kernels.family import ceil_div
 from jitgemm.spec import checks
-from jitgemm.spec.errors import ArgumentError
-from jitgemm.spec.problem import FULL_ALIGNMENT, LEAST_INDEXED_BLOCK, MOST_GROUP_ALIGNMENT, SCALE_BLOCK
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.formats import SCALE_BLOCK
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.rows import ROW_LAYOUTS
 
 __all__ = [
     "align",
@@ -34,11 +36,12 @@ def align(size: int, multiple: int) -> int:
 
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     """Each group of a contiguous layout begins at a multiple of this many rows."""
-    settings.alignment = checks.integer("the alignment", new_value, LEAST_INDEXED_BLOCK, MOST_GROUP_ALIGNMENT)
+    allowed = ROW_LAYOUTS["indices"].alignments
+    settings.chosen().alignment = checks.integer("the alignment", new_value, allowed[0], allowed[-1])
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    return settings.alignment
+    return settings.chosen().alignment
 
 
 def get_theoretical_mk_alignment_for_contiguous_layout(

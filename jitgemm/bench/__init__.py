@@ -1,0 +1,1 @@
+"""Races jitgemm against other libraries, which it reaches through torch."""

@@ -1,0 +1,74 @@
+"""A benchmark's results, as `jitgemm bench` prints, saves and loads them."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitgemm.bench.suites import Case
+from jitgemm.errors import ArgumentError
+from jitgemm.spec import documents
+from jitgemm.spec.config import Config
+from jitgemm.spec.fields import chosen_fields
+
+Row = dict[str, Any]
+
+
+class Times(NamedTuple):
+    """In microseconds."""
+
+    jitgemm: float
+    peers: dict[str, float]
+    missing: dict[str, str]  # why each of the other peers did not race
+    default: float | None = None  # jitgemm's without batch_invariant, if that was asked for
+
+
+def row(case: Case, config: Config, times: Times) -> Row:
+    """`speedup` is over the fastest peer. The figures of a peer that is missing are None."""
+    rows = sum(map(len, case.group_rows()))
+    peer = min(times.peers, key=times.peers.__getitem__, default=None)
+    found = case._asdict() | {"peer": peer, "peers_us": times.peers, "missing": times.missing}
+    fastest = times.peers[peer] if peer else None
+    for name, us in (("jitgemm", times.jitgemm), ("cublas", times.peers.get("cuBLAS")), ("peer", fastest)):
+        found |= {f"{name}_us": us, f"{name}_tflops": None if us is None else 2 * rows * case.n * case.k / 1e6 / us}
+    also = {} if times.default is None else {"default_us": times.default}
+    return found | {"speedup": fastest and fastest / times.jitgemm} | also | {"config": chosen_fields(config)}
+
+
+def summaries(rows: list[Row]) -> dict[str, dict[str, float]]:
+    """Of the shapes that had a peer."""
+    rows = [each for each in rows if each["peer"]]
+    return {
+        suite: _summary([r for r in rows if r["suite"] == suite]) for suite in dict.fromkeys(r["suite"] for r in rows)
+    }
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Takes what any release has saved, or printed with --json."""
+    with documents.within(path):
+        text = documents.read_text(path)
+    try:
+        saved = json.loads(text)
+        rows = [_again(each) for each in saved["shapes"]]
+        if not rows:
+            raise ValueError("it holds no shapes")
+        return {**saved, "gpu": str(saved["gpu"]), "shapes": rows, "suites": summaries(rows)}
+    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ArgumentError(f"{path} is not what `jitgemm bench --save` writes: {cause}") from None
+
+
+def _again(saved: Row) -> Row:
+    case = Case(**{name: value for name, value in saved.items() if name in Case._fields})
+    case = case._replace(suite=str(case.suite), name=str(case.name), dtype=str(case.dtype))
+    peers = saved["peers_us"] if "peers_us" in saved else {"cuBLAS": saved["cublas_us"]}
+    times = Times(saved["jitgemm_us"], peers, dict(saved.get("missing", {})), saved.get("default_us"))
+    return row(case, Config(**saved["config"]), times)
+
+
+def _summary(rows: list[Row]) -> dict[str, float]:
+    speedups = [each["speedup"] for each in rows]
+    summary = {"geomean": statistics.geometric_mean(speedups), "worst": min(speedups), "best": max(speedups)}
+    if "default_us" in rows[0]:
+        summary["over_default"] = statistics.geometric_mean(each["jitgemm_us"] / each["default_us"] for each in rows)
+    return summary

@@ -1,0 +1,140 @@
+"""The benchmark shapes: linear layers of real models, and cases for other dtypes, scales, groups and odd strides."""
+
+import csv
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jitgemm.bench.conv_suites import SUITES as CONVOLUTIONS
+from jitgemm.spec.problem import Problem
+from jitgemm.workloads.convolutions import Convolution
+
+DEFAULT_SUITES = ("decode", "mid", "prefill")
+
+_UNEVENNESS = 0.3
+_MASKED_ROWS = 4096
+
+
+class Case(NamedTuple):
+    suite: str
+    name: str
+    m: int
+    n: int
+    k: int
+    dtype: str | None = None  # None leaves it, and tf32, to the caller
+    tf32: bool = False
+    kernel: str | None = None
+    activation: str | None = None
+    held_sms: int = 0  # by another kernel, throughout
+    scaling: str | None = None
+    grouping: str | None = None  # with one, `m` is the rows that a group has on average
+    groups: int = 1
+    alignment: int = 1  # of each group's first row
+    convolution: Convolution | None = None
+
+    @classmethod
+    def of_convolution(cls, suite: str, name: str, layer: Convolution, dtype: str | None = None) -> "Case":
+        problem = layer.problem("fp16")
+        return cls(suite, name, problem.m, problem.n, problem.k, dtype, convolution=layer)
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        if self.convolution:
+            return ("cuDNN",)
+        if self.scaling == "block":
+            return ("DeepGEMM",) if self.grouping else ("DeepGEMM", "cuBLAS")
+        return ("torch._scaled_mm",) if self.scaling else ("torch._grouped_mm",) if self.grouping else ("cuBLAS",)
+
+    @property
+    def rows(self) -> int:
+        """The M of the problem, padding included."""
+        return _MASKED_ROWS if self.grouping == "counts" else self._aligned(self.group_rows()[-1].stop)
+
+    def problem(self, dtype: str = "bf16", tf32: bool = False) -> Problem:
+        """The arguments are for a case that fixes no dtype."""
+        dtype, tf32 = (self.dtype, self.tf32) if self.dtype else (dtype, tf32)
+        if self.convolution:
+            return self.convolution.problem(dtype, tf32=tf32)
+        terms: dict[str, Any] = {"activation": self.activation, "scaling": self.scaling, "grouping": self.grouping}
+        return Problem(self.rows, self.n, self.k, dtype, tf32=tf32, batch=self.groups, **terms)
+
+    def group_rows(self) -> list[range]:
+        """Uneven, and the same in every run."""
+        if not self.grouping:
+            return [range(self.m)]
+        generator, found = random.Random(self.groups * self.m), list[range]()
+        for _ in range(self.groups):
+            first = self._aligned(found[-1].stop) if found and self.grouping != "counts" else 0
+            found.append(range(first, first + round(self.m * (1 + _UNEVENNESS * (2 * generator.random() - 1)))))
+        return found
+
+    def group_vector(self) -> list[int]:
+        """The offsets, counts or indices."""
+        if self.grouping != "indices":
+            return [rows.stop for rows in self.group_rows()]
+        indices = [-1] * self.rows
+        for group, rows in enumerate(self.group_rows()):
+            indices[rows.start : rows.stop] = [group] * len(rows)
+        return indices
+
+    def _aligned(self, row: int) -> int:
+        return row + -row % self.alignment
+
+
+_BESIDE_SHAPES = ((4096, 4096, 4096), (4096, 7168, 2048), (2048, 6144, 4096), (777, 4096, 14336), (256, 8192, 3584))
+
+_FIXED_DTYPE_CASES = (
+    Case("fp64", "square", 4096, 4096, 4096, "fp64"),
+    Case("tf32", "square", 4096, 4096, 4096, "fp32", tf32=True),
+    Case("fp32", "square", 4096, 4096, 4096, "fp32"),
+    Case("int8", "square", 4096, 4096, 4096, "int8"),
+    Case("mma", "square", 4096, 4096, 4096, "bf16", kernel="mma"),
+    Case("vocabulary", "gpt2.lm_head", 4096, 50257, 768, "bf16"),
+    Case("vocabulary", "gpt2.lm_head", 16, 50257, 768, "bf16"),
+    Case("deep", "one tile", 64, 64, 262144, "fp64"),
+    *(Case("swiglu", "llama3-8b.gate_up", m, 28672, 4096, "bf16", activation="swiglu") for m in (16, 4096)),
+    *(Case("beside", "20 SMs held", *shape, "bf16", held_sms=20) for shape in _BESIDE_SHAPES),
+)
+
+_DEEP_GEMM_WEIGHTS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
+
+# Groups, rows in each, N and K.
+_BF16_GROUPS = ((32, 16, 4096, 2048), (32, 512, 4096, 2048), (32, 192, 7168, 3072), (8, 4096, 4096, 4096))
+_FP8_GROUPS = {
+    ("contiguous", "indices", 128): ((4, 8192, 7168, 3072), (8, 4096, 4096, 2048)),
+    ("prefix sums", "offsets", 128): ((8, 4096, 4096, 4096), (32, 192, 4096, 2048)),
+    ("masked", "counts", 1): ((32, 192, 6144, 7168), (6, 1024, 7168, 3072), (32, 20, 4096, 4096), (6, 20, 4096, 2048)),
+}
+
+_SCALED_AND_GROUPED_CASES = (
+    *(
+        Case(suite, "deepseek-v3", m, *weight, "e4m3", scaling="block")
+        for suite, ms in (("fp8-block-decode", (1, 128)), ("fp8-block-prefill", (4096,)))
+        for weight in _DEEP_GEMM_WEIGHTS
+        for m in ms
+    ),
+    *(
+        Case(f"fp8-{scaling}", "deepseek-v3", m, 4096, 7168, "e4m3", scaling=scaling)
+        for scaling in ("tensor", "row")
+        for m in (16, 128, 4096)
+    ),
+    *(Case("grouped-bf16", "offsets", m, n, k, "bf16", grouping="offsets", groups=g) for g, m, n, k in _BF16_GROUPS),
+    *(
+        Case("grouped-fp8", name, m, n, k, "e4m3", scaling="block", grouping=grouping, groups=g, alignment=alignment)
+        for (name, grouping, alignment), shapes in _FP8_GROUPS.items()
+        for g, m, n, k in shapes
+    ),
+)
+
+
+def suites() -> dict[str, list[Case]]:
+    with Path(__file__).with_name("shapes.csv").open(encoding="utf-8", newline="") as file:
+        layers = [
+            Case(row["suite"], row["name"], int(row["m"]), int(row["n"]), int(row["k"])) for row in csv.DictReader(file)
+        ]
+    found: dict[str, list[Case]] = {}
+    for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES):
+        found.setdefault(case.suite, []).append(case)
+    for suite, named in CONVOLUTIONS.items():
+        found[suite] = [Case.of_convolution(suite, name, layer, "fp16") for name, layer in named.items()]
+    return found

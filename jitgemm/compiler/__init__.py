@@ -1,1 +1,0 @@
-"""From a `Kernel` to a cubin. Needs no GPU and no driver."""

@@ -1,0 +1,99 @@
+"""A GEMM's launch, with everything settled but its addresses, scalars and stream. This is the warm path."""
+
+from jitgemm import process, settings
+from jitgemm.dispatch import tensor_maps
+from jitgemm.gpu import driver
+from jitgemm.jit import modules
+from jitgemm.jit.launcher import Frame, Launcher
+from jitgemm.jit.tensor_map import MAP_BYTES, starts_with_its_address
+from jitgemm.kernels.arguments import TERMS, TERMS_OFFSET, image_fields, operand_fields, pack_arguments
+from jitgemm.planning.resolve import Launch
+from jitgemm.spec.operands import EXTRAS, Images, Matrix, Operands
+
+_MATRICES = Operands._fields[: -len(EXTRAS)]
+
+
+class GemmFrame(Frame):
+    """Its one parameter is the tensor maps, and then `Arguments`. Addresses are stored straight into `words`."""
+
+    def __init__(self, launcher: "GemmLauncher", *addresses: int) -> None:
+        specs, (overlaps, arguments) = launcher.kernel.tensor_maps, launcher.arguments()
+        config, maps_bytes = modules.launch_config(launcher.function, (1, 1, 1), overlaps), len(specs) * MAP_BYTES
+        super().__init__(launcher.handle, config, [maps_bytes + len(arguments)])
+        self.parameters[maps_bytes:] = arguments
+        self.words = self.parameters.cast("Q")
+        self.terms_memory, self.terms = self.parameters[maps_bytes + TERMS_OFFSET :][: TERMS.size], b""
+
+        maps: list[list[int]] = [[] for _ in _MATRICES]
+        self.is_reusable = True
+        for offset, spec in zip(range(0, maps_bytes, MAP_BYTES), specs, strict=True):
+            index = _MATRICES.index(spec.operand)
+            matrix, address = getattr(launcher.matrices, spec.operand), addresses[index]
+            if encoded := tensor_maps.of_operand(spec, matrix, launcher.images, address):
+                self.parameters[offset : offset + MAP_BYTES] = encoded
+                if starts_with_its_address(encoded, address):
+                    maps[index].append(offset // 8)
+                else:
+                    self.is_reusable = False
+        # An input that has a map is read through it alone. Edges of the output may be stored through its pointer.
+        # So `places` are one word for each of a and b, and two for out. `more_places` are (word, operand) for others.
+        pointers = range(maps_bytes // 8, maps_bytes // 8 + len(_MATRICES))
+        self.places = (*((words or [pointer])[0] for words, pointer in zip(maps, pointers, strict=True)), pointers[-1])
+        self.more_places = tuple((word, index) for index, words in enumerate(maps) for word in words[1:])
+
+
+class GemmLauncher(Launcher):
+    def __init__(
+        self, launch: Launch, matrices: Operands[Matrix], device: int, images: Images | None = None, **fields: int
+    ) -> None:
+        """`fields` are further ones of the kernel's `Arguments`."""
+        super().__init__(launch.kernel.function, device, launch.sm_cap, launch.units)
+        self.kernel, self.matrices, self.images = launch.kernel, matrices, images
+        self._launch, self._fields = launch, fields
+        process.current.launchers.add(self)
+
+    def arguments(self) -> tuple[bool, bytes]:
+        """Whether the launch overlaps its neighbours, and the struct."""
+        launch, schedule, (a, b, *_) = self._launch, self._launch.schedule, self.matrices
+        # Under a cap, an overlapping neighbour would take the SMs that were meant to stay free.
+        overlaps = settings.pdl() and self.sm_cap is None and driver.device(self.device).target.capability >= 90
+        hints = {
+            "a_read_once": schedule.columns == 1 and (a.batch == 1 or a.batch_stride != 0),
+            "b_read_once": schedule.rows == 1 and (b.batch == 1 or b.batch_stride != 0),
+            "constant_b": launch.constant_b,
+            "overlap_next": overlaps and launch.hands_over,
+            "max_utilization": (launch.max_utilization or 0) % 100,
+        }
+        of_images = image_fields(self.images, self.kernel.patch) if self.images else {}
+        return overlaps, pack_arguments(
+            operand_fields(self.matrices) | of_images | schedule.fields() | hints | self._fields
+        )
+
+    def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
+        """`terms` are packed by `arguments.TERMS`."""
+        frames = self.frames
+        try:
+            frame = frames.pop()
+        except IndexError:
+            with driver.on_device(self.device):
+                frame = GemmFrame(self, a, b, out)
+        words = frame.words
+        of_a, of_b, of_out, out_pointer = frame.places
+        words[of_a] = a
+        words[of_b] = b
+        words[of_out] = words[out_pointer] = out
+        if frame.more_places:
+            for word, operand in frame.more_places:
+                words[word] = (a, b, out)[operand]
+        if terms is not frame.terms:
+            frame.terms_memory[:] = frame.terms = terms
+        self.submit(frame, stream)
+        if frame.is_reusable:
+            frames.append(frame)
+
+
+def allow_pdl(allowed: bool) -> None:
+    """For every later launch, those of plans too. JITGEMM_PDL=0 keeps it off."""
+    process.current.overrides["JITGEMM_PDL"] = "" if allowed else "0"
+    for launcher in process.current.launchers.copy():
+        launcher.frames = []  # a frame that is in flight goes back to the old pool

@@ -1,0 +1,219 @@
+"""`Plan`: a problem whose kernel is settled, launched with the least work per call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jitgemm.arrays.library import LIBRARIES, Library, Loan, library_of, settle
+from jitgemm.arrays.view import Signature, View, packed_bytes, packed_strides
+from jitgemm.dispatch.calls import NOTHING, per_call
+from jitgemm.dispatch.forms import PER_CALL, views_of
+from jitgemm.dispatch.images import as_gemm, convolution_of
+from jitgemm.dispatch.layouts import alignment_as
+from jitgemm.dispatch.prepared import ONE, Prepared
+from jitgemm.dispatch.product import Product, product_of, readings
+from jitgemm.dispatch.shortcut import Shortcut, never, shortcut_for
+from jitgemm.errors import ArgumentError, ArgumentTypeError
+from jitgemm.gpu import driver
+from jitgemm.planning.resolve import resolve
+from jitgemm.process import RecentCalls
+from jitgemm.spec import checks
+from jitgemm.spec.config import Config
+from jitgemm.spec.formats import DTYPES, Shape
+from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, Images, Matrix, Operands
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+from jitgemm.spec.target import Target
+from jitgemm.spec.window import STEPS, Window
+
+# By name, since the modules that define them may not be loaded.
+_POINTERS = frozenset({"int", "int64", "uint64", "CUdeviceptr"})
+
+
+class Plan:
+    """A problem with its kernel chosen. Made by `plan`, and safe to share between threads and streams."""
+
+    def __init__(self, problem: Problem, target: Target, options: Options, weight_layout: str | None = None) -> None:
+        self._weight_layout = weight_layout
+        self._problem, self._target, self._options = problem, target, options
+        self._launches = resolve(problem, target, options)
+        self._prepared = RecentCalls()
+        self._shortcuts: dict[tuple[str, ...], Shortcut] = {}  # by the names of the optional operands
+        self._repeat: Shortcut = never  # for a call with none
+
+    @property
+    def problem(self) -> Problem:
+        return self._problem
+
+    @property
+    def config(self) -> Config:
+        """The config with every field filled in. An empty problem launches nothing, and its config is empty."""
+        return self._launches[0].config if self._launches else Config()
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that a call needs, for partial sums."""
+        return max((launch.workspace_bytes for launch in self._launches), default=0)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._problem} on {self._target} with {self.config}>"
+
+    def __call__(self, a: Any, b: Any, out: Any, **keywords: Any) -> Any:
+        """Writes the result to `out` and returns it.
+
+        The keywords are `c`, `bias`, `scale_a`, `scale_b`, `groups`, `alpha`, `beta`, `stream` and `workspace`.
+        Each operand is a GPU array, or the address of one that is packed in the problem's layout (`c` in that of
+        `out`). `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
+        together must not share. Without one, the call allocates its own.
+
+        `groups` is the offsets or counts that the problem's `grouping` names. Scales that are given by address are
+        row-major, with a set for each matrix; a bias given so is shared.
+        """
+        if not keywords and self._repeat(a, b, out, NOTHING, ONE, ONE, None) is not None:
+            return out
+        workspace = keywords.pop("workspace", None)
+        extras, alpha, beta, stream = per_call(keywords)
+        if keywords:
+            checks.keywords("Plan", keywords, (*PER_CALL, "workspace"))
+        repeat = self._shortcuts.get(tuple(extras), never) if workspace is None else never
+        if repeat(a, b, out, extras, alpha, beta, stream) is not None:
+            return out
+
+        library = LIBRARIES.get(type(a)) or library_of(a)
+        loans: list[Loan] = []
+        addresses, signatures = dict.fromkeys(OPERANDS, 0), {}
+        for name, array in (("a", a), ("b", b), ("out", out), *extras.items()):
+            addresses[name], signatures[name] = _describe(library, array, name, stream, loans)
+        device = signatures["out"][3] if isinstance(signatures["out"], tuple) else self._device_of(addresses["out"])
+        prepared = self._prepared.get((device, *signatures.items()), self._prepare, signatures, device)
+        scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream, loans)
+        if scratch:
+            prepared.check_workspace(scratch, list(addresses.values()))
+        a_address, b_address, out_address, *others = addresses.values()
+        used = prepared.run(library, a_address, b_address, out_address, others, alpha, beta, stream, scratch)
+        if loans and used is not None:
+            settle(loans, device, used)
+        for written in (out, workspace) if scratch else (out,):
+            (LIBRARIES.get(type(written)) or library_of(written)).wrote(written, used)
+        if library.has_guards and workspace is None:
+            self._shortcuts[tuple(extras)] = shortcut_for(prepared, library, a, b, out, extras)
+            self._repeat = self._shortcuts.get((), never)
+        return out
+
+    def _workspace_address(
+        self, library: Library, workspace: Any, device: int, stream: int | None, loans: list[Loan]
+    ) -> int:
+        needed = self.workspace_bytes
+        if not needed:
+            return 0
+        address, signature = _describe(library, workspace, "workspace", stream, loans)
+        if address % FULL_ALIGNMENT or driver.device_of(address) != device:
+            raise ArgumentError(f"workspace must be memory on GPU {device} that is aligned to {FULL_ALIGNMENT} bytes")
+        if not isinstance(signature, int) and (size := packed_bytes("workspace", signature)) < needed:
+            raise ArgumentError(f"workspace holds {size:,} bytes, but this plan's workspace_bytes is {needed:,}")
+        return address
+
+    def _device_of(self, out: int) -> int:
+        # Not the thread's current device: a new thread has none, and another library may have changed it.
+        device = driver.device_of(out) if self._launches else driver.current_device()
+        if device is None:
+            raise ArgumentError(f"out, at {out:#x}, is not GPU memory")
+        return device
+
+    def _prepare(self, signatures: Mapping[str, Signature | int], device: int) -> Prepared:
+        problem, found = self._problem, driver.device(device)
+        if found.target != self._target:
+            raise ArgumentError(
+                f"this plan is for {self._target}, but GPU {device} ({found.name}) is {found.target}; plan again for it"
+            )
+        for name in signatures:
+            if (field := OPERANDS[name].needs) and not getattr(problem, field):
+                error = ArgumentTypeError if field == OPERANDS[name].dtype else ArgumentError
+                raise error(f"{name} is given, but this plan's problem has no {field}; set it to match")
+        views = views_of(
+            {
+                name: (*_packed(problem, name), device, each, 0) if isinstance(each, int) else each
+                for name, each in signatures.items()
+            }
+        )
+        fields = {name: getattr(problem, name) for name in ("activation", "scaling", "grouping")}
+        # A 1x1 convolution's problem is a plain GEMM, so that too may be given images.
+        has_images = len(views["a"].shape) == len(views["b"].shape) == 4 and not (problem.scaling or problem.grouping)
+        if problem.window or has_images:
+            steps = {name: getattr(problem, name) or Window._field_defaults[name] for name in STEPS}
+            layout = None if isinstance(signatures["b"], int) else self._weight_layout
+            product = convolution_of(views, steps | {"weight_layout": layout}, fields)
+            flat, matrices, images = as_gemm(product, may_be_plain=not problem.window)
+            _check_images(problem, product.views.a, flat.views.a, images)
+        else:
+            flat = product = product_of(views, False, fields, problem.rows.alignments[0])
+            (*_, matrices), images = readings(product), None  # the last keeps the batch apart from M
+        _check_fits(problem, flat, matrices)
+        return Prepared(product, matrices, images, problem, self._options, self._launches)
+
+
+def _describe(library: Library, operand: Any, name: str, stream: int | None, loans: list[Loan]) -> tuple[int, Any]:
+    """A raw pointer's signature is just its alignment."""
+    if type(operand).__name__ not in _POINTERS:
+        return library.describe(operand, name, stream, loans)
+    if (address := int(operand)) >> 64:
+        checks.integer(name, address, 0, 2**64 - 1)
+    return address, address & 15
+
+
+def _packed(problem: Problem, name: str) -> tuple[Shape, Shape, str | None]:
+    """The shape, the strides and the dtype that a raw pointer stands for."""
+    shape, dtype = problem.shape_of(name), problem.traits.dtype_of(name)
+    is_column_major = getattr(problem, f"layout_{'out' if name == 'c' else name}", "row") == "col"
+    if (window := problem.convolution) and problem.image and len(shape) > 1:
+        if name == "b":
+            shape = (problem.n, *window.size, window.channels)
+            return (
+                shape,
+                packed_strides(shape) if is_column_major else (1, *packed_strides((*shape[1:], problem.n))[:3]),
+                dtype,
+            )
+        shape = (
+            (problem.images, *problem.image, window.channels)
+            if name == "a"
+            else (problem.images, *problem.results, shape[-1])
+        )
+    elif problem.batch == 1 and not problem.grouping:
+        shape = shape[-2:]
+    strides = packed_strides(shape)
+    return shape, (*strides[:-2], 1, shape[-2]) if is_column_major else strides, dtype
+
+
+def _check_images(problem: Problem, x: View, windows: View, images: Images | None) -> None:
+    if not images:
+        return
+    if not problem.window:
+        raise ArgumentError("this plan is for a plain GEMM; to convolve these arrays, plan a Problem with a window")
+    if (given := (images.window.size, x.shape[1:3])) != (planned := (problem.window, problem.image)):
+        raise ArgumentError(f"this plan is for (window, image) = {planned}, but the arrays make {given}")
+    if windows.address_offset % (needed := problem.traits.align_a):
+        raise ArgumentError(
+            f"this plan needs every pixel of a aligned to {needed} bytes, but {x}, {x.address_offset} bytes past a "
+            "multiple of 16; set the Problem's align_a to match"
+        )
+
+
+def _check_fits(problem: Problem, product: Product, matrices: Operands[Matrix]) -> None:
+    traits, batch = problem.traits, product.group_count if problem.grouping else matrices.out.batch
+    given = (batch, matrices.out.rows, matrices.b.columns, matrices.a.columns)
+    if given != (planned := (problem.batch, problem.m, problem.n, problem.k)):
+        raise ArgumentError(f"this plan is for (batch, M, N, K) = {planned}, but the arrays make {given}")
+    for name, view, matrix in zip(OPERANDS, product.views, matrices, strict=True):
+        if (view and view.dtype) != (dtype := traits.dtype_of(name)):
+            raise ArgumentTypeError(
+                f"{name} is {view.dtype if view else 'absent'}, but in this plan's problem it is {dtype}; set the "
+                f"Problem's {OPERANDS[name].dtype} to match"
+            )
+        layout, needed = getattr(traits, f"layout_{name}", ""), getattr(traits, f"align_{name}", 0)
+        if not (view and matrix) or needed <= DTYPES[view.dtype].bytes or (name == "out" and needed < FULL_ALIGNMENT):
+            continue  # moved element by element, through any strides
+        if alignment_as(layout, matrix, view, name == "out") < needed:
+            raise ArgumentError(
+                f"this plan needs {name} in layout {layout!r} with every line aligned to {needed} bytes, but {view}, "
+                f"{view.address_offset} bytes past a multiple of 16; set the Problem's layout_{name} and align_{name} "
+                "to match"
+            )

@@ -1,0 +1,140 @@
+"""A call whose checks and planning are done, kept so that the next one like it only launches."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from jitgemm.arrays.library import Library
+from jitgemm.arrays.view import FOREIGN, View
+from jitgemm.dispatch import first_use, overlap
+from jitgemm.dispatch.launcher import GemmLauncher
+from jitgemm.dispatch.product import Product
+from jitgemm.errors import ArgumentError, ArgumentTypeError
+from jitgemm.gpu import driver, streams
+from jitgemm.kernels.arguments import TERMS
+from jitgemm.planning.resolve import Launch
+from jitgemm.spec.formats import DTYPES, epilogue_dtype
+from jitgemm.spec.operands import EXTRAS, Images, Matrix, Operands
+from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
+
+# The default alpha and beta, recognised by identity so that the usual call checks neither.
+ONE = 1.0
+
+_LARGEST = {"fp32": 3.4028234663852886e38, "fp64": math.inf, "int32": 2**31 - 1}
+
+
+NO_EXTRAS = (0,) * len(EXTRAS)
+PLAIN_TERMS = TERMS.pack(0, ONE, ONE, *NO_EXTRAS)
+
+
+class Prepared:
+    def __init__(
+        self,
+        product: Product,
+        matrices: Operands[Matrix],
+        images: Images | None,
+        problem: Problem,
+        options: Options,
+        launches: Sequence[Launch],
+        allocates: bool = False,
+    ) -> None:
+        a, b, out, *extras = self._views = product.views
+        overlap.check_distinct_elements(out)
+        self.out, self._device = out, a.device
+        self._problem, self._options, self._launches = problem, options, launches
+        self._zeroes_unowned = allocates and problem.ragged
+        fields = {"zeroes_unowned": self._zeroes_unowned, "group_alignment": product.alignment}
+        self._launcher_of = lambda launch: GemmLauncher(launch, matrices, a.device, images, **fields)
+        self.launchers: list[GemmLauncher] | None = None
+        self.workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
+        self._arithmetic = epilogue_dtype(out.dtype)
+        self.is_aligned = not any(view.address_offset for view in (a, b, out))
+        self._foreign = bool((a.flags | out.flags) & FOREIGN)
+        self.zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
+        self._extra_zones = [(index, *overlap.danger_zone(out, view)) for index, view in enumerate(extras) if view]
+        self._c_may_be_out = bool(product.views.c and overlap.same_elements(product.views.c, out))
+
+    def run(
+        self,
+        library: Library,
+        a: int,
+        b: int,
+        out: int,
+        extras: Sequence[int],
+        alpha: Any,
+        beta: Any,
+        stream: int | None,
+        workspace: int = 0,
+    ) -> int | None:
+        """Takes addresses, with 0 for whatever is absent. Returns the stream on which `out` is being written."""
+        if alpha is not ONE:
+            alpha = scalar("alpha", alpha, self._arithmetic)
+        if beta is not ONE:
+            beta = scalar("beta", beta, self._arithmetic)
+        a_low, a_high, b_low, b_high = self.zones
+        if not (a and b and out) or a_low < out - a < a_high or b_low < out - b < b_high:
+            self._check_addresses(a, b, out, extras)
+        for index, low, high in self._extra_zones:
+            address = extras[index]
+            if not address or (
+                low < out - address < high and not (address == out and index == 0 and self._c_may_be_out)
+            ):
+                self._check_addresses(a, b, out, extras)
+
+        launchers = self.launchers
+        if launchers is None:  # only now, so that a call that is refused costs no compile
+            first_use.load_kernels(self._problem, self._options, self._launches, self._device)
+            launchers = self.launchers = list(map(self._launcher_of, self._launches))
+        handle = library.current_stream(self._device) if stream is None else stream
+        if self.workspace_bytes and not workspace:
+            with library.scratch(self.workspace_bytes, self._device, stream) as workspace:
+                for launcher in launchers:
+                    launcher.launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), handle)
+        else:
+            for launcher in launchers:
+                launcher.launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), handle)
+        if not launchers:
+            if not (self._zeroes_unowned and out):
+                return None
+            with driver.on_device(self._device):  # there are rows, but no group to own any
+                size = math.prod(self.out.shape) * DTYPES[self.out.dtype].bytes
+                driver.call("cuMemsetD8Async", out, 0, size, handle or streams.LEGACY_STREAM)
+        if self._foreign and stream is None and not streams.is_capturing(self._device, handle):
+            # The caller's library does not know this stream, and may read or free the memory as soon as we return.
+            streams.synchronize(self._device, handle)
+            return None
+        return handle
+
+    def check_workspace(self, workspace: int, addresses: Sequence[int]) -> None:
+        scratch = View("workspace", (self.workspace_bytes,), (1,), "int8")
+        for view, address in zip(self._views, addresses, strict=True):
+            low, high = overlap.danger_zone(scratch, view) if view else (0, 0)
+            if view and low < workspace - address < high:
+                overlap.check_disjoint(scratch, workspace, view, address)
+
+    def _check_addresses(self, a: int, b: int, out: int, extras: Sequence[int]) -> None:
+        if not self._launches:
+            return
+        for view, address in zip(self._views, (a, b, out, *extras), strict=True):
+            if view and not address and 0 not in view.shape:
+                raise ArgumentError(f"{view.name} has a null address; pass an array that has memory of its own")
+        overlap.check_out_is_separate(self._views, a, b, out, *extras)
+
+
+def scalar(name: str, value: Any, arithmetic: str) -> float:
+    """`value` as the double that a kernel takes, checked against the dtype that its epilogue computes in."""
+    # A tensor would convert too, but by synchronising, and a graph would freeze its value.
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a real number on the host, not a {type(value).__name__}")
+    with contextlib.suppress(OverflowError):
+        number = float(value)
+        if arithmetic == "int32":
+            if number.is_integer() and abs(number) <= _LARGEST[arithmetic]:
+                return number
+        elif not _LARGEST[arithmetic] < abs(number) < math.inf:
+            return number
+    hint = "; to scale by a fraction, ask for a floating-point out_dtype" if arithmetic == "int32" else ""
+    raise ArgumentError(f"{name} must fit in {arithmetic}, which this result's epilogue computes in{hint}")

@@ -1,0 +1,218 @@
+"""Checks that a call's arrays fit together, and reads them as batches of matrices."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from jitgemm.arrays.view import READ_ONLY, View, packed_strides
+from jitgemm.dispatch.scales import read_scale, scaling_of
+from jitgemm.errors import ArgumentError, ArgumentTypeError
+from jitgemm.spec import checks
+from jitgemm.spec.epilogues import is_gated
+from jitgemm.spec.formats import FP8, Shape, dtype_name, result_dtype, scale_shapes
+from jitgemm.spec.operands import Matrix, Operands
+from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS
+from jitgemm.spec.window import Window
+
+
+class Product(NamedTuple):
+    """Views that fit together. `out` is there even if it is still to be allocated.
+
+    scale_a lies along (the result's leading dimensions, blocks of K), or with groups along (G, M, blocks of K).
+    scale_b is oriented as b is.
+    """
+
+    views: Operands[View]
+    b_transposed: bool  # whether b is [N, K]
+    fields: dict[str, Any]  # those of the problem that the arrays do not tell
+    alignment: int = 1  # of the groups' rows
+    window: Window | None = None  # for a convolution, whose `a` is NHWC and `b` KRSC
+
+    @property
+    def group_count(self) -> int:
+        return (self.views.out if self.fields["grouping"] == "k" else self.views.b).shape[0]
+
+    def with_views(self, **views: View) -> "Product":
+        return self._replace(views=self.views._replace(**views))
+
+
+def product_of(given: Mapping[str, View], linear: bool, fields: Mapping[str, Any], alignment: int = 1) -> Product:
+    """`fields` are the problem's that the call names."""
+    a, b, c, bias, scale_a, scale_b = given["a"], given["b"], *map(given.get, ("c", "bias", "scale_a", "scale_b"))
+    if (grouping := fields.get("grouping")) is None:
+        sums = _linear_shape(a, b) if linear else _gemm_shape(a, b)
+        batch = () if linear else sums[:-2]
+    else:
+        allowed = ROW_LAYOUTS[checks.choice("grouping", grouping, GROUPINGS)].alignments
+        alignment = checks.integer("alignment", alignment, allowed[0], allowed[-1])
+        sums = _grouped_shape(a, b, given.get("groups"), grouping)
+        batch = (sums if grouping == "k" else b.shape)[:1]
+    if a.dtype != b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
+        raise ArgumentTypeError(f"{a.name} is {a.dtype} but {b.name} is {b.dtype}; convert one of them")
+    for view in given.values():
+        if view.device != a.device:
+            raise ArgumentError(f"{a.name} is on GPU {a.device} but {view.name} on GPU {view.device}; move one of them")
+    views = {**given, "out": _result(given, sums, fields)}
+    if c and (
+        len(c.shape) > len(sums) or any(x not in (1, y) for x, y in zip(c.shape[::-1], sums[::-1], strict=False))
+    ):
+        raise ArgumentError(f"c must broadcast to the product's shape {list(sums)}, but has shape {list(c.shape)}")
+    if bias and bias.shape != sums[-1:] and not (grouping and bias.shape == (*batch, sums[-1])):
+        per_group = f" or [G, N] = {[*batch, sums[-1]]}" if grouping else ""
+        raise ArgumentError(f"bias must have shape [N] = [{sums[-1]}]{per_group}, not {list(bias.shape)}")
+
+    scaling = scaling_of(fields.get("scaling"), scale_a, scale_b)
+    if scaling and scale_a and scale_b:
+        of_a, of_b = scale_shapes(scaling, a.shape[:-1] if linear else a.shape[-2:-1], sums[-1], a.shape[-1])
+        cuts_k = grouping == "k" and scaling == "block"
+        views["scale_a"] = read_scale(scale_a, scaling, of_a, batch, -1, cuts_k or "G" not in ROW_LAYOUTS[grouping].out)
+        views["scale_b"] = read_scale(
+            scale_b, scaling, of_b[::-1] if linear else of_b, batch, -1 if linear else -2, cuts_k
+        )
+    settled = {**fields, "scaling": scaling, "grouping": grouping, "out_dtype": views["out"].dtype}
+    return Product(Operands(**views), linear, settled, alignment)
+
+
+def _result(given: Mapping[str, View], shape: Shape, fields: Mapping[str, Any]) -> View:
+    """`shape` is the product's."""
+    a, out, out_dtype = given["a"], given.get("out"), fields.get("out_dtype")
+    if is_gated(activation := fields.get("activation")):
+        if shape[-1] % 2:
+            raise ArgumentError(
+                f"{activation} needs an even N, the gate's columns and then as many more, but {given['b'].name} has "
+                f"N = {shape[-1]}"
+            )
+        shape = (*shape[:-1], shape[-1] // 2)
+    dtype = result_dtype(a.dtype, dtype_name("out_dtype", out_dtype) if out_dtype is not None else out and out.dtype)
+    out = out or View("out", shape, packed_strides(shape), dtype, a.device)
+    if out.shape != shape:
+        raise ArgumentError(f"out must have the result's shape {list(shape)}, not {list(out.shape)}")
+    if out.dtype != dtype:
+        raise ArgumentTypeError(f"out is {out.dtype} but out_dtype is {dtype}; drop out_dtype, or make them agree")
+    if out.flags & READ_ONLY:
+        raise ArgumentError("out is read-only; pass a writable array")
+    return out
+
+
+def _grouped_shape(a: View, b: View, groups: View | None, grouping: str) -> tuple[int, ...]:
+    if not groups:
+        raise ArgumentTypeError("the groups must be an int32 array, not None")
+    way = "axis='k'" if grouping == "k" else grouping
+    rows = ROW_LAYOUTS[grouping]
+    for view, axes in ((a, rows.a), (b, rows.b), (groups, rows.groups)):
+        if len(view.shape) != len(axes):
+            raise ArgumentError(
+                f"with {way}, {view.name} must be [{', '.join(axes)}], but has shape {list(view.shape)}"
+            )
+    if a.shape[-1] != b.shape[-2]:
+        hint = "; for weights stored as [G, N, K], swap their last two axes" if a.shape[-1] == b.shape[-1] else ""
+        raise ArgumentError(
+            f"a {list(a.shape)} has K = {a.shape[-1]} but b {list(b.shape)} has K = {b.shape[-2]}{hint}"
+        )
+    (entries,) = groups.shape
+    if grouping == "k":
+        return entries, a.shape[0], b.shape[1]
+    if grouping == "counts" and a.shape[0] != b.shape[0]:
+        raise ArgumentError(f"a has {a.shape[0]} groups but b has {b.shape[0]}; they must be equal")
+    needed, each = (a.shape[0], "row of a") if grouping == "indices" else (b.shape[0], "matrix of b")
+    if entries != needed:
+        hint = "; leave out the leading 0" if grouping == "offsets" and entries == needed + 1 else ""
+        raise ArgumentError(f"{groups.name} must have {needed} entries, one for each {each}, not {entries}{hint}")
+    return (*a.shape[:-1], b.shape[-1])
+
+
+def _gemm_shape(a: View, b: View) -> tuple[int, ...]:
+    for view, form in ((a, "[M, K] or [batch, M, K]"), (b, "[K, N] or [batch, K, N]")):
+        if len(view.shape) not in (2, 3):
+            raise ArgumentError(f"{view.name} must be {form}, but has shape {list(view.shape)}")
+    if a.shape[-1] != b.shape[-2]:
+        hint = "; for a weight stored as [N, K], pass b.T or use linear" if a.shape[-1] == b.shape[-1] else ""
+        raise ArgumentError(
+            f"a {list(a.shape)} has K = {a.shape[-1]} but b {list(b.shape)} has K = {b.shape[-2]}{hint}"
+        )
+    batches = {view.shape[0] for view in (a, b) if len(view.shape) == 3}
+    if len(batches - {1}) > 1:
+        raise ArgumentError(
+            f"a has a batch of {a.shape[0]} but b of {b.shape[0]}; they must be equal, or one must be 1"
+        )
+    return (*(batches - {1} or batches), a.shape[-2], b.shape[-1])
+
+
+def _linear_shape(x: View, weight: View) -> tuple[int, ...]:
+    if not x.shape or len(weight.shape) != 2:
+        raise ArgumentError(
+            f"x must be [..., K] and weight [N, K], but their shapes are {list(x.shape)} and {list(weight.shape)}"
+        )
+    if x.shape[-1] != weight.shape[1]:
+        raise ArgumentError(
+            f"x {list(x.shape)} has K = {x.shape[-1]} but weight {list(weight.shape)}, which is [N, K], has "
+            f"K = {weight.shape[1]}"
+        )
+    return (*x.shape[:-1], weight.shape[0])
+
+
+def readings(product: Product) -> Iterator[Operands[Matrix]]:
+    """Each way to read the leading dimensions as one batch and one M, the one with the longest M first."""
+    a, b, out, c, bias, scale_a, scale_b, groups = product.views
+    if groups:
+        if bias and len(bias.shape) == 2:  # one row for each group
+            bias = bias._replace(shape=(bias.shape[0], 1, bias.shape[1]), strides=(bias.strides[0], 0, bias.strides[1]))
+        yield Operands._make(view and _matrix(view) for view in product.views._replace(bias=bias))
+        return
+    if product.b_transposed:
+        b, scale_b = _transposed(b), scale_b and _transposed(scale_b)
+    rank = max(2, len(out.shape))
+    *leading, out_columns = (1, *out.shape)[-rank:]
+    n, k = b.shape[-1], a.shape[-1]
+    by_row = [_broadcast_strides(view, rank) for view in (a, out, c, scale_a)]
+    by_batch = [_broadcast_strides(view, rank) for view in (b, scale_b)]
+    # Rows can only be stacked where they meet the same b, and the same scales if those are not by row.
+    fixed = [*by_batch, by_row[-1]] if product.fields["scaling"] == "tensor" else by_batch
+
+    for split in range(rank - 1):
+        if any(any(strides[split:-2]) for strides in fixed):
+            continue
+        batch, m = math.prod(leading[:split]), math.prod(leading[split:])
+        merged = [
+            (merged_stride(leading[:split], s[:split]), merged_stride(leading[split:], s[split:-1]), s[-1])
+            for s in by_row
+        ]
+        merged += [(merged_stride(leading[:split], s[:split]), s[-2], s[-1]) for s in by_batch]
+        whole = [(outer, row, column) for outer, row, column in merged if outer is not None and row is not None]
+        if len(whole) < len(merged):
+            continue
+        of_a, of_out, of_c, of_scale_a, of_b, of_scale_b = whole
+        yield Operands(
+            Matrix(a.dtype, batch, m, k, *of_a),
+            Matrix(b.dtype, batch, k, n, *of_b),
+            Matrix(out.dtype, batch, m, out_columns, *of_out),
+            Matrix(c.dtype, batch, m, n, *of_c) if c else None,
+            _matrix(bias) if bias else None,
+            Matrix("fp32", batch, m, scale_a.shape[-1], *of_scale_a) if scale_a else None,
+            Matrix("fp32", batch, scale_b.shape[-2], scale_b.shape[-1], *of_scale_b) if scale_b else None,
+        )
+
+
+def _matrix(view: View) -> Matrix:
+    batch, rows, columns = (1, 1, 1, *view.shape)[-3:]
+    return Matrix(view.dtype, batch, rows, columns, *_broadcast_strides(view, 3))
+
+
+def _transposed(view: View) -> View:
+    return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+
+
+def _broadcast_strides(view: View | None, rank: int) -> tuple[int, ...]:
+    if not view:
+        return (0,) * rank
+    own = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
+    return (0,) * (rank - len(own)) + own
+
+
+def merged_stride(extents: list[int], strides: tuple[int, ...]) -> int | None:
+    """The stride of these dimensions taken as one, or None if their elements are not evenly spaced."""
+    real = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
+    if any(outer != extent * stride for (_, outer), (extent, stride) in pairwise(real)):
+        return None
+    return real[-1][1] if real else 0

@@ -1,0 +1,1 @@
+"""The CUDA driver: devices, contexts, streams, and how long memory must live."""

@@ -1,0 +1,121 @@
+"""A torch operator whose schema, routing and autograd plumbing follow from the names of its arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from jitgemm.errors import UnsupportedError
+from jitgemm.integrations.torch.activations import Backward
+from jitgemm.spec import checks
+from jitgemm.spec.operands import EXTRAS
+from jitgemm.spec.options import CALL_FIELDS, OPTIONS
+from jitgemm.spec.window import STEPS
+
+# Far cheaper per call than `custom_op`. The registrations last as long as this object.
+_library = torch.library.Library("jitgemm", "FRAGMENT")
+
+_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", str: "str", str | None: "str?", int | None: "SymInt?"}
+
+# Each argument that an operator may have, with its type and its default.
+_ARGUMENTS: dict[str, tuple[str | None, Any]] = {
+    **dict.fromkeys((*EXTRAS, "offsets", "counts"), ("Tensor?", None)),
+    **{name: (_SCHEMA_TYPES.get(field.type), field.default) for name, field in (CALL_FIELDS | OPTIONS).items()},
+    **dict.fromkeys(("alpha", "beta"), ("float", 1.0)),
+    **dict.fromkeys(STEPS, ("int[2]", None)),
+    "out_dtype": ("ScalarType?", None),
+    "axis": ("str", "m"),
+}
+
+# Every operator ends with these. A config has no place in a schema.
+COMMON = ("activation", "out_dtype", *(name for name in OPTIONS if name not in ("config", "expected_m")))
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+class Operator:
+    """`run` and `fake` take the two operands and then keywords. `backward` returns the gradients by name.
+
+    The kernel is chosen as the operator runs, so M stays symbolic.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        run: Callable[..., Tensor],
+        fake: Callable[..., Tensor],
+        backward: Callable[..., Any],
+    ) -> None:
+        first, second, *rest = *arguments.split(), *COMMON
+        self._name, self._run, self._backward = name, run, backward
+        self._defaults = {each: _ARGUMENTS[each][1] for each in rest}
+        self._tensors = [each for each in rest if _ARGUMENTS[each][0] == "Tensor?"]
+
+        def by_position(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            return lambda a, b, *values: function(a, b, **dict(zip(rest, values, strict=True)))
+
+        def forward(ctx: Any, *inputs: Any) -> Tensor:
+            self._save(ctx, inputs, output := positional(*inputs))
+            return output
+
+        schema, positional = ", ".join(f"{_ARGUMENTS[each][0]} {each}" for each in rest), by_position(run)
+        _library.define(
+            f"{name}(Tensor {first}, Tensor {second}, {schema}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
+        )
+        _library.impl(name, positional, "CompositeExplicitAutograd")  # so that a CPU tensor gets jitgemm's own error
+        self._overload = getattr(torch.ops.jitgemm, name).default
+        torch.library.register_fake(self._overload, by_position(fake), lib=_library)
+        torch.library.register_autograd(self._overload, self._gradients, setup_context=self._save, lib=_library)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._gradients)}
+        self._function: Any = type(f"Jitgemm{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+
+    def __call__(self, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
+        """Takes the cheapest way that torch could not tell from the dispatcher's, which costs more than a launch."""
+        for name in keywords:
+            if name not in self._defaults:
+                checks.keywords(self._name, keywords, self._defaults)
+        way = (
+            self._overload
+            if torch.compiler.is_compiling()
+            else self._eager_way(a, b, *map(keywords.get, self._tensors))
+        )
+        if way is None:
+            return self._run(a, b, **keywords)
+        return way(a, b, *[keywords.get(name, default) for name, default in self._defaults.items()])
+
+    def _eager_way(self, *tensors: Tensor | None) -> Any:
+        """The dispatcher if anything is watching, else autograd alone if it needs the call, else None."""
+        if forward_ad._current_level >= 0:  # the operator would drop the tangents without a word
+            raise UnsupportedError("jitgemm has no forward-mode derivative; use reverse mode, or torch's own layers")
+        has_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
+        if has_mode or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+            return self._overload
+        way, records = None, torch.is_grad_enabled()
+        for each in tensors:
+            if each is not None:
+                if type(each) not in _PLAIN or each.is_meta:
+                    return self._overload
+                if records and each.requires_grad:
+                    way = self._function.apply
+        return way
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.options = dict(zip(("a", "b", *self._defaults), inputs, strict=True))
+        tensors = {name: each for name in ("a", "b", *self._tensors) if (each := ctx.options.pop(name)) is not None}
+        ctx.shapes = {name: each.shape for name, each in tensors.items()}
+        # A term is saved only if it will be read, so that the caller may otherwise change it in place.
+        if (activation := ctx.options["activation"]) in (None, "relu"):
+            tensors = {name: each for name, each in tensors.items() if name not in ("c", "bias")}
+        if activation == "relu":  # whose slope can be read from its result
+            tensors["out"] = output
+        ctx.saved_names = list(tensors)
+        ctx.save_for_backward(*tensors.values())
+
+    def _gradients(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        names = ("a", "b", *self._defaults)
+        needs = {name for name, is_needed in zip(names, ctx.needs_input_grad, strict=False) if is_needed}
+        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        return tuple(map(self._backward(Backward(self, saved, ctx.shapes, ctx.options, needs), grad).get, names))

@@ -1,0 +1,152 @@
+"""The GEMM operators. Their backward passes are made of the operators, and so compile and differentiate too."""
+
+import math
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from jitgemm.api import calls
+from jitgemm.errors import UnsupportedError
+from jitgemm.integrations.torch.activations import Backward
+from jitgemm.integrations.torch.operator import Operator
+from jitgemm.spec.epilogues import is_gated
+from jitgemm.spec.formats import DTYPES, FORMATS, FP8
+from jitgemm.spec.rows import ROW_LAYOUTS
+
+FP8_DTYPES = tuple(getattr(torch, DTYPES[name].long_name) for name in FP8)
+
+_DEFAULT_RESULTS = {
+    getattr(torch, DTYPES[name].long_name): getattr(torch, DTYPES[format.results[0]].long_name)
+    for name, format in FORMATS.items()
+}
+
+# The gradient of a is M x K summed over N, and that of b is K x N summed over M: a dynamic M becomes a dynamic K.
+_FOR_A, _FOR_B, _FOR_B_TRANSPOSED = (str.maketrans("mnk", letters) for letters in ("mkn", "knm", "kmn"))
+
+_ALIGNED_ROWS = 8
+
+
+def takes_tf32(dtype: Any, convolves: bool = False) -> bool:
+    if dtype is not torch.float32:
+        return False
+    older = torch.backends.cudnn if convolves else torch.backends.cuda.matmul
+    if torch.__version__ < "2.9":  # from then on, reading this switch raises once the newer one has been set
+        return bool(older.allow_tf32)
+    return bool((older.conv if convolves else older).fp32_precision == "tf32")
+
+
+def _with_tf32(function: Any) -> Any:
+    return lambda a, b, **keywords: function(a, b, tf32=takes_tf32(a.dtype), **keywords)
+
+
+def fake_result(a: Tensor, leading: Any, n: int, activation: str | None, out_dtype: Any, **_: Any) -> Tensor:
+    shape = (*leading, n // 2 if is_gated(activation) else n)
+    return a.new_empty(shape, dtype=out_dtype or _DEFAULT_RESULTS.get(a.dtype, a.dtype))
+
+
+def _fake_product(a: Tensor, b: Tensor, leading: Any, keywords: dict[str, Any]) -> Tensor:
+    k, n = b.shape[-2:]
+    torch._check(a.shape[-1] == k, lambda: f"the first operand has K = {a.shape[-1]} but the second has K = {k}")
+    return fake_result(a, leading, n, **keywords)
+
+
+def _fake_linear(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
+    torch._check(x.dim() > 0 and weight.dim() == 2, lambda: "x must be [..., K] and weight [N, K]")
+    return _fake_product(x, weight.mT, x.shape[:-1], keywords)
+
+
+def _fake_gemm(a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
+    torch._check({a.dim(), b.dim()} <= {2, 3}, lambda: "a and b must each be a matrix or a batch of matrices")
+    return _fake_product(a, b, (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2]), keywords)
+
+
+def _fake_grouped_gemm(a: Tensor, b: Tensor, offsets: Any, counts: Any, axis: str, **keywords: Any) -> Tensor:
+    torch._check((offsets is None) != (counts is None), lambda: "pass either offsets or counts, and not both")
+    torch._check(axis != "k" or counts is None, lambda: "axis='k' takes offsets, and not counts")
+    rows = ROW_LAYOUTS["k" if axis == "k" else "offsets" if counts is None else "counts"]
+    ranks = (len(rows.a), len(rows.b))
+    torch._check((a.dim(), b.dim()) == ranks, lambda: f"a must have {ranks[0]} dimensions here, and b {ranks[1]}")
+    return _fake_product(a, b, (offsets.shape[0], a.shape[0]) if axis == "k" else a.shape[:-1], keywords)
+
+
+def _no_backward(call: Backward, grad: Tensor) -> NoReturn:
+    raise UnsupportedError("a GEMM with FP8 or scales has no backward pass; call it under torch.no_grad(), or detach")
+
+
+def _linear_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+    grads = _dense_gradients(call, _as_rows(call.through_activation(grad)), call.saved["a"], call.saved["b"].mT)
+    return grads | ({"b": grads["b"].mT} if "b" in grads else {})
+
+
+def _gemm_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+    return _dense_gradients(call, call.through_activation(grad), call.saved["a"], call.saved["b"])
+
+
+def _dense_gradients(call: Backward, grad: Tensor, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+    narrow, alpha, grads = grad.to(a.dtype), call.options.get("alpha", 1.0), {}
+    if "a" in call.needs:
+        of_a = _for_a(gemm, call, narrow, b, alpha=alpha)
+        grads["a"] = of_a.view(a.shape) if grad.dim() == 2 else of_a.sum_to_size(a.shape)
+    if "b" in call.needs:  # where a batch shares b, stacking it into the rows lets the GEMM do the sum
+        stacked = (_as_rows(narrow), _as_rows(a)) if b.dim() == 2 else (narrow, a)
+        grads["b"] = _for_b(gemm, call, *stacked, b, alpha=alpha).sum_to_size(b.shape)
+    if "bias" in call.needs:
+        grads["bias"] = _as_rows(grad).sum(0)
+    if "c" in call.needs:
+        grads["c"] = call.options["beta"] * grad.sum_to_size(call.shapes["c"])
+    return grads
+
+
+def _grouped_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+    a, b, offsets, options = call.saved["a"], call.saved["b"], call.saved.get("offsets"), call.options
+    if offsets is None or options["axis"] != "m" or "scale_a" in call.shapes or a.itemsize == 1:
+        raise UnsupportedError("grouped_gemm has a backward pass only by offsets along M, with no FP8 and no scales")
+    grad, along_k, grads = call.through_activation(grad).to(a.dtype), {"offsets": offsets, "axis": "k"}, {}
+    if "a" in call.needs:
+        grads["a"] = _for_a(grouped_gemm, call, grad, b, offsets=offsets, expected_m=options["expected_m"])
+    if "b" in call.needs:
+        grads["b"] = _for_b(grouped_gemm, call, grad, a, b, **along_k)
+    if "bias" in call.needs:
+        ones, dtype = grad.new_ones(grad.shape[0], _ALIGNED_ROWS).mT, torch.promote_types(a.dtype, torch.float32)
+        by_group = grouped_gemm(ones, grad, out_dtype=dtype, sm_count=options["sm_count"], dynamic="k", **along_k)[:, 0]
+        grads["bias"] = by_group if len(call.shapes["bias"]) == 2 else by_group.sum(0)
+    return grads
+
+
+def _for_a(multiply: Operator, call: Backward, grad: Tensor, b: Tensor, **keywords: Any) -> Tensor:
+    # The caller's constant_b was about the forward pass, so it is not passed on.
+    keywords |= {name: call.options[name] for name in ("sm_count", "batch_invariant")}
+    return multiply(grad, b.mT, dynamic=call.options["dynamic"].translate(_FOR_A), **keywords)
+
+
+def _for_b(multiply: Operator, call: Backward, grad: Tensor, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
+    """Laid out as `b` is, which spares autograd a copy."""
+    dynamic, keywords["sm_count"] = call.options["dynamic"], call.options["sm_count"]
+    if b.stride(-2) == 1:
+        return multiply(grad.mT, a, dynamic=dynamic.translate(_FOR_B_TRANSPOSED), **keywords).mT
+    return multiply(a.mT, grad, dynamic=dynamic.translate(_FOR_B), **keywords)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+SCALES = ("scale_a", "scale_b", "scaling", "fast_accumulation")
+_SCALED = " ".join(SCALES)
+
+linear = Operator("linear", "x weight bias", _with_tf32(calls.linear), _fake_linear, _linear_backward)
+gemm = Operator("gemm", "a b bias c alpha beta", _with_tf32(calls.gemm), _fake_gemm, _gemm_backward)
+scaled_linear = Operator(
+    "scaled_linear", f"x weight bias {_SCALED}", _with_tf32(calls.linear), _fake_linear, _no_backward
+)
+scaled_gemm = Operator(
+    "scaled_gemm", f"a b bias c {_SCALED} alpha beta", _with_tf32(calls.gemm), _fake_gemm, _no_backward
+)
+grouped_gemm = Operator(
+    "grouped_gemm",
+    f"a b bias offsets counts {_SCALED} axis expected_m",
+    _with_tf32(calls.grouped_gemm),
+    _fake_grouped_gemm,
+    _grouped_backward,
+)

@@ -1,0 +1,1 @@
+"""Checks a seeded sample of kernels against exact results."""

@@ -1,0 +1,207 @@
+"""Which kernels the self-test covers. A pure function of the seed and the target."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from random import Random
+from typing import NamedTuple
+
+from jitgemm.errors import ConfigError, UnsupportedError
+from jitgemm.kernels import families_for
+from jitgemm.kernels.family import Family, SearchSpace
+from jitgemm.planning.families import able_families, can_complete, search_space_of
+from jitgemm.selftest.cases import Case, Subject, aligned_problem, cases_of
+from jitgemm.selftest.convolutions import convolution_case, convolution_cases, random_convolution
+from jitgemm.selftest.trial import trial_cases, trial_subjects
+from jitgemm.spec.config import Config, Triple
+from jitgemm.spec.formats import DTYPES, FORMATS, FP8, TERM_DTYPES, epilogue_dtype
+from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.problem import LAYOUTS, Problem
+from jitgemm.spec.rows import GROUPINGS
+from jitgemm.spec.target import Target
+
+# Each dtype of a and b, with tf32 or without.
+_INPUTS = (
+    ("bf16", False),
+    ("fp16", False),
+    ("fp32", True),
+    ("fp32", False),
+    ("fp64", False),
+    ("int8", False),
+    ("e4m3", False),
+    ("e5m2", False),
+)
+
+# Tiles and warp tiles that people ask about. Each must be right, or be refused with a reason.
+_PAIRS: tuple[tuple[str, Triple, Triple], ...] = (
+    ("fp16", (128, 32, 16), (32, 32, 16)),
+    ("fp16", (128, 32, 16), (64, 32, 16)),
+    ("fp16", (128, 16, 16), (128, 16, 16)),
+    ("fp16", (128, 16, 16), (32, 16, 16)),
+    ("fp16", (256, 64, 32), (64, 64, 32)),
+    ("fp64", (64, 64, 16), (32, 32, 16)),
+    ("fp64", (128, 128, 16), (32, 64, 16)),
+    ("fp64", (128, 256, 64), (64, 64, 64)),
+)
+_PAIRS_FAMILY = "mma"
+
+# The first few are also asked about for this layer, which has few channels.
+_FRAME, _FILTERS = (1, 540, 960, 16), (16, 3, 3, 16)
+_CONVOLVED_PAIRS = _PAIRS[:4]
+_WIDE_LAYER = Problem.conv2d((1, 8, 8, 64), (72, 3, 3, 64), "fp16", padding=1)
+_CONVOLUTIONS_SHARE = 0.2
+
+_MOST_DRAWS = 1000
+
+
+class Pair(NamedTuple):
+    dtype: str
+    tile: Triple
+    warp_tile: Triple
+    cases: range  # their numbers in the sample
+    refusal: str | None
+    convolves: bool = False
+
+
+class Sample(NamedTuple):
+    cases: list[Case]
+    pairs: list[Pair]
+
+
+def sample(target: Target, seed: int, count: int | None) -> Sample:
+    """The fixed cases, then random ones up to `count` in all, or with None those of every config in a search space.
+
+    Between them, and uncounted, come those of the target's trial. A case keeps its number whatever the count.
+    """
+    random = Random(seed)
+    cases: list[Case] = []
+    pairs = []
+    layer = Problem.conv2d(_FRAME, _FILTERS, "fp16", padding=1)
+    for problem, kernel, tile, warp_tile in (
+        *((aligned_problem(dtype, False), _PAIRS_FAMILY, tile, part) for dtype, tile, part in _PAIRS),
+        *((layer, "patch", tile, part) for _, tile, part in _CONVOLVED_PAIRS),
+    ):
+        start, refusal, wanted = len(cases), None, Config(kernel=kernel, tile=tile, warp_tile=warp_tile)
+        try:
+            (family,) = able_families(problem.traits, target, wanted)
+            space = search_space_of(family, problem.traits, target, wanted)
+        except (ConfigError, UnsupportedError) as error:
+            refusal = str(error)
+        else:
+            subject = _subject(problem, space, random.randrange(len(space)))
+            cases += [convolution_case(subject, random)] if problem is layer else _cases(subject, target, random)
+        pairs.append(Pair(problem.dtype, tile, warp_tile, range(start, len(cases)), refusal, problem is layer))
+
+    # Few random convolutions are wide enough for the family that takes most real ones.
+    for family in _families(_WIDE_LAYER, target)[:1]:
+        space = search_space_of(family, _WIDE_LAYER.traits, target, Config())
+        cases += convolution_cases(_subject(_WIDE_LAYER, space, random.randrange(len(space))), random)
+
+    trial = [case for subject in trial_subjects(target) for case in trial_cases(subject, target.sm_count, random)]
+    cases += trial
+
+    if count is None:
+        for subject in _every_subject(target):
+            cases += _cases(subject, target, random)
+    else:
+        count += len(trial)
+        while len(cases) < count:
+            cases += _cases(_random_subject(target, random), target, random)[: count - len(cases)]
+    return Sample(cases, pairs)
+
+
+def _cases(subject: Subject, target: Target, random: Random) -> list[Case]:
+    return convolution_cases(subject, random) if subject.problem.window else cases_of(subject, target.sm_count, random)
+
+
+def _subject(problem: Problem, space: SearchSpace, index: int) -> Subject:
+    return Subject(
+        problem, space.config(index), space.subset([index]).smallest_cluster, "m" if problem.window else "mnk"
+    )
+
+
+def _families(problem: Problem, target: Target) -> list[Family]:
+    """The gated one too, whatever its verdict so far."""
+    able = [family for family in families_for(problem.traits).values() if not family.refusal(problem.traits, target)]
+    return [family for family in able if can_complete(family, problem.traits, target, Config())]
+
+
+def _every_subject(target: Target) -> Iterator[Subject]:
+    layers = (_WIDE_LAYER, replace(_WIDE_LAYER, k=27))
+    for problem in (*(aligned_problem(dtype, tf32) for dtype, tf32 in _INPUTS), *layers):
+        for family in _families(problem, target):
+            space = search_space_of(family, problem.traits, target, Config())
+            yield from (_subject(problem, space, index) for index in range(len(space)))
+
+
+def _random_subject(target: Target, random: Random) -> Subject:
+    for _ in range(_MOST_DRAWS):
+        problem = random_convolution(random) if random.random() < _CONVOLUTIONS_SHARE else _random_problem(random)
+        if families := _families(problem, target):
+            family = random.choice((families[0], *families))  # the preferred one is what most calls get
+            space = _random_space(family, problem, target, random)
+            dynamic = random.choice(("m", "m", "k", "")) if random.random() < 0.2 else "mnk"
+            subject = _subject(problem, space, random.randrange(len(space)))
+            return subject if problem.window else subject._replace(dynamic=dynamic)
+    raise UnsupportedError(f"no kernel family runs on {target}, so there is nothing to test")
+
+
+def _random_problem(random: Random) -> Problem:
+    dtype, tf32 = random.choice(_INPUTS)
+    out_dtype = random.choice((FORMATS[dtype].results[0], random.choice(FORMATS[dtype].results)))
+    terms = (out_dtype, random.choice(TERM_DTYPES[epilogue_dtype(out_dtype)]))
+
+    def alignment(of: str, chance_of_full: float) -> int:
+        size = DTYPES[of].bytes
+        less = random.choice((size, random.choice([each for each in (1, 2, 4, 8) if each >= size])))
+        return FULL_ALIGNMENT if random.random() < chance_of_full else less
+
+    is_fp8, scalings = dtype in FP8, ("tensor", "row") if epilogue_dtype(out_dtype) == "fp32" else ()
+    scaling = random.choice((None, *scalings, "block", "block") if is_fp8 else (*[None] * 8, *scalings))
+    problem = replace(
+        aligned_problem(dtype, tf32),
+        b_dtype=random.choice(FP8) if is_fp8 else None,
+        scaling=scaling,
+        fast_accumulation=is_fp8 and scaling != "block" and random.random() < 0.3,
+        grouping=random.choice(GROUPINGS) if random.random() < 0.35 else None,
+        out_dtype=out_dtype,
+        layout_a=random.choice(LAYOUTS),
+        layout_b=random.choice(LAYOUTS),
+        layout_out=random.choice(LAYOUTS),
+        align_a=alignment(dtype, 0.75),
+        align_b=alignment(dtype, 0.75),
+        align_out=alignment(out_dtype, 0.5),
+        c_dtype=random.choice((None, None, *terms)),
+        bias_dtype=random.choice((None, None, *terms)),
+        activation=random.choice((None, None, "relu")),  # the others have no exact reference
+    )
+    if is_fp8 and (scaling == "block" or random.random() < 0.5):  # the only operands that wgmma takes
+        return replace(problem, layout_a="row", layout_b="col", align_a=FULL_ALIGNMENT, align_b=FULL_ALIGNMENT)
+    return problem
+
+
+def _random_space(family: Family, problem: Problem, target: Target, random: Random) -> SearchSpace:
+    """The family's search space or, more often, what it makes of one of its tiles with something else forced."""
+    space = search_space_of(family, problem.traits, target, Config())
+    if random.random() < 0.3:
+        return space
+    base = space.config(random.randrange(len(space)))
+    assert base.tile
+    assert base.warp_tile
+    shapes = Config(kernel=base.kernel, tile=base.tile, warp_tile=base.warp_tile, swap_ab=base.swap_ab)
+    (tile_m, tile_n, tile_k), (warp_m, warp_n, warp_k) = base.tile, base.warp_tile
+    slices = (
+        replace(shapes, tile=(tile_m, tile_n, 2 * tile_k)),
+        replace(shapes, warp_tile=(warp_m, warp_n, max(1, warp_k // 2))),
+    )
+    forced = [
+        replace(shapes, split_k=random.choice((2, 3, 4, 7))),
+        replace(shapes, stream_k=True),
+        replace(shapes, stages=random.choice((2, 3, 5))),
+        random.choice(slices),
+        replace(random.choice(slices), split_k=random.choice((2, 3))),
+    ]
+    for wanted in random.sample(forced, 3):
+        with contextlib.suppress(ConfigError):
+            return search_space_of(family, problem.traits, target, wanted)
+    return space

@@ -1,0 +1,34 @@
+"""What the caller says about all of its inputs at once."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from jitgemm.errors import ArgumentError
+from jitgemm.spec import checks
+from jitgemm.spec.request import Fields, Request, request_of
+from jitgemm.spec.shapes import EVERY_M, Shape
+
+_MAX_RANKS = 1024
+_MAX_SIZES = 16
+
+
+class Scope(NamedTuple):
+    fields: Fields  # defaults, for whatever an input leaves unsaid
+    ms: range | None = None  # in place of each input's own
+    max_tokens: int | None = None
+    tp: tuple[int, ...] = (1,)
+    ep: tuple[int, ...] = (1,)
+
+    def request(self, shape: Shape, own: Fields, name: str = "") -> Request:
+        ms = self.ms or shape.ms
+        return request_of(
+            shape._replace(ms=ms[: self.max_tokens] if ms == EVERY_M else ms), {**self.fields, **own}, name
+        )
+
+
+def parallel_sizes(name: str, given: Any) -> tuple[int, ...]:
+    sizes = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    distinct = tuple(dict.fromkeys(checks.integer(name, size, 1, _MAX_RANKS) for size in sizes))
+    if not 0 < len(distinct) <= _MAX_SIZES:
+        raise ArgumentError(f"{name} must name from 1 to {_MAX_SIZES} sizes, not {len(distinct)}")
+    return distinct
