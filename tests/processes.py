@@ -11,17 +11,18 @@ CHECKOUT = Path(__file__).parents[1]
 PRELUDE = """
 import contextlib, json, os, signal, sys, threading, time, traceback
 import jitgemm
-from jitgemm.jit.cache import fetch as fetching
+from jitgemm.jit import nvrtc
+from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import fetch, rebuild
 def planned():
     from jitgemm.planning.resolve import resolve
     from jitgemm.spec.options import Options
     from jitgemm.spec.target import CARDS
-    return resolve(jitgemm.Problem(8, 512, 512), CARDS["h100"], Options())[0].kernel
+    return resolve(jitgemm.Problem(8, 512, 512), CARDS["h100"], Options())[0].kernel.build
 def fetch_one():
     return fetch(planned(), 13)
 def loaded():
-    heavy = {"cuda.bindings.driver", "cuda.bindings.nvrtc", "numpy", "jinja2", "rich", "torch"}
+    heavy = {"cuda.bindings.driver", "cuda.bindings.nvrtc", "numpy", "jinja2", "rich", "torch", "filelock"}
     return sorted(heavy & set(sys.modules))
 def forked(succeeds):
     if pid := os.fork():
@@ -34,12 +35,13 @@ def forked(succeeds):
         os._exit(2)
 @contextlib.contextmanager
 def compiling_in_a_thread(kernel, stage):
-    function, reached = getattr(fetching, stage), threading.Event()
-    setattr(fetching, stage, lambda *arguments: reached.set() or function(*arguments))
+    owner = Build if stage == "render" else nvrtc
+    function, reached = getattr(owner, stage), threading.Event()
+    setattr(owner, stage, lambda *arguments: reached.set() or function(*arguments))
     thread = threading.Thread(target=rebuild, args=[kernel])
     thread.start()
     reached.wait()
-    setattr(fetching, stage, function)
+    setattr(owner, stage, function)
     time.sleep(0.02)
     yield
     thread.join()

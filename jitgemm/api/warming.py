@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from jitgemm import process, settings
+from jitgemm import forks, process, settings
 from jitgemm.errors import ArgumentError
 from jitgemm.gpu import driver
 from jitgemm.jit.parallel import confirmed, fetch_all, find_all
@@ -14,6 +14,7 @@ from jitgemm.spec.request import PROBLEM_FIELDS, Request, option_fields
 from jitgemm.spec.target import parse_target
 from jitgemm.tuning.report import TuneReport, checked_budget
 from jitgemm.workloads.kernels import kernels_to_warm
+from jitgemm.workloads.sources import requests_from
 from jitgemm.workloads.warming import WarmReport, checked_jobs, load_all, report_of
 
 
@@ -81,7 +82,8 @@ def tune(
         store: If false, only reports.
         device: As for `preload`.
     """
-    from jitgemm.tuning.tuner import Tuner  # only now, so that no other call waits for its imports
+    with forks.postponed():
+        from jitgemm.tuning.tuner import Tuner  # only now, so that no other call waits for its imports
 
     requests, flags = (
         _requests(problems, **options),
@@ -107,8 +109,6 @@ def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
 def _requests(
     problems: Any, m: Any = None, tp: Any = None, ep: Any = None, max_tokens: Any = None, **keywords: Any
 ) -> list[Request]:
-    from jitgemm.workloads.sources import requests_from  # likewise
-
     checks.names(keywords, PROBLEM_FIELDS | OPTIONS)
     # The default of `dynamic` depends on each problem, so even "m" must be passed on.
     fields = {

@@ -71,6 +71,7 @@ class Template:
     def _find(self, name: str) -> str | None:
         return _read(self._folder / name) if self._folder and os.path.isfile(self._folder / name) else None
 
+    @forks.postponed()
     def _render(self, environment: Any, constants: Mapping[str, Any]) -> str:
         import traceback
 
@@ -93,6 +94,7 @@ class Template:
     def _environment(self) -> Any:
         return self._new_environment(marks_lines=False)
 
+    @forks.postponed()
     def _new_environment(self, marks_lines: bool) -> Any:
         import jinja2
         import jinja2.ext

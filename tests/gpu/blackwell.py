@@ -33,7 +33,7 @@ def is_for_hopper(config):
 
 
 def stand_in_for_wgmma(patch):
-    """Opens the gate, and gives each forced wgmma config its counterpart. A test that has none is skipped."""
+    """Enables the family, and gives each forced wgmma config its counterpart. A test that has none is skipped."""
 
     def kernels_for(problem, target, options, original=resolve.kernels_for):
         if verdict.applies_to(target) and options.config and is_for_hopper(options.config):

@@ -1,12 +1,9 @@
 """Kernels that run before or beside a GEMM. Each ends by itself."""
 
 import contextlib
-import ctypes
 import time
-from functools import cache
 
-from jitgemm.gpu import driver
-from jitgemm.jit.nvrtc import compile_source
+import jitgemm
 
 SOURCE = """
 // Lets its successor start, waits 2 ms, and only then does its work.
@@ -27,7 +24,7 @@ extern "C" __global__ void delay(long long nanoseconds) {
 }
 
 // Until the host sets flags[0], or for 10 s. In pairs, since scattered SMs would leave no room for a cluster.
-extern "C" __global__ void __cluster_dims__(2, 1, 1) hold(volatile long long* flags) {
+extern "C" __global__ void hold(volatile long long* flags) {
   flags[1 + blockIdx.x] = 1;
   for (const long long start = now(); !flags[0] && now() - start < 10000000000;) __nanosleep(20000);
   flags[1 + blockIdx.x] = 2;
@@ -36,33 +33,24 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) hold(volatile long long* fl
 WHOLE_SM = 227 * 1024  # of shared memory
 
 
-@cache
-def function(name):
-    module = driver.call("cuModuleLoadData", compile_source(SOURCE, name, driver.device(0).target.arch).cubin)
-    return driver.call("cuModuleGetFunction", module, name.encode())
+SLOW_COPY, DELAY, HOLD = (jitgemm.Program(SOURCE, name) for name in ("slow_copy", "delay", "hold"))
 
 
 def slow_copy(torch, to, source):
-    values = (to.data_ptr(), source.data_ptr(), to.numel()), (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_longlong)
-    stream = torch.cuda.current_stream().cuda_stream
-    driver.call("cuLaunchKernel", function("slow_copy"), 1, 1, 1, 256, 1, 1, 0, stream, values, 0)
+    SLOW_COPY.launch(to, source, to.numel(), grid=1, block=256)
 
 
 def delay(stream, milliseconds):
-    values = (milliseconds * 10**6,), (ctypes.c_longlong,)
-    driver.call("cuLaunchKernel", function("delay"), 1, 1, 1, 1, 1, 1, 0, stream or 1, values, 0)
+    DELAY.launch(milliseconds * 10**6, grid=1, block=1, stream=stream)
 
 
 @contextlib.contextmanager
 def holding(torch, sms):
     """Keeps `sms` SMs busy throughout the block, and fails if the block waited for them."""
-    hold, stream = function("hold"), torch.cuda.Stream(priority=-1)
-    smem_limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    driver.call("cuFuncSetAttribute", hold, smem_limit, WHOLE_SM)
+    stream = torch.cuda.Stream(priority=-1)
     flags = torch.zeros(1 + sms, dtype=torch.int64).pin_memory()
     torch.cuda.synchronize()
-    values = (flags.data_ptr(),), (ctypes.c_void_p,)
-    driver.call("cuLaunchKernel", hold, sms, 1, 1, 1, 1, 1, WHOLE_SM, stream.cuda_stream, values, 0)
+    HOLD.launch(flags.data_ptr(), grid=sms, block=1, cluster=2, shared_bytes=WHOLE_SM, stream=stream)
     try:
         while not flags[1:].all() and not stream.query():
             time.sleep(0.001)

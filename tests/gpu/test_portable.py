@@ -1,17 +1,16 @@
 """The mma and simt families, and the other dtypes, through `gemm`."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from jitgemm.compiler.ptxas_log import Report
 
 import jitgemm
 from jitgemm import Config
 from jitgemm.gpu import driver
-from jitgemm.jit.cache import fetch
-from jitgemm.jit.nvrtc import Compiled, compile_to_ptx
+from jitgemm.jit.build import Build
 from jitgemm.spec.target import Target
 from tests.gpu.exact import check, dtype_of, integers
 from tests.gpu.test_sm_count import sms_used
@@ -25,9 +24,7 @@ def pose_as(arch, monkeypatch):
     """The driver builds their PTX for this GPU, so it is the same code that an older one would be given."""
     real = driver.device(0)
     monkeypatch.setattr(driver, "device", lambda _: real._replace(target=Target(arch, real.target.sm_count)))
-    monkeypatch.setattr(
-        fetch, "compile_source", lambda *x: Compiled(compile_to_ptx(*x).encode() + b"\0", "13.0", Report(1, 0, ()))
-    )
+    monkeypatch.setattr(Build, "compile", functools.partialmethod(Build.compile, "PTX"))
 
 
 @pytest.mark.parametrize("dtype", RESULTS)

@@ -58,7 +58,9 @@ def test_a_launch_finishes_in_a_small_green_context(torch, config):
     run(stream)
     context = driver.call("cuStreamGetCtx", stream)
     (launch, *_) = jitgemm.plan(Problem(M, N, K, out_dtype="fp32"), config=config)._launches
-    resident = [modules.resident_clusters(launch.kernel, each, 0) for each in (context, driver.call("cuCtxGetCurrent"))]
+    resident = [
+        modules.resident_clusters(launch.kernel.function, each, 0) for each in (context, driver.call("cuCtxGetCurrent"))
+    ]
     assert 0 < 8 * resident[0] < resident[1]
     assert (few.sm.smCount, torch.equal(out, expected)) == (8, True)
     driver.call("cuStreamDestroy", stream)

@@ -7,9 +7,9 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
+from jitgemm.dispatch.launcher import GemmLauncher
 from jitgemm.dispatch.prepared import PLAIN_TERMS
 from jitgemm.gpu import driver
-from jitgemm.jit.launcher import Launcher
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.operands import Matrix, Operands
 from jitgemm.spec.options import Options
@@ -32,7 +32,7 @@ def sms_used(torch, sm_count, config):
     operands = Operands(
         Matrix("bf16", 1, M, K, 0, K, 1), Matrix("bf16", 1, K, N, 0, 1, K), Matrix("fp32", 1, M, N, 0, N, 1), None, None
     )
-    launcher = Launcher(launch._replace(kernel=traced(launch.kernel)), operands, 0, sm_trace=trace.data_ptr())
+    launcher = GemmLauncher(launch._replace(kernel=traced(launch.kernel)), operands, 0, sm_trace=trace.data_ptr())
     launcher.launch(a.data_ptr(), weight.data_ptr(), out.data_ptr(), PLAIN_TERMS, 0)
     assert torch.equal(out, a.float() @ weight.float().T)
     return trace[trace >= 0].tolist()

@@ -84,7 +84,7 @@ def test_a_flaw_would_be_noticed():
 def test_a_compile_error_carries_the_log_and_the_source_and_caches_nothing(cache_dir):
     kernel = kernel_for(LAYER)
     with pytest.raises(jitgemm.CompileError, match="no_such_type") as caught:
-        fetch(replace(kernel, constants=kernel.constants | {"out_dtype": "no_such_type"}), 13)
+        fetch(replace(kernel, constants=kernel.constants | {"out_dtype": "no_such_type"}).build, 13)
     assert "no_such_type" in caught.value.log
     assert "using Out = no_such_type;" in caught.value.source
     assert not list(cache_dir.rglob("*.kernel"))

@@ -2,7 +2,7 @@
 
 import shutil
 
-from jitgemm.jit import template
+from jitgemm.kernels.family import TEMPLATES
 from tests.processes import CHECKOUT, after_a_bare_import, check_that_compiles_repeat_and_leave_no_trace, result, start
 
 
@@ -50,7 +50,7 @@ def test_a_cache_still_hits_after_it_and_the_installation_have_moved(cache_dir, 
     code = "print(json.dumps([fetch_one().compiled, jitgemm.__file__]))"
     assert result(start(code))[0]
     package = shutil.copytree(CHECKOUT / "jitgemm", tmp_path / "site-packages" / "jitgemm")
-    shutil.copytree(template.TEMPLATES, package / "templates")  # as a wheel has them
+    shutil.copytree(TEMPLATES, package / "templates")  # as a wheel has them
     moved = cache_dir.rename(tmp_path / "moved")
     there = start(code, cwd=moved, PYTHONPATH=str(package.parent), JITGEMM_CACHE_DIR=str(moved))
     assert result(there) == [False, str(package / "__init__.py")]

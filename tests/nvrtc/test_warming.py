@@ -3,8 +3,7 @@
 import shutil
 
 from jitgemm.cli import main
-from jitgemm.jit import template
-from jitgemm.jit.cache import key
+from jitgemm.kernels import family
 from tests.processes import result, start
 
 
@@ -23,11 +22,10 @@ print(json.dumps([[report.compiled for report in reports], "libcuda.so" in open(
 
 
 def test_a_broken_template_fails_with_the_log_and_caches_nothing(cache_dir, tmp_path, monkeypatch, capsys):
-    broken = shutil.copytree(template.TEMPLATES, tmp_path / "templates")
+    broken = shutil.copytree(family.TEMPLATES, tmp_path / "templates")
     with open(broken / "wgmma" / "kernel.cu.j2", "a") as template:
         template.write("\nint broken = no_such_name;\n")
-    monkeypatch.setattr(key, "sources_digest", key.sources_digest.__wrapped__)  # or later tests would get this digest
-    monkeypatch.setattr(template, "TEMPLATES", broken)
+    monkeypatch.setattr(family, "TEMPLATES", broken)
     assert main(["warm", "--target", "h100", "--shape", "16x264x248", "--sm-count", "132"]) == 1
     assert '"no_such_name" is undefined' in capsys.readouterr().err
     assert list(cache_dir.rglob("*.kernel")) == []

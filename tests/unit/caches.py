@@ -12,7 +12,7 @@ from jitgemm.jit.cache.folder import name_of
 from tests.unit.test_planning import kernel_for
 
 PROBLEM = Problem(16, 512, 512)
-KERNEL, OTHER = kernel_for(PROBLEM), kernel_for(replace(PROBLEM, k=1024))
+KERNEL, OTHER = kernel_for(PROBLEM).build, kernel_for(replace(PROBLEM, k=1024)).build
 
 ENTRY_BYTES = 1000
 
@@ -24,7 +24,7 @@ def kernels(count):
 
 def stored(folder, kernel=KERNEL):
     fetch(kernel, 13)
-    return folder.path_of(kernel.build.key, "13.0")
+    return folder.path_of(kernel.key, "13.0")
 
 
 def old_entry(serial):

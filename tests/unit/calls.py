@@ -4,6 +4,8 @@ import numpy as np
 
 import jitgemm
 from jitgemm import Config, Problem
+from jitgemm.dispatch.calls import execute
+from jitgemm.dispatch.forms import GROUPED
 from tests.unit.arrays import integers
 
 
@@ -64,3 +66,8 @@ CALLS = {
     "counts": _grouped(integers(3, 200, 64), integers(3, 64, 64), counts=_SIZES, expected_m=8),
     "groups of k": _grouped(integers(24, 64).T, integers(24, 64), offsets=_SIZES, axis="k"),
 }
+
+
+def grouped_call(a, b, groups, out=None, **keywords):
+    """By any row layout, also those that only DeepGEMM's interface reaches."""
+    return execute(GROUPED, a, b, out, {"groups": groups, **keywords})

@@ -14,10 +14,12 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from jitgemm.jit import nvrtc, template, toolchain
-from jitgemm.jit.cache import counters, entry, key
+from jitgemm.jit import nvrtc, toolchain
+from jitgemm.jit.cache import counters, entry
 from jitgemm.jit.cache.fetch import fetch, find, rebuild
 from jitgemm.jit.cache.folder import Folder
+from jitgemm.jit.template import Template
+from jitgemm.kernels.family import TEMPLATES
 from jitgemm.settings import cache_root
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
@@ -100,16 +102,18 @@ def test_modes_follow_the_umask_and_an_existing_folder_keeps_its_own(folder, uma
         path = stored(folder)
     finally:
         os.umask(previous)
-    modes = [stat.S_IMODE(each.stat().st_mode) for each in (path, folder.lock_path, path.parent, folder.root)]
+    modes = [
+        stat.S_IMODE(each.stat().st_mode) for each in (path, folder.lock_path(KERNEL.key[:3]), path.parent, folder.root)
+    ]
     assert modes == [file_mode, lock_mode, folder_mode, 0o750]
 
 
-def test_a_kernel_costs_one_inode(folder):
-    stored(folder)
-    before = len(snapshot(folder.root))
+def test_a_kernel_costs_one_inode_and_shares_a_fixed_set_of_locks(folder):
     for kernel in kernels(20):
         fetch(kernel, 13)
-    assert len(snapshot(folder.root)) == before + 20
+    locks = {path.name for path in folder.lock_path("any").parent.iterdir()}
+    assert locks == {"size", *(kernel.key[:3] for kernel in kernels(20))}
+    assert len(snapshot(folder.root)) - len(locks) == 4 + 20
 
 
 def test_a_strangers_entry_is_trusted_only_in_a_folder_that_not_everyone_can_write(folder, monkeypatch):
@@ -125,7 +129,7 @@ def test_a_strangers_entry_is_trusted_only_in_a_folder_that_not_everyone_can_wri
 
 def test_the_installed_compilers_entry_is_preferred_and_any_loadable_one_will_do(folder, monkeypatch):
     for version in ("12.8", "12.10", "13.2"):
-        folder.publish(entry.Entry(key.KERNEL.build.key, version, {}, b"cubin"))
+        folder.publish(entry.Entry(KERNEL.key, version, {}, b"cubin"))
 
     def found(installed, newest_major):
         monkeypatch.setattr(toolchain, "installed_version", lambda: installed)
@@ -165,22 +169,21 @@ def test_whatever_is_compiled_in_changes_the_key(monkeypatch):
     kernels = [kernel_for(replace(PROBLEM, **change), config=config) for change in problems]
     kernels += [kernel_for(PROBLEM, config=replace(config, **change)) for change in configs]
     kernels += [kernel_for(PROBLEM, config=config, dynamic=""), replace(kernels[0], arch="sm_100a")]
-    keys = [key.kernel.build.key for kernel in kernels]
-    assert key.key_of(kernel_for(replace(PROBLEM, m=999, batch=4), config=config, sm_count=3)) == keys[0]
+    keys = [kernel.build.key for kernel in kernels]
+    assert kernel_for(replace(PROBLEM, m=999, batch=4), config=config, sm_count=3).build.key == keys[0]
     monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-lineinfo"))
-    assert len({*keys, key.key_of(replace(kernels[0]))}) == len(kernels) + 1
+    assert len({*keys, replace(kernels[0]).build.key}) == len(kernels) + 1
 
 
-def test_the_key_follows_every_templates_text_and_not_its_place(tmp_path, monkeypatch):
-    def digest():
-        return key.sources_digest.__wrapped__(KERNEL.template)
+def test_the_key_follows_every_templates_text_and_not_its_place(tmp_path):
+    def digest(root):
+        return Template(root / "wgmma" / "kernel.cu.j2").digest
 
-    digests = [digest()]
-    monkeypatch.setattr(template, "TEMPLATES", shutil.copytree(template.TEMPLATES, tmp_path / "moved"))
-    assert digest() == digests[0]
-    for path in (path for folder in ("common", "wgmma") for path in (template.TEMPLATES / folder).iterdir()):
+    digests, moved = [digest(TEMPLATES)], shutil.copytree(TEMPLATES, tmp_path / "moved")
+    assert digest(moved) == digests[0]
+    for path in (*(moved / "wgmma").iterdir(), moved / "common" / "arithmetic.cuh"):
         path.write_text(path.read_text() + "\n")
-        digests.append(digest())
+        digests.append(digest(moved))
     assert len(set(digests)) == len(digests) > 10
 
 
@@ -202,7 +205,7 @@ def test_finding_verifies_but_neither_counts_nor_marks_a_use(folder):
     path = stored(folder)
     os.utime(path, (1, 1))
     before = jitgemm.stats()
-    assert find(KERNEL, 13).key == key.KERNEL.build.key
+    assert find(KERNEL, 13).key == KERNEL.key
     assert path.stat().st_atime == 1
     path.write_bytes(path.read_bytes()[:-1])
     assert (find(KERNEL, 13), jitgemm.stats()) == (None, before)

@@ -37,9 +37,9 @@ def test_ls_describes_each_entry(folder, capsys):
     path = stored(folder)
     (entry,) = cache_command(capsys, "ls")
     assert (entry["path"], entry["key"], entry["bytes"]) == (str(path), path.stem, path.stat().st_size)
-    assert (entry["nvrtc"], entry["status"], entry["about"]["name"]) == ("13.0", "ok", KERNEL.name)
+    assert (entry["nvrtc"], entry["status"], entry["about"]["name"]) == ("13.0", "ok", KERNEL.entry)
     main(["cache", "ls"])
-    assert capsys.readouterr().out.splitlines()[-1].split()[:5] == [KERNEL.name, "512", "512", "sm_90a", "13.0"]
+    assert capsys.readouterr().out.splitlines()[-1].split()[:5] == [KERNEL.entry, "512", "512", "sm_90a", "13.0"]
 
 
 def test_ls_shows_any_header_harmlessly(folder, capsys):

@@ -48,7 +48,7 @@ def test_any_one_file_call_may_fail(folder, monkeypatch, state, code):
             return call
 
         with monkeypatch.context() as patch:
-            for module, name in ((fcntl, "fcntl"), *((os, name) for name in FILE_CALLS)):
+            for module, name in ((fcntl, "flock"), *((os, name) for name in FILE_CALLS)):
                 patch.setattr(module, name, counted(getattr(module, name)))
             fetched = fetch(KERNEL, 13)
         assert fetched.entry.cubin == cubin
@@ -104,10 +104,10 @@ def test_a_file_system_without_fsync_still_keeps_entries(folder, monkeypatch):
     assert stored(folder).exists()
 
 
-@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.ESTALE, errno.EINVAL, None])
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ESTALE, errno.EINVAL, None])
 def test_locks_may_fail_or_do_nothing(folder, monkeypatch, caplog, code):
-    monkeypatch.setattr(fcntl, "fcntl", failing(code) if code else lambda *arguments: None)
-    with lock.held_if_possible(folder.lock_path, f"kernel {KERNEL.build.key}"):
+    monkeypatch.setattr(fcntl, "flock", failing(code) if code else lambda *arguments: None)
+    with lock.held_if_possible(folder.lock_path(KERNEL.key[:3]), f"kernel {KERNEL.key}"):
         first, second = fetch(KERNEL, 13), fetch(KERNEL, 13)
     assert (first.unsaved, second.compiled, second.entry.cubin) == (None, False, first.entry.cubin)
     assert not caplog.records
@@ -115,7 +115,12 @@ def test_locks_may_fail_or_do_nothing(folder, monkeypatch, caplog, code):
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("../../outside")])
 def test_what_is_no_file_under_the_locks_name_does_not_stop_a_call(folder, make):
-    folder.lock_path.parent.mkdir(parents=True)
-    make(folder.lock_path)
+    folder.lock_path(KERNEL.key[:3]).parent.mkdir(parents=True)
+    make(folder.lock_path(KERNEL.key[:3]))
     assert stored(folder).exists()
     assert os.listdir(folder.root.parent) == [folder.root.name]
+
+
+def test_a_file_system_without_locks_neither_waits_nor_warns(folder, monkeypatch, caplog, recwarn):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+    assert (fetch(KERNEL, 13).unsaved, fetch(KERNEL, 13).compiled, caplog.records) == (None, False, [])

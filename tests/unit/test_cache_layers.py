@@ -27,8 +27,8 @@ def below(folder, tmp_path, monkeypatch):
 
 
 def put(folder, cubin, nvrtc="13.0"):
-    folder.publish(Entry(KERNEL.build.key, nvrtc, {}, cubin))
-    return folder.path_of(KERNEL.build.key, nvrtc)
+    folder.publish(Entry(KERNEL.key, nvrtc, {}, cubin))
+    return folder.path_of(KERNEL.key, nvrtc)
 
 
 def test_a_hit_in_a_layer_writes_nowhere_and_a_miss_writes_on_top(folder, below):

@@ -14,7 +14,7 @@ import pytest
 import jitgemm
 from jitgemm import forks
 from jitgemm.gpu import driver
-from jitgemm.jit.cache import fetch as fetching
+from jitgemm.jit.build import Build
 from jitgemm.jit.cache import lock, pruning
 from jitgemm.jit.cache.fetch import fetch
 from tests.unit.caches import KERNEL, OTHER, kernels, snapshot, stored
@@ -58,13 +58,13 @@ def child():
 
 def while_compiling(action):
     """Makes the fake compiler do something first. Its fixture undoes this."""
-    compile_source = fetching.compile_source
+    compile_source = Build.compile
 
     def compile_after_action(*arguments):
         action()
         return compile_source(*arguments)
 
-    fetching.compile_source = compile_after_action
+    Build.compile = compile_after_action
 
 
 def test_sixteen_racing_processes_compile_each_kernel_once(folder, child):
@@ -96,11 +96,13 @@ def test_racing_threads_compile_once_and_count_their_wait(folder, caplog):
     assert "while another process or thread held the lock" in caplog.text
 
 
-def test_different_kernels_never_wait_for_each_other(folder):
-    everyone = threading.Barrier(200)
+def test_kernels_with_different_locks_never_wait_for_each_other(folder):
+    wanted = {kernel.key[:3]: kernel for kernel in kernels(200)}.values()
+    assert len(wanted) > 180
+    everyone = threading.Barrier(len(wanted))
     while_compiling(lambda: everyone.wait(lock.TIMEOUT_SECONDS * 0.9))
     with ThreadPoolExecutor(200) as pool:
-        assert all(fetched.compiled for fetched in pool.map(lambda kernel: fetch(kernel, 13), kernels(200)))
+        assert all(fetched.compiled for fetched in pool.map(lambda kernel: fetch(kernel, 13), wanted))
 
 
 @pytest.mark.parametrize(
@@ -146,11 +148,11 @@ def test_a_killed_holders_child_does_not_keep_its_lock(folder, child, monkeypatc
 
 
 def test_a_child_does_not_release_its_parents_lock(folder, caplog):
-    with lock.held_if_possible(folder.lock_path, "a name"):
+    with lock.held_if_possible(folder.lock_path("a"), "a name"):
         pid = os.fork()
         if pid:
             os.waitpid(pid, 0)
-            with lock.held_if_possible(folder.lock_path, "a name", timeout=0):
+            with lock.held_if_possible(folder.lock_path("a"), "a name", timeout=0):
                 pass
     if pid == 0:
         os._exit(0)

@@ -100,7 +100,7 @@ X, WEIGHT = integers(2, 6, 6, 8), integers(4, 3, 3, 8)
         (X, WEIGHT, {"padding": 2**20}, "padding must be at most"),
         (X, WEIGHT, {"bias": integers(8)}, r"bias must have shape \[N\] = \[4\]"),
         (X, WEIGHT, {"out": integers(2, 6, 6, 4)}, r"result's shape \[2, 4, 4, 4\]"),
-        (X.astype(np.int8), WEIGHT.astype(np.int8), {}, "convolutions take fp16, bf16, fp32"),
+        (X.astype(np.int8), WEIGHT.astype(np.int8), {}, "convolutions take bf16, fp16, fp32"),
     ],
 )
 def test_a_mistake_is_named_without_a_gpu(no_gpu, x, weight, options, words):

@@ -6,21 +6,13 @@ import json
 import pytest
 
 import jitgemm
-from jitgemm.dispatch.calls import forget
+from tests.conftest import forget
 from tests.deep_gemm_calls import CALLS, SERVED, K, N, operand
 
 torch = pytest.importorskip("torch")
 from jitgemm.integrations import deep_gemm  # noqa: E402
 
-
-@pytest.fixture(autouse=True)
-def settings(host_tensors):
-    yield
-    deep_gemm.set_tc_util(0)
-    deep_gemm.set_num_sms(0)
-    deep_gemm.set_pdl(True)
-    deep_gemm.use_deterministic_algorithms(True)
-    deep_gemm.set_mk_alignment_for_contiguous_layout(128)
+pytestmark = pytest.mark.usefixtures("host_tensors")
 
 
 @pytest.fixture
@@ -179,3 +171,11 @@ def test_warming_a_model_covers_the_batch_invariant_calls():
     for m in (1, 40, 300):
         deep_gemm.bf16_gemm_nt(weight.new_ones(m, 2048), weight, d := weight.new_zeros(m, 256))
         assert (d == 2048).all()
+
+
+def test_set_pdl_reaches_a_plan_that_has_run(gpu):
+    plan, arrays = jitgemm.plan(jitgemm.Problem(8, 8, 8)), [torch.zeros(8, 8, dtype=torch.bfloat16) for _ in range(3)]
+    for enabled in (True, False, True):
+        deep_gemm.set_pdl(enabled)
+        plan(arrays[0], arrays[1].T, arrays[2])
+    assert [(each.pdl, each.fields.overlap_next) for each in gpu.launches] == [(x, x) for x in (True, False, True)]

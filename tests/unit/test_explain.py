@@ -6,11 +6,12 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.cli import main, output
+from jitgemm.cli import main
 from jitgemm.explaining.occupancy import ctas_by_resource
 from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.roofline import roofline
+from jitgemm.spec.config import brief
 from jitgemm.spec.target import CARDS, parse_target
 from tests.unit.conftest import forget_driver
 
@@ -150,7 +151,7 @@ def test_roofline():
 
 def test_brief():
     config = Config(kernel="mma", tile=(128, 64, 32), warp_tile=(64, 32, 32), instruction=(16, 8, 16), stages=3)
-    assert output.brief(replace(config, cluster=(1, 1), split_k=1, stream_k=True)) == (
+    assert brief(replace(config, cluster=(1, 1), split_k=1, stream_k=True)) == (
         "mma 128x64x32, warp tile 64x32x32, instruction 16x8x16, 3 stages, stream-K"
     )
 

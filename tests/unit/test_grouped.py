@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from jitgemm.api.grouped import grouped_call
 
 import jitgemm
 from jitgemm import Problem
+from jitgemm.arrays.library import library_of
 from jitgemm.cli import main
-from jitgemm.dispatch import calls
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
+from tests.unit.calls import grouped_call
 from tests.unit.fake_driver import ACTIVATIONS
 from tests.unit.test_scales import K, N, by_block, powers
 
@@ -112,7 +112,7 @@ def test_a_repeated_call_takes_the_shortcut_with_its_new_addresses(host_tensors,
         jitgemm.grouped_gemm(a, b, offsets=offsets, out=out, scale_a=scales, scale_b=scales, stream=0)
 
     call([2, 8], 1.0)
-    monkeypatch.delattr(calls, "_look_up")
+    monkeypatch.delattr(type(library_of(a)), "describe")
     call([1, 3], 2.0)
     assert out[:, 0].tolist() == [256] * 3 + [64] * 5
 
@@ -183,4 +183,4 @@ def test_what_readies_groups_of_k_has_the_calls_default_for_dynamic(gpu, way, dy
 
 def test_an_unknown_keyword_names_the_public_function():
     with pytest.raises(TypeError, match=r"^grouped_gemm\(\) got an unexpected keyword argument 'biass'"):
-        jitgemm.grouped_gemm(None, None, offsets=[1], biass=None)
+        jitgemm.grouped_gemm(integers(M, K), integers(G, K, N), offsets=vector(1, 2, 3), biass=None)

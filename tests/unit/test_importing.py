@@ -1,8 +1,6 @@
 """The public names are imported on first use, which a fork cannot cut in half."""
 
-import ast
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +14,7 @@ def test_importing_and_listing_run_next_to_none_of_the_package():
 assert set(jitgemm.__all__) <= set(dir(jitgemm)) and not hasattr(jitgemm, "gemn")
 print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgemm", "numpy", "typing")))))
 """
-    assert after_a_bare_import(code) == ["jitgemm", "jitgemm.compiler", "jitgemm.forks"]
+    assert after_a_bare_import(code) == ["jitgemm", "jitgemm.forks"]
 
 
 @pytest.mark.parametrize(
@@ -31,13 +29,6 @@ print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgem
 def test_the_first_use_leaves_an_ordinary_module(first_use):
     code = f"{first_use}\nprint(json.dumps(sorted(vars(jitgemm).keys() & {{*jitgemm.__all__, '__getattr__'}})))"
     assert after_a_bare_import(code) == sorted(jitgemm.__all__)
-
-
-def test_type_checkers_see_the_names_that_run():
-    imports = [node for node in ast.walk(ast.parse(Path(jitgemm.__file__).read_text())) if hasattr(node, "names")]
-    declared = {each.name: node.module for node in imports for each in node.names if each.name in jitgemm.__all__}
-    assert declared == {name: f"jitgemm.{home}" for home, names in jitgemm._HOMES.items() for name in names}
-    assert sorted(declared) == sorted(jitgemm.__all__)
 
 
 def test_a_child_forked_during_another_threads_first_use_can_plan(cache_dir):

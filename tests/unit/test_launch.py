@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jitgemm
-from jitgemm import Config
-from jitgemm.dispatch import calls, prepared
+from jitgemm import Config, process
+from jitgemm.dispatch import forms
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import INVALID, RESIDENT_CLUSTERS
@@ -173,21 +173,21 @@ def test_a_kernel_is_compiled_once_then_read_from_disk_then_from_memory(gpu, wid
 def test_a_warm_call_does_no_planning_hashing_or_file_access(gpu, wide, monkeypatch):
     jitgemm.gemm(*wide)
     with monkeypatch.context() as patch:
-        for owner, name in ((calls, "resolve"), (hashlib, "sha256"), (builtins, "open"), (os, "listdir")):
+        for owner, name in ((forms, "resolve"), (hashlib, "sha256"), (builtins, "open"), (os, "listdir")):
             patch.setattr(owner, name, None)
         jitgemm.gemm(*wide)
     assert len(gpu.launches) == 2
 
 
 def test_memory_is_bounded_however_many_shapes_pass_and_a_hot_one_stays(gpu, monkeypatch):
-    monkeypatch.setattr(prepared, "GENERATION", 5)
-    planned, resolve = [], calls.resolve
-    monkeypatch.setattr(calls, "resolve", lambda problem, *rest: planned.append(problem.m) or resolve(problem, *rest))
+    monkeypatch.setattr(process, "GENERATION", 5)
+    planned, resolve = [], forms.resolve
+    monkeypatch.setattr(forms, "resolve", lambda problem, *rest: planned.append(problem.m) or resolve(problem, *rest))
     b = gpu.array(integers(8, 8))
     for m in range(2, 40):
         jitgemm.gemm(gpu.array(integers(1, 8)), b)
         jitgemm.gemm(gpu.array(integers(m, 8)), b)
-    assert len(calls.prepared_calls) <= 10
+    assert len(process.current.calls.recent | process.current.calls.older) <= 10
     assert planned == list(range(1, 40))
 
 

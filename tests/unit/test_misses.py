@@ -81,12 +81,12 @@ def test_an_entry_that_cannot_be_used_is_a_miss(gpu, cache_dir, monkeypatch, fau
 
 
 def test_counters_and_a_log_handler_see_each_miss_compile_and_hit(gpu, caplog):
-    before = jitgemm.stats()
     with caplog.at_level(logging.DEBUG, "jitgemm"):
-        call(gpu), forget(), call(gpu)
-    after = jitgemm.stats()
-    assert (after.compiles - before.compiles, after.disk_hits - before.disk_hits) == (1, 1)
-    assert after.compile_seconds > before.compile_seconds
+        call(gpu)
+        cold = jitgemm.stats()
+        forget(), call(gpu)
+    assert (cold.compiles, cold.disk_hits, jitgemm.stats().compiles, jitgemm.stats().disk_hits) == (1, 0, 0, 1)
+    assert cold.compile_seconds > 0
     assert [message.split()[0] for message in caplog.messages] == ["compiling", "compiled", "read"]
     assert caplog.records[0].command.startswith("jitgemm warm")
 

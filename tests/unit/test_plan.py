@@ -60,7 +60,7 @@ def test_arrays_bring_their_own_strides(gpu):
         ({"b": integers(8, 16)}, "needs b in layout 'col'"),
         ({"a": integers(4, 12)[:, :8]}, "needs a in layout 'row' with every line aligned to 16 bytes"),
         ({"out": integers(4, 16, dtype="fp32")}, "out is fp32, but in this plan's problem it is fp16"),
-        ({"bias": integers(16)}, "bias is fp16, but in this plan's problem it is absent"),
+        ({"bias": integers(16)}, "bias is given, but this plan's problem has no bias_dtype"),
     ],
 )
 def test_arrays_that_are_not_the_problem_are_refused(gpu, change, message):

@@ -37,7 +37,7 @@ def test_a_recorded_run_can_be_warmed_and_run_again_frozen(gpu, cache_dir, path)
     for call in CALLS.values():
         call(gpu)
     recorded = path.read_text()
-    shutil.rmtree(cache_dir), forget(), recorder.recorder_for.cache_clear()
+    shutil.rmtree(cache_dir), forget()
 
     assert jitgemm.warm(path, target="h100").failed == 0
     jitgemm.freeze()
@@ -112,8 +112,8 @@ for rank in range(8):
 
 
 def test_a_stopped_lock_holder_does_not_stop_a_call(path):
-    code = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX); print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", code, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    code = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1] + '.lock')).acquire(); print(); input()"
+    with subprocess.Popen([sys.executable, "-uc", code, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         Recorder(str(path)).record(Problem(8, 64, 64), Options())
         holder.communicate(b"\n")

@@ -66,7 +66,7 @@ def test_the_buffers_of_a_legal_config_are_aligned_apart_and_within_the_sm():
         offsets, staging = layout.offsets, layout.staging
         sizes = (
             layout.stages * layout.stage_bytes,
-            layout.groups * staging.buffers * staging.chunk_bytes,
+            layout.warpgroups * staging.buffers * staging.chunk_bytes,
             (layout.split_k - 1) * layout.inbox_slot_bytes,
             layout.stages * layout.promotion.stage_bytes,
             *(8 * layout.stages, 8 * layout.stages, 8, 8),

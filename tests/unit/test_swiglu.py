@@ -3,9 +3,8 @@ import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.spec.fields import fields_of
 from jitgemm.spec.options import Options
-from jitgemm.spec.request import request_for_call
+from jitgemm.spec.request import flat_fields, request_for_call
 from tests.unit.arrays import integers
 
 
@@ -36,4 +35,4 @@ def test_an_odd_n_and_a_full_width_out_are_refused():
 
 def test_a_result_dtype_that_the_epilogue_needs_is_kept_when_a_call_is_written_down():
     problem = Problem(8, 16, 16, "int8", out_dtype="fp32", activation="swiglu")
-    assert fields_of(request_for_call(problem, Options()))["out_dtype"] == "fp32"
+    assert flat_fields(request_for_call(problem, Options()))["out_dtype"] == "fp32"

@@ -11,7 +11,8 @@ import pytest
 import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.gpu import driver
-from jitgemm.jit.cache import fetch
+from jitgemm.jit.build import Build
+from jitgemm.jit.nvrtc import Compiled
 from jitgemm.kernels.tcgen05.layout import ACCUMULATORS
 from jitgemm.selftest.cases import Placement, Subject, cases_of
 from jitgemm.selftest.check import fault_in
@@ -30,13 +31,13 @@ def builder(tmp_path_factory):
 
 @pytest.fixture
 def b200(builder, gpu, monkeypatch):
-    def describe(kernel):
-        emulated.kernels[kernel.build.key] = kernel
-        return json.dumps({"key": kernel.build.key})
+    def describe(build):
+        emulated.kernels[build.key] = build
+        return Compiled(json.dumps({"key": build.key}).encode(), "13.0")
 
     emulated = EmulatedB200(builder)
     monkeypatch.setattr(driver, "bindings", lambda: emulated)
-    monkeypatch.setattr(fetch, "render", describe)
+    monkeypatch.setattr(Build, "compile", describe)
     return emulated
 
 

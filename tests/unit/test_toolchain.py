@@ -1,14 +1,15 @@
 """Which NVRTC is chosen, and what is read from its log."""
 
+import functools
 import os
 import subprocess
 import sys
 
 import pytest
-from jitgemm.compiler.ptxas_log import read_report
 
 import jitgemm
 from jitgemm.jit import toolchain
+from jitgemm.jit.nvrtc import Compiled
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_the_drivers_version_comes_from_its_library_and_not_the_kernel_module(tm
     subprocess.run(
         ["c++", "-xc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", "-"], input=source.encode(), check=True
     )
-    script = "from jitgemm.compiler import toolchain; print(toolchain.chosen_major())"
+    script = "from jitgemm.jit import toolchain; print(toolchain.chosen_major())"
     settings = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "JITGEMM_CUDA": ""}
     assert subprocess.check_output([sys.executable, "-c", script], env=settings, text=True) == "12\n"
 
@@ -60,6 +61,7 @@ def test_an_unknown_choice_is_refused(monkeypatch):
 
 
 def test_spills_and_notes_are_flaws():
+    read_report = functools.partial(Compiled, b"", "13.0")
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\nptxas info    : Used 168 registers\n"
     assert (read_report(clean).registers, read_report(clean).flaws) == (168, ())
     note = "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized"

@@ -22,9 +22,9 @@ def cuda(gpu, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_cpu), raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "synchronize", gpu.synchronized.append)
-    monkeypatch.setattr(adapter, "_raw_stream", lambda _: 0)
-    monkeypatch.setattr(adapter, "_current_device", lambda: 0)
-    monkeypatch.setattr(adapter, "_empty_on_current_device", lambda shape, _, dtype: torch.empty(shape, dtype=dtype))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(adapter._guards, "_empty_strided_cuda", lambda shape, _, dtype: torch.empty(shape, dtype=dtype))
     for kind in (torch.Tensor, nn.Parameter):
         monkeypatch.setitem(library.LIBRARIES, kind, adapter.Torch())
     torch.manual_seed(0)

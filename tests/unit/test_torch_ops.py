@@ -8,6 +8,7 @@ import types
 import pytest
 
 import jitgemm
+from jitgemm.spec.options import Options
 from tests import torch_reference as reference
 
 torch = pytest.importorskip("torch")
@@ -26,7 +27,7 @@ def launches(monkeypatch):
 
     def stand_in(compute):
         def call(*operands, **options):
-            seen.append(types.SimpleNamespace(operands=operands, **options))
+            seen.append(types.SimpleNamespace(operands=operands, **vars(Options()) | options))
             with torch.no_grad():
                 return compute(*operands, **options)
 

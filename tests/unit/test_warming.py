@@ -12,14 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from jitgemm.jit.cache.key import key_of
 
 import jitgemm
 from jitgemm import Config, Problem, WarmReport
 from jitgemm.cli import main
 from jitgemm.gpu import driver
 from jitgemm.jit import parallel
+from jitgemm.jit.build import Build
 from jitgemm.jit.cache import fetch
+from jitgemm.jit.jobs import default_jobs
 from jitgemm.planning.resolve import resolve
 from jitgemm.settings import cache_root
 from jitgemm.spec.options import Options
@@ -119,14 +120,14 @@ def test_check_lists_only_what_is_missing(no_gpu, capsys):
 
 
 def test_a_compile_that_runs_out_of_memory_fails_alone(fake_compiler, monkeypatch, caplog):
-    compile_source, failures = fetch.compile_source, [MemoryError()]
+    compile_source, failures = Build.compile, [MemoryError()]
 
     def compile_or_fail(*arguments):
         if failures:
             raise failures.pop()
         return compile_source(*arguments)
 
-    monkeypatch.setattr(fetch, "compile_source", compile_or_fail)
+    monkeypatch.setattr(Build, "compile", compile_or_fail)
     report = jitgemm.warm("allx512x512", target="h100", jobs=1)
     assert (report.failed, report.compiled) == (1, report.kernels - 1)
     assert "fewer jobs" in caplog.text
@@ -169,11 +170,11 @@ def test_jobs_keep_within_the_containers_limits(tmp_path, monkeypatch, membershi
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(jobs, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(jobs, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("jitgemm.jit.jobs._MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("jitgemm.jit.jobs._CGROUPS", tmp_path)
     for cpus, expected in ((12, jobs), (2, min(2, jobs))):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid, cpus=cpus: set(range(cpus)))
-        assert jobs.default_jobs() == expected
+        assert default_jobs() == expected
 
 
 def start_warming(notes, seconds, ranks, flags):
@@ -259,5 +260,5 @@ def test_a_cache_serves_calls_with_constant_b_and_without(fake_compiler):
     plain, early = ([jitgemm.plan(p, target="h100", constant_b=x).config for p in problems] for x in (False, True))
     assert plain != early
     jitgemm.warm(problems, target="h100")
-    keys = {key_of(resolve(p, CARDS["h100"], Options(constant_b=True))[0].kernel) for p in problems}
+    keys = {resolve(p, CARDS["h100"], Options(constant_b=True))[0].kernel.build.key for p in problems}
     assert keys <= {path.stem for path in cache_root().rglob("*.kernel")}

@@ -7,25 +7,22 @@ import os
 import sys
 import time
 
-from jitgemm.compiler.ptxas_log import Report
-from jitgemm.jit.cache.key import key_of
-
 from jitgemm.cli import main
-from jitgemm.jit.cache import fetch
+from jitgemm.jit.build import Build
 from jitgemm.jit.nvrtc import Compiled
 
 
-def compile_slowly(key, *_):
+def compile_slowly(build):
     start = time.monotonic()
     time.sleep(float(seconds))
     with open(notes, "a") as file:
-        file.write(f"{key} {start} {time.monotonic()}\n")
-    return Compiled(b"cubin", "13.0", Report(1, 0, ()))
+        file.write(f"{build.key} {start} {time.monotonic()}\n")
+    return Compiled(b"cubin", "13.0")
 
 
 if __name__ == "__main__":
     notes, seconds, ranks, *flags = sys.argv[1:]
-    fetch.render, fetch.compile_source = key_of, compile_slowly
+    Build.compile = compile_slowly
     command = ["warm", "--target", "h100", "--jobs", "1", "--json", *flags]
     if ranks == "1":
         sys.exit(main(command))

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from jitgemm.api import calls
+import jitgemm
 from jitgemm.errors import UnsupportedError
 from jitgemm.integrations.torch.activations import Backward
 from jitgemm.integrations.torch.operator import Operator
@@ -36,8 +36,8 @@ def takes_tf32(dtype: Any, convolves: bool = False) -> bool:
     return bool((older.conv if convolves else older).fp32_precision == "tf32")
 
 
-def _with_tf32(function: Any) -> Any:
-    return lambda a, b, **keywords: function(a, b, tf32=takes_tf32(a.dtype), **keywords)
+def _with_tf32(function: str) -> Any:
+    return lambda a, b, **keywords: getattr(jitgemm, function)(a, b, tf32=takes_tf32(a.dtype), **keywords)
 
 
 def fake_result(a: Tensor, leading: Any, n: int, activation: str | None, out_dtype: Any, **_: Any) -> Tensor:
@@ -135,18 +135,14 @@ def _as_rows(tensor: Tensor) -> Tensor:
 SCALES = ("scale_a", "scale_b", "scaling", "fast_accumulation")
 _SCALED = " ".join(SCALES)
 
-linear = Operator("linear", "x weight bias", _with_tf32(calls.linear), _fake_linear, _linear_backward)
-gemm = Operator("gemm", "a b bias c alpha beta", _with_tf32(calls.gemm), _fake_gemm, _gemm_backward)
-scaled_linear = Operator(
-    "scaled_linear", f"x weight bias {_SCALED}", _with_tf32(calls.linear), _fake_linear, _no_backward
-)
-scaled_gemm = Operator(
-    "scaled_gemm", f"a b bias c {_SCALED} alpha beta", _with_tf32(calls.gemm), _fake_gemm, _no_backward
-)
+linear = Operator("linear", "x weight bias", _with_tf32("linear"), _fake_linear, _linear_backward)
+gemm = Operator("gemm", "a b bias c alpha beta", _with_tf32("gemm"), _fake_gemm, _gemm_backward)
+scaled_linear = Operator("scaled_linear", f"x weight bias {_SCALED}", _with_tf32("linear"), _fake_linear, _no_backward)
+scaled_gemm = Operator("scaled_gemm", f"a b bias c {_SCALED} alpha beta", _with_tf32("gemm"), _fake_gemm, _no_backward)
 grouped_gemm = Operator(
     "grouped_gemm",
     f"a b bias offsets counts {_SCALED} axis expected_m",
-    _with_tf32(calls.grouped_gemm),
+    _with_tf32("grouped_gemm"),
     _fake_grouped_gemm,
     _grouped_backward,
 )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jitgemm import process, settings
+from jitgemm import forks, process, settings
 from jitgemm.errors import MissError
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache import counters, layers, limit
@@ -77,6 +77,7 @@ def _read(build: Build, newest_major: int, damage: Damage) -> Fetched | None:
     return Fetched(entry, compiled=False)
 
 
+@forks.postponed()
 def _compile(build: Build) -> Entry:
     start = time.perf_counter()
     compiled = build.compile()

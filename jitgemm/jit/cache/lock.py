@@ -20,14 +20,17 @@ def held_if_possible(path: Path, purpose: str, timeout: float | None = None) -> 
         import filelock  # here, since it is slow to import and a hit takes no lock
 
     lock, start = filelock.FileLock(path), time.monotonic()
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(lock.acquire(TIMEOUT_SECONDS if timeout is None else timeout, _POLL_SECONDS))
-        except filelock.Timeout:
-            log.warning("another process or thread has held the lock on %s for too long; going on without it", purpose)
-        except (OSError, NotImplementedError) as error:
-            log.debug("cannot lock %s in %s (%s); going on without the lock", purpose, path, error)
+    try:
+        lock.acquire(TIMEOUT_SECONDS if timeout is None else timeout, _POLL_SECONDS)
+    except filelock.Timeout:
+        log.warning("another process or thread has held the lock on %s for too long; going on without it", purpose)
+    except (OSError, NotImplementedError) as error:
+        log.debug("cannot lock %s in %s (%s); going on without the lock", purpose, path, error)
+    try:
         if (seconds := time.monotonic() - start) >= _POLL_SECONDS:
             counters.add(lock_seconds=seconds)
             log.info("waited %.2f s while another process or thread held the lock on %s", seconds, purpose)
         yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock.release()

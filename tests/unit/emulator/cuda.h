@@ -58,3 +58,8 @@ inline float __uint_as_float(unsigned value) { return __builtin_bit_cast(float, 
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double __fma_rn(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline double __dmul_rn(double a, double b) { return a * b; }
+extern "C" {
+float erff(float) noexcept;
+double erfc(double) noexcept, exp2(double) noexcept;
+}

@@ -12,7 +12,7 @@ class Hopper:
         self.c = c = SimpleNamespace(**constants)
         self.machine = Machine(seed)
         self.roles = [SimpleNamespace(**role) for role in c.roles]
-        self.warps = 4 * c.groups
+        self.warps = 4 * c.warpgroups
         count = self.machine.random.randint(1, 3) + 3 * bool(c.lead)  # only some tiles are staggered
         self.tiles = [self._tile(self.machine.random) for _ in range(count)]
         self.ctas = [Cta(rank, c.stages, c.full_arrivals, c.empty_arrivals) for rank in range(c.cluster_size)]
@@ -20,7 +20,7 @@ class Hopper:
             cta.inbox = Buffer("an inbox")
             cta.inbox_full = Barrier(cta, "inbox_full", 1)
             cta.inbox_empty = Barrier(cta, "inbox_empty", c.inbox_arrivals)
-            cta.turns = [Barrier(cta, "a stagger barrier", 8) for _ in range(c.groups)]
+            cta.turns = [Barrier(cta, "a stagger barrier", 8) for _ in range(c.warpgroups)]
 
     def run(self):
         for cta in self.ctas:
@@ -108,7 +108,7 @@ class Hopper:
                     yield cta.turns[group].ended(turn)
                 yield cta.full[stage].ended(lap)
                 cta.stages[stage].check(parts, use)
-                if staggers and group + 1 < self.c.groups and use == uses[-1]:
+                if staggers and group + 1 < self.c.warpgroups and use == uses[-1]:
                     cta.turns[group + 1].arrive(turn)
                 if use - lag in uses and not waits:
                     yield from release(use - lag, parts)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jitgemm.jit.cache.key import key_of
 
 import jitgemm
 from jitgemm import Config, Problem
@@ -21,7 +20,8 @@ from jitgemm.jit.cache.folder import Folder
 from jitgemm.kernels.family import TensorMapSpec
 from jitgemm.planning import verdict
 from jitgemm.planning.resolve import resolve
-from jitgemm.selftest import runner, sample
+from jitgemm.selftest import runner
+from jitgemm.selftest import sample as selftest_sample
 from jitgemm.selftest.trial import trial_subjects
 from jitgemm.spec.operands import Matrix
 from jitgemm.spec.options import Options
@@ -58,10 +58,10 @@ def cli(capsys):
 def short_selftest(b200, monkeypatch):
     """Of one tcgen05 kernel and nothing else, in a real child process."""
     monkeypatch.setattr(runner, "_CHILD", "tests.unit.selftest_child")
-    monkeypatch.setattr(sample, "_PAIRS", ())
-    monkeypatch.setattr(sample, "_CONVOLVED_PAIRS", ())
-    monkeypatch.setattr(sample, "convolution_cases", lambda *_: [])
-    monkeypatch.setattr(sample, "trial_subjects", lambda target: islice(trial_subjects(target), 6, 7))
+    monkeypatch.setattr(selftest_sample, "_PAIRS", ())
+    monkeypatch.setattr(selftest_sample, "_CONVOLVED_PAIRS", ())
+    monkeypatch.setattr(selftest_sample, "_wide_layer_cases", lambda *_: [])
+    monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 6, 7))
     monkeypatch.setenv("SELFTEST_GPU", "b200")
 
 
@@ -101,7 +101,7 @@ def test_no_cap_on_utilisation_is_claimed_for_a_family_that_ignores_it(fake_comp
         assert ("at most 60% busy" in text) == bool(kernel)
 
 
-@pytest.mark.parametrize("name", ["kernels/tcgen05/rules.py", "kernels/arguments.py", "runtime/tensor_map.py"])
+@pytest.mark.parametrize("name", ["kernels/tcgen05/rules.py", "kernels/arguments.py", "jit/tensor_map.py"])
 def test_a_pass_does_not_outlive_a_change_to_the_python_behind_the_kernels(tmp_path, monkeypatch, name):
     shutil.copytree(Path(jitgemm.__file__).parent, tmp_path / "jitgemm")
     monkeypatch.setattr(verdict, "_PACKAGE", tmp_path / "jitgemm")
@@ -115,10 +115,8 @@ def test_neither_a_pass_nor_a_cubin_holds_for_another_nvrtc(fake_compiler, monke
     assert jitgemm.warm(LAYER, target="b200").compiled
     monkeypatch.setattr(toolchain, "installed_version", lambda arch="": "13.99")
     forget()
-    key_of.cache_clear()
     assert family() == "mma"
     assert jitgemm.warm(LAYER, target="b200", config=Config(kernel="tcgen05"), dry_run=True).cached == 0
-    key_of.cache_clear()
 
 
 @pytest.mark.parametrize(("card", "arch"), [("gb200", "sm_100a"), ("b300", "sm_103a"), ("gb300", "sm_103a")])
@@ -228,16 +226,16 @@ def test_the_self_test_records_a_pass(short_selftest, cli):
 @pytest.mark.parametrize("fault", ["wrong", pytest.param("kill", marks=pytest.mark.lengthy)])
 def test_a_fault_takes_a_pass_back(short_selftest, cli, monkeypatch, fault):
     verdict.record(B200, passed=True)
-    monkeypatch.setenv("SELFTEST_FAULT", f"{fault}:{sample.sample(B200, 0, 1).cases[0].problem.m}")
+    monkeypatch.setenv("SELFTEST_FAULT", f"{fault}:{selftest_sample.sample(B200, 0, 1).cases[0].problem.m}")
     status, report = cli("selftest", "--cases", 1)
     assert (status, report["verdicts"]) == (1, {"tcgen05": False})
     assert "at fault on b200" in str(jitgemm.explain(LAYER))
 
 
 def test_the_self_tests_cases_do_not_depend_on_the_verdict(cache_dir):
-    before = sample.sample(B200, 0, 150).cases
+    before = selftest_sample.sample(B200, 0, 150).cases
     verdict.record(B200, passed=True)
-    assert sample.sample(B200, 0, 150).cases == before
+    assert selftest_sample.sample(B200, 0, 150).cases == before
 
 
 @pytest.mark.parametrize("target", ["b200", "sm_100a:148"])
