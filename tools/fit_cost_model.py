@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import jitgemm
-from jitgemm.kernels.family import Workload
+from jitgemm.kernels.family import Workload, columns_of
 from jitgemm.kernels.wgmma import cost
 from jitgemm.kernels.wgmma.layout import Layout
 from tools.racing import TARGET
@@ -26,7 +26,7 @@ class Races:
         points = [(race, line, *point) for race, line in enumerate(self.lines) for point in line["configs"]]
         traits = [jitgemm.Problem(64, 64, 64, **line.get("problem", {})).traits for line in self.lines]
         layouts = [Layout.of(traits[race], jitgemm.Config(**config)) for race, _, config, _ in points]
-        self.features = cost.Features(*np.array([cost.Features.of(layout, TARGET) for layout in layouts], float).T)
+        self.features = columns_of([cost.features(layout, TARGET) for layout in layouts], float)
         self.workloads = Workload(*np.array([line["workload"] for _, line, _, _ in points], float).T)
         self.race = np.array([race for race, *_ in points])
         self.times = np.array([time for *_, time in points])

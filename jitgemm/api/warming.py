@@ -13,9 +13,8 @@ from jitgemm.spec.options import OPTIONS, options_from
 from jitgemm.spec.request import PROBLEM_FIELDS, Request, option_fields
 from jitgemm.spec.target import parse_target
 from jitgemm.tuning.report import TuneReport, checked_budget
-from jitgemm.workloads.kernels import kernels_to_warm
 from jitgemm.workloads.sources import requests_from
-from jitgemm.workloads.warming import WarmReport, checked_jobs, load_all, report_of
+from jitgemm.workloads.warming import WarmReport, checked_jobs, kernels_to_warm, load_all, report_of
 
 
 def warm(

@@ -1,7 +1,10 @@
 """What a call needs to know about an array."""
 
 import math
+import types
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitgemm.errors import ArgumentError
 from jitgemm.spec.formats import DTYPES, dtype_name
@@ -69,10 +72,6 @@ def numpy_stand_in(
     address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, owner: Any = None
 ) -> Any:
     """A NumPy array over GPU addresses, for NumPy's bookkeeping. Reading an element would crash the process."""
-    import types
-
-    import numpy as np
-
     size = DTYPES[dtype].bytes
     interface = {
         "version": 3,

@@ -10,11 +10,10 @@ from typing import Any
 from jitgemm import settings
 from jitgemm.cli import output
 from jitgemm.errors import Error
-from jitgemm.jit.cache import layers, pruning, tuned
-from jitgemm.jit.cache.bundle.exporting import export_bundle
-from jitgemm.jit.cache.bundle.format import KINDS
-from jitgemm.jit.cache.bundle.importing import import_bundle
-from jitgemm.jit.cache.survey import Surveyed, survey
+from jitgemm.jit.cache import pruning
+from jitgemm.jit.cache.bundle import export_bundle, import_bundle
+from jitgemm.jit.cache.folder import Folder, cache_roots, warn_of_missing
+from jitgemm.jit.cache.kinds import KERNELS, KINDS, TUNED, Surveyed, survey
 from jitgemm.settings import cache_root
 from jitgemm.text import clipped, counted, format_size
 
@@ -94,8 +93,13 @@ def _prune(arguments: argparse.Namespace) -> int:
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    results = tuned.clear(_writable_root(), dry_run=arguments.dry_run) if arguments.tuned else None
-    return _report_pruned(arguments, pruning.clear(_writable_root(), dry_run=arguments.dry_run), results)
+    root = _writable_root()
+    names = TUNED.names_in(Folder(root)) if arguments.tuned else []
+    results = [name for name in names if pruning.is_behind_no_link(root, name)]
+    for name in [] if arguments.dry_run else results:
+        pruning.remove(root, name)
+    pruned = pruning.clear(root, dry_run=arguments.dry_run)
+    return _report_pruned(arguments, pruned, len(results) if arguments.tuned else None)
 
 
 def _export(arguments: argparse.Namespace) -> int:
@@ -115,14 +119,14 @@ def _import(arguments: argparse.Namespace) -> int:
 
 
 def _contents(counts: dict[str, int]) -> str:
-    others = {"tuned": "tuning result", "verdicts": "self-test verdict"}
-    extras = (counted(counts[label], noun) for label, noun in others.items() if counts[label])
-    return " and ".join((counted(counts["kernels"], "kernel"), *extras))
+    return " and ".join(
+        counted(counts[kind.label], kind.noun) for kind in KINDS if counts[kind.label] or kind is KERNELS
+    )
 
 
 def _roots() -> list[Path]:
-    layers.warn_of_missing()
-    return layers.roots() or [_writable_root()]
+    warn_of_missing()
+    return cache_roots() or [_writable_root()]
 
 
 def _writable_root() -> Path:

@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import jitgemm
 from jitgemm import process
+from jitgemm.arrays.host import download, upload
 from jitgemm.cli import output
 from jitgemm.gpu import driver
 from jitgemm.jit import toolchain
@@ -81,10 +84,6 @@ def _only_compile(kernel: Kernel) -> list[dict[str, Any]]:
 
 
 def _launch(gpu: driver.Device) -> tuple[list[dict[str, Any]], bool]:
-    import numpy as np
-
-    from jitgemm.arrays.host import download, upload
-
     # Small integers add up exactly in any order, so the check needs no tolerance.
     m, n, k = _PROBLEM.m, _PROBLEM.n, _PROBLEM.k
     x, weight, bias = (

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import jitgemm
 from jitgemm import settings
 from jitgemm.cli import output
@@ -84,8 +86,6 @@ def _gpus() -> Iterator[Finding]:
 
 
 def _launch(ordinal: int) -> str:
-    import numpy as np
-
     device = driver.device(ordinal)
     a = (np.arange(_PROBLEM.m * _PROBLEM.k).reshape(_PROBLEM.m, _PROBLEM.k) % 251).astype(np.float16)
     jitgemm.freeze("compile")  # a server's environment may forbid it, and its cache will not hold this kernel

@@ -14,8 +14,7 @@ from jitgemm.jit.parallel import Outcome, confirmed, fetch_all, find_all
 from jitgemm.settings import cache_root
 from jitgemm.spec.request import Request, flags_of
 from jitgemm.text import counted
-from jitgemm.workloads.kernels import kernels_to_warm
-from jitgemm.workloads.warming import checked_jobs, report_of
+from jitgemm.workloads.warming import checked_jobs, kernels_to_warm, report_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,8 @@ from jitgemm.dispatch.recorder import recorder_for
 from jitgemm.gpu import driver
 from jitgemm.jit import modules
 from jitgemm.jit.cache.fetch import missed
-from jitgemm.kernels.family import Kernel, Sizes
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.family import Kernel
 from jitgemm.planning.resolve import Launch
 from jitgemm.process import log
 from jitgemm.spec.options import Options

@@ -1,5 +1,7 @@
 """Refuses an `out` that shares memory with itself or with an input."""
 
+import numpy as np
+
 from jitgemm.arrays.view import View, numpy_stand_in
 from jitgemm.errors import ArgumentError
 from jitgemm.spec.formats import DTYPES
@@ -36,8 +38,6 @@ def same_elements(one: View, other: View) -> bool:
 
 def check_disjoint(out: View, out_address: int, source: View, source_address: int) -> None:
     """Exact, since views whose ranges meet may only interleave, as two column slices of one buffer do."""
-    import numpy as np
-
     arrays = [
         numpy_stand_in(at, v.shape, v.strides, v.dtype) for v, at in ((out, out_address), (source, source_address))
     ]

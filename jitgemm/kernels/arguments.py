@@ -4,13 +4,20 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jitgemm.kernels.family import Sizes
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.expression import to_cuda
 from jitgemm.spec.formats import SCALE_BLOCK, epilogue_dtype
 from jitgemm.spec.operands import EXTRAS, OPERANDS, Images, Matrix, Operands
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.window import Pair
+
+
+class Sizes(NamedTuple):
+    """The sizes that a kernel compiles in. None marks one that is an argument."""
+
+    m: int | None
+    n: int | None
+    k: int | None
 
 
 class Field(NamedTuple):

@@ -1,31 +1,29 @@
 """What planning and launching need from a kernel family, and what all families share."""
 
-from __future__ import annotations
-
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jitgemm import process
-from jitgemm.errors import ConfigError
 from jitgemm.jit.build import Build
 from jitgemm.jit.modules import Function
 from jitgemm.jit.program import Program
 from jitgemm.jit.template import Template
+from jitgemm.kernels.arguments import Sizes, problem_constants
+from jitgemm.kernels.shared_rules import Rule
 from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    Floats = NDArray[np.float32]
-
-Subject = TypeVar("Subject")
+Floats = NDArray[np.float32]
+Features = types.SimpleNamespace  # what a cost model knows of one config, or a column of each fact for many
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -34,14 +32,6 @@ TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PA
 
 # Stream-K gives no CTA less of K than this, since each part costs a trip through the workspace.
 LEAST_STREAMED_STEPS = 4
-
-
-class Sizes(NamedTuple):
-    """The sizes that a kernel compiles in. None marks one that is an argument."""
-
-    m: int | None
-    n: int | None
-    k: int | None
 
 
 class Workload(NamedTuple):
@@ -89,14 +79,27 @@ class Kernel:
     threads: int
     smem_bytes: int
     ctas_per_sm: int  # as planned; the driver has the last word
-    tensor_maps: tuple[TensorMapSpec, ...]  # the kernel's one parameter is these, then `Arguments`
+    tensor_maps: tuple[TensorMapSpec, ...] = ()  # the kernel's one parameter is these, then `Arguments`
     partial_tile_bytes: int = 0  # of one tile's sums in the workspace; 0 if K is never shared out that way
-    summing: Kernel | None = None  # the cubin's second entry point, which adds up the workspace
+    summing: "Kernel | None" = None  # the cubin's second entry point, which adds up the workspace
     hands_over: bool = True  # whether the next kernel may start before this one ends
     pins_nvrtc: bool = False  # whether only the installed NVRTC's cubin will do, since a self-test vouches for that one
     entry_suffix: str = ""
     ctas_per_tile: int = 1
     patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels
+
+    @classmethod
+    def of(
+        cls, layout: Any, sizes: Sizes, name: str, copied: Sequence[str], constants: dict[str, Any], **fields: Any
+    ) -> Self:
+        """The template sees the problem, the layout's attributes that `copied` names, and `constants`."""
+        config, attributes = layout.config, {each: getattr(layout, each) for each in copied}
+        constants = problem_constants(layout.traits, sizes) | {"name": name} | attributes | constants
+        cluster_tile = (config.tile[0] * config.cluster[0], config.tile[1] * config.cluster[1])
+        fields |= {
+            each: getattr(layout, each) for each in ("traits", "cluster_size", "threads", "smem_bytes", "ctas_per_sm")
+        }
+        return cls(name=name, constants=constants, sizes=sizes, config=config, cluster_tile=cluster_tile, **fields)
 
     @cached_property
     def build(self) -> Build:
@@ -116,21 +119,6 @@ def template_named(name: str) -> Template:
     return Template(TEMPLATES / name)
 
 
-@dataclass(frozen=True)
-class Rule(Generic[Subject]):
-    """A named condition on a config. `broken_by` returns the failing arithmetic, or None."""
-
-    name: str
-    statement: str
-    broken_by: Callable[[Subject], str | None]
-
-
-class RuleList(list[Rule[Subject]]):
-    def add(self, name: str, statement: str) -> Callable[[Callable[[Subject], str | None]], None]:
-        """A decorator that makes a rule of a check."""
-        return lambda check: self.append(Rule(name, statement, check))
-
-
 class Family(Hashable, Protocol):
     @property
     def RULES(self) -> Sequence[Rule[Any]]: ...
@@ -138,7 +126,7 @@ class Family(Hashable, Protocol):
     def refusal(self, traits: Traits, target: Target) -> str | None:
         """Why no config of this family can serve such problems, or None."""
 
-    def search_space(self, traits: Traits, target: Target, wanted: Config) -> SearchSpace:
+    def search_space(self, traits: Traits, target: Target, wanted: Config) -> "SearchSpace":
         """The configs worth considering that agree with `wanted`. Raises `ConfigError` if none is legal."""
 
     def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel: ...
@@ -149,56 +137,30 @@ def register_limit(warps_per_sm: int) -> int:
     return min(255, 512 // ceil_div(warps_per_sm, 4) // 8 * 8)
 
 
-class Candidate(Protocol):
-    cluster_size: int
-
-    @property
-    def config(self) -> Config: ...
-
-
-Layout = TypeVar("Layout", bound=Candidate)
-
-
-def legal(layouts: Sequence[Layout], rules: Sequence[Rule[Layout]], wanted: Config) -> list[Layout]:
-    """The layouts that break no rule. If there are none, the error lists what the closest one breaks."""
-    passing = [layout for layout in layouts if not any(rule.broken_by(layout) for rule in rules)]
-    if passing:
-        return passing
-    closest = min(layouts, key=lambda layout: sum(bool(rule.broken_by(layout)) for rule in rules))
-    broken = {rule: detail for rule in rules if (detail := rule.broken_by(closest))}
-    raise ConfigError(
-        f"{wanted} has no legal completion. The closest, {closest.config}, breaks:"
-        + "".join(f"\n  {rule.name}: {rule.statement}, but {detail}" for rule, detail in broken.items()),
-        tuple(rule.name for rule in broken),
-    )
+def columns_of(rows: Sequence[Features], dtype: Any = np.float32) -> Features:
+    table = np.array([list(vars(row).values()) for row in rows], dtype)
+    return Features(**dict(zip(vars(rows[0]), table.T.copy(), strict=True)))
 
 
 class SearchSpace:
-    """Legal configs with a cost model over them.
+    """Legal configs with a cost model, which takes columns of their features and a `Workload` of rows."""
 
-    `model` takes the columns of `features` and a `Workload` of rows, and gives microseconds.
-    """
-
-    def __init__(self, layouts: Sequence[Candidate], features: Any, model: Callable[[Any, Any], Any]) -> None:
-        import numpy as np
-
-        self._layouts, self._model = layouts, model
-        self._table = np.asarray(features, np.float32)
-        self._columns = list(self._table.T.copy()[:, :, None])
-        self.smallest_cluster = min(layout.cluster_size for layout in layouts)
+    def __init__(self, layouts: Sequence[Any], columns: Features, model: Callable[[Features, Any], Floats]) -> None:
+        self._layouts, self._columns, self._model = layouts, columns, model
+        self._by_config = Features(**{name: column[:, None] for name, column in vars(columns).items()})
+        self.smallest_cluster: int = min(layout.cluster_size for layout in layouts)
 
     def __len__(self) -> int:
         return len(self._layouts)
 
     def config(self, index: int) -> Config:
-        return self._layouts[index].config
+        config: Config = self._layouts[index].config
+        return config
 
     def microseconds(self, workloads: Sequence[Workload]) -> Floats:
         """Estimates as [config, workload]; infinite where the cluster is larger than the SMs allowed."""
-        import numpy as np
+        return self._model(self._by_config, Workload(*np.array(workloads, np.float32).T.copy()))
 
-        times: Floats = self._model(self._columns, Workload(*np.array(workloads, np.float32).T.copy()))
-        return times
-
-    def subset(self, indices: Sequence[int]) -> SearchSpace:
-        return SearchSpace([self._layouts[index] for index in indices], self._table[list(indices)], self._model)
+    def subset(self, indices: list[int]) -> "SearchSpace":
+        columns = Features(**{name: column[indices] for name, column in vars(self._columns).items()})
+        return SearchSpace([self._layouts[index] for index in indices], columns, self._model)

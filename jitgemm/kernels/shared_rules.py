@@ -1,9 +1,42 @@
-"""Rules that several families have."""
+"""Named conditions on a config, and those that several families have."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from jitgemm.kernels.family import Rule
+from jitgemm.errors import ConfigError
+from jitgemm.spec.config import Config
+
+Subject = TypeVar("Subject")
+
+
+@dataclass(frozen=True)
+class Rule(Generic[Subject]):
+    """A named condition on a config. `broken_by` returns the failing arithmetic, or None."""
+
+    name: str
+    statement: str
+    broken_by: Callable[[Subject], str | None]
+
+
+class RuleList(list[Rule[Subject]]):
+    def add(self, name: str, statement: str) -> Callable[[Callable[[Subject], str | None]], None]:
+        """A decorator that makes a rule of a check."""
+        return lambda check: self.append(Rule(name, statement, check))
+
+
+def legal(layouts: Sequence[Any], rules: Sequence[Rule[Any]], wanted: Config) -> list[Any]:
+    """The layouts that break no rule. If there are none, the error lists what the closest one breaks."""
+    passing = [layout for layout in layouts if not any(rule.broken_by(layout) for rule in rules)]
+    if passing:
+        return passing
+    closest = min(layouts, key=lambda layout: sum(bool(rule.broken_by(layout)) for rule in rules))
+    broken = {rule: detail for rule in rules if (detail := rule.broken_by(closest))}
+    raise ConfigError(
+        f"{wanted} has no legal completion. The closest, {closest.config}, breaks:"
+        + "".join(f"\n  {rule.name}: {rule.statement}, but {detail}" for rule, detail in broken.items()),
+        tuple(rule.name for rule in broken),
+    )
 
 
 def _cuts_k(layout: Any) -> str | None:
@@ -25,4 +58,10 @@ def registers(sharers: Callable[[Any], str]) -> Rule[Any]:
 
     return Rule(
         "registers", "A thread's accumulators and working registers fit its share of the SM's registers", excess
+    )
+
+
+def stages(most: int) -> Rule[Any]:
+    return Rule(
+        "stages", f"There are 2 to {most} stages", lambda x: None if 2 <= x.stages <= most else f"there are {x.stages}"
     )

@@ -1,22 +1,20 @@
 """The bounded set of kernels that serves one weight at every size and every SM cap."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Self
+
+import numpy as np
 
 from jitgemm import process
 from jitgemm.errors import ConfigError
-from jitgemm.kernels.family import Family, Kernel, Sizes, Workload
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.family import Family, Floats, Kernel, Workload
 from jitgemm.planning.families import search_space_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
-
-if TYPE_CHECKING:
-    from jitgemm.kernels.family import Floats
 
 MAX_KERNELS = 32
 
@@ -79,7 +77,7 @@ class KernelSet:
         """The estimate for the kernel that `best` gives."""
         return float(self._members.microseconds([workload]).min())
 
-    def with_members(self, configs: Iterable[Config]) -> KernelSet:
+    def with_members(self, configs: Iterable[Config]) -> Self:
         """A set of those of `configs` that are in this one's search space."""
         indices = {self._space.config(index): index for index in range(len(self._space))}
         other = copy.copy(self)
@@ -140,8 +138,6 @@ def _image_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload
 
 def _choose(times: Floats) -> list[int]:
     """Greedily, the rows of [config, probe] that leave the least regret: time lost against each probe's best row."""
-    import numpy as np
-
     times = times[:, np.isfinite(times).any(axis=0)]
     lost = np.minimum(times / times.min(axis=0) - 1, _WORST_LOSS)
     regret = (lost * (1 + _STEEPNESS * lost) * _UNIT).astype(np.int32)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from jitgemm import process
 from jitgemm.errors import ConfigError, UnsupportedError
-from jitgemm.kernels.family import Kernel, Sizes, Workload
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.family import Kernel, Workload
 from jitgemm.planning import grid, verdict
 from jitgemm.planning.families import able_families, choose_family, search_space_of
 from jitgemm.planning.kernel_set import KernelSet, kernel_of, kernel_set

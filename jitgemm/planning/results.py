@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from jitgemm import process
 from jitgemm.errors import ArgumentError, Error
-from jitgemm.jit.cache import layers, tuned, verdicts
 from jitgemm.jit.cache.entry import DamagedEntry
-from jitgemm.jit.cache.folder import Folder
-from jitgemm.kernels.family import Sizes
+from jitgemm.jit.cache.folder import Folder, cache_roots
+from jitgemm.jit.cache.kinds import TUNED, VERDICTS
+from jitgemm.kernels.arguments import Sizes
 from jitgemm.process import warn_once
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
@@ -45,6 +45,10 @@ class Stored(NamedTuple):
     name: str
     result: Result
 
+    @property
+    def card(self) -> str:
+        return self.name.split("/")[1].partition(".")[0]
+
 
 class Results(tuple[Result, ...]):
     """Hashed by identity, since planning looks them up for every new shape."""
@@ -60,16 +64,16 @@ def results_for(target: Target, sizes: Sizes) -> Results:
 
 def stored(gpu: str | None = None, sizes: Sizes | None = None) -> Iterator[Stored]:
     """Reads every layer afresh. What cannot be used costs a warning."""
-    for folder in map(Folder, layers.roots()):
+    for folder in map(Folder, cache_roots()):
         try:
-            gpus = [each for each in tuned.gpus_in(folder) if gpu in (None, each, _current_name(each))]
-            names = [name for each in gpus for name in tuned.names_in(folder, each, sizes_name(sizes) if sizes else "")]
+            gpus = [each for each in TUNED.gpus_in(folder) if gpu in (None, each, _current_name(each))]
+            names = [name for name in TUNED.names_in(folder, gpus) if not sizes or f"/{sizes_name(sizes)}-" in name]
         except OSError as error:
             warn_once(f"cannot read the tuning results in {folder.root}: {error.strerror}")
             continue
         for name in names:
             try:
-                yield Stored(folder.root, name, _result_of(tuned.decode_as(name, folder.read(name))))
+                yield Stored(folder.root, name, _result_of(TUNED.decode(name, folder.read(name))))
             except FileNotFoundError:
                 continue  # a tuner has just replaced it
             except (OSError, DamagedEntry, Error) as error:
@@ -81,9 +85,9 @@ def variants_of(target: Target) -> list[Target]:
     if target.card:
         return [target]
     cards = set()
-    for root in layers.roots():
+    for root in cache_roots():
         try:
-            gpus = tuned.gpus_in(Folder(root)) + tuned.gpus_in(Folder(root), verdicts.TOP)
+            gpus = TUNED.gpus_in(Folder(root)) + VERDICTS.gpus_in(Folder(root))
             cards |= {(gpu.partition(".")[0], gpu) for gpu in gpus}
         except OSError as error:
             warn_once(f"cannot read the tuning results in {root}: {error.strerror}")

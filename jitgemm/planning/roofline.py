@@ -3,7 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
+from jitgemm.planning.resolve import workload_of
 from jitgemm.spec.formats import DTYPES, FP8, scale_shapes
+from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 
@@ -66,25 +68,12 @@ def roofline(problem: Problem, target: Target, sms: int, expected_m: int | None 
     bytes_per_us = card.gb_per_second * 1e3 * target.sm_count / card.sm_count
     rate = 2 * card.fp16 if traits.dtype in FP8 else getattr(card, "tf32" if traits.tf32 else traits.dtype)
     operations_per_us = rate * 1e6 * sms / card.sm_count
-    count, m, k = _products(problem, expected_m)
+    m, _, k, count, *_ = workload_of(problem, target, Options(expected_m=expected_m))  # of a typical group
     operations = 2 * count * m * problem.n * k
     return Roofline(card.name, _least_bytes(problem, count, m, k) / bytes_per_us, operations / operations_per_us)
 
 
-def _products(problem: Problem, expected_m: int | None) -> tuple[int, float, float]:
-    """How many separate products there are, and the M and K of an average one."""
-    count, m, k = problem.batch, problem.m, problem.k
-    if problem.grouping == "k":
-        return count, m, k / count
-    if not problem.grouping:
-        return count, m, k
-    if problem.traits.stacked:
-        count = min(count, m)
-    most = m / count if problem.traits.stacked else m
-    return count, most if expected_m is None else min(most, max(1, expected_m)), k
-
-
-def _least_bytes(problem: Problem, count: int, m: float, k: float) -> float:
+def _least_bytes(problem: Problem, count: int, m: int, k: int) -> float:
     """With every element moved once."""
 
     def size(dtype: str | None) -> int:
@@ -95,5 +84,5 @@ def _least_bytes(problem: Problem, count: int, m: float, k: float) -> float:
     each = (distinct * m + n) * k * size(traits.dtype) + m * (
         problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype)
     )
-    scales = traits.scaling and sum(map(prod, scale_shapes(traits.scaling, (round(m),), n, round(k))))
+    scales = traits.scaling and sum(map(prod, scale_shapes(traits.scaling, (m,), n, k)))
     return count * (each + (scales or 0) * size("fp32")) + n * size(traits.bias_dtype)

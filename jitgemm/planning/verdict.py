@@ -9,9 +9,9 @@ from pathlib import Path
 from jitgemm import process, settings
 from jitgemm.errors import Error
 from jitgemm.jit import toolchain
-from jitgemm.jit.cache import layers, verdicts
 from jitgemm.jit.cache.entry import DamagedEntry
-from jitgemm.jit.cache.folder import Folder
+from jitgemm.jit.cache.folder import Folder, cache_roots
+from jitgemm.jit.cache.kinds import VERDICTS
 from jitgemm.kernels import tcgen05
 from jitgemm.kernels.family import template_named
 from jitgemm.planning.results import gpu_name
@@ -57,7 +57,9 @@ def record(target: Target, passed: bool) -> None:
     if root is None:
         raise Error("there is no home folder for the self-test's verdict; set JITGEMM_CACHE_DIR")
     try:
-        verdicts.write(Folder(root), gpu_name(target), FAMILY, sources(target), passed)
+        VERDICTS.write(
+            Folder(root), {"gpu": gpu_name(target), "family": FAMILY, "sources": sources(target), "passed": passed}
+        )
     except OSError as error:
         raise Error(f"cannot write the verdict to {root}: {error.strerror}; set JITGEMM_CACHE_DIR") from error
     _verdict.forget()
@@ -73,15 +75,15 @@ def sources(target: Target) -> str:
 
 
 def _name_for(target: Target) -> str:
-    return verdicts.name_of(gpu_name(target), FAMILY, sources(target))
+    return f"{VERDICTS.top}/{gpu_name(target)}/{FAMILY}-{sources(target)}.json"
 
 
 @process.once
 def _verdict(name: str) -> bool | None:
     """The first layer's that has one, so a failure here overrides a pass that an image was built with."""
-    for root in layers.roots():
+    for root in cache_roots():
         try:
-            return verdicts.decode_as(name, Folder(root).read(name))
+            return bool(VERDICTS.decode(name, Folder(root).read(name))["passed"])
         except (FileNotFoundError, NotADirectoryError):
             continue
         except (OSError, DamagedEntry) as error:

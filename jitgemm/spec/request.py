@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
 def request_of(shape: Shape, fields: Fields, name: str = "") -> Request:
     checks.names(fields, FIELDS)
-    problem = Problem(shape.first_m, shape.n, shape.k, **_parsed(fields, PROBLEM_FIELDS))
+    problem = Problem(shape.ms[0], shape.n, shape.k, **_parsed(fields, PROBLEM_FIELDS))
     return Request(problem, shape.ms, options_of(fields), name)
 
 
@@ -61,13 +61,9 @@ def config_of(fields: Fields) -> Config:
 def _parsed(fields: Fields, names: Collection[str]) -> dict[str, Any]:
     chosen = _among(fields, names)
     for name, value in chosen.items():
-        if isinstance(value, str) and takes_extents(name):
+        if isinstance(value, str) and "x" in (FIELDS[name].metadata["metavar"] or ""):
             chosen[name] = parse_extents(value, name)
     return chosen
-
-
-def takes_extents(name: str) -> bool:
-    return "x" in (FIELDS[name].metadata["metavar"] or "")
 
 
 def option_fields(options: Options, grouping: str | None = None) -> dict[str, Any]:

@@ -21,16 +21,8 @@ class Shape(NamedTuple):
     n: int
     k: int
 
-    @property
-    def first_m(self) -> int:
-        return self.ms[0]
-
-    @property
-    def last_m(self) -> int:
-        return self.ms[-1]
-
     def __str__(self) -> str:
-        ms = "all" if self.ms == EVERY_M else self.first_m if len(self.ms) == 1 else f"{self.first_m}-{self.last_m}"
+        ms = "all" if self.ms == EVERY_M else self.ms[0] if len(self.ms) == 1 else f"{self.ms[0]}-{self.ms[-1]}"
         return f"{ms}x{self.n}x{self.k or 'empty'}"
 
 

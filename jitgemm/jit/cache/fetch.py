@@ -8,9 +8,9 @@ from typing import NamedTuple
 from jitgemm import forks, process, settings
 from jitgemm.errors import MissError
 from jitgemm.jit.build import Build
-from jitgemm.jit.cache import counters, layers, limit
+from jitgemm.jit.cache import counters, limit
 from jitgemm.jit.cache.entry import Entry
-from jitgemm.jit.cache.folder import Damage, Folder, name_of
+from jitgemm.jit.cache.folder import Damage, Folder, look_up, name_of, warn_of_missing
 from jitgemm.jit.cache.lock import held_if_possible
 from jitgemm.process import log, warn_once
 from jitgemm.settings import cache_root
@@ -27,7 +27,7 @@ class Fetched(NamedTuple):
 
 def find(build: Build, newest_major: int) -> Entry | None:
     """A verified entry from any layer. Never compiles, locks or writes, and counts as neither a hit nor a repair."""
-    found = layers.look_up(build.key, newest_major, {})
+    found = look_up(build.key, newest_major, {})
     return found[1] if found else None
 
 
@@ -40,7 +40,7 @@ def fetch(build: Build, newest_major: int, before_compile: Callable[[], None] | 
     damage: Damage = {}
     if hit := _read(build, newest_major, damage):
         return hit
-    layers.warn_of_missing()
+    warn_of_missing()
     if before_compile:
         before_compile()
     if root is None:
@@ -63,7 +63,7 @@ def rebuild(build: Build, before_compile: Callable[[], None] | None = None) -> F
 def _read(build: Build, newest_major: int, damage: Damage) -> Fetched | None:
     """What is in `damage` already is not reported again."""
     reported, start = len(damage), time.perf_counter()
-    found = layers.look_up(build.key, newest_major, damage)
+    found = look_up(build.key, newest_major, damage)
     seconds = time.perf_counter() - start
     counters.add(read_seconds=seconds, disk_hits=int(found is not None), repairs=len(damage) - reported)
     for path, reason in list(damage.items())[reported:]:

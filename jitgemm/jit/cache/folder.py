@@ -1,4 +1,4 @@
-"""A cache folder: finding, reading and publishing entries."""
+"""The cache's folders: the writable one and then the read-only ones. Finds, reads and publishes entries."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from jitgemm.jit import toolchain
 from jitgemm.jit.cache import files
 from jitgemm.jit.cache.entry import FORMAT_VERSION, MAX_BYTES, DamagedEntry, Entry, decode, encode
 from jitgemm.process import warn_once
+from jitgemm.settings import cache_root, read_only_roots
 
 # A file's name is its path below the root, which is the same in every layer and in a bundle.
 ENTRIES = f"v{FORMAT_VERSION}"
@@ -132,3 +133,26 @@ def listing(folder: Path) -> list[str]:
 
 def _numbers(version: str) -> list[int]:
     return [int(part) for part in version.split(".")]
+
+
+def cache_roots() -> list[Path]:
+    """Every layer, in the order of a look-up."""
+    return [root for root in (cache_root(), *read_only_roots()) if root is not None]
+
+
+def look_up(key: str, newest_major: int, damage: Damage) -> tuple[Folder, Entry] | None:
+    """The first entry from the installed compiler in any layer, or else the first that is usable."""
+    folders, first = [Folder(root) for root in cache_roots()], None
+    for folder in folders:
+        if entry := folder.find(key, newest_major, damage):
+            if len(folders) == 1 or entry.nvrtc == toolchain.installed_version():
+                return folder, entry
+            first = first or (folder, entry)
+    return first
+
+
+def warn_of_missing() -> None:
+    """A misspelt layer would otherwise show only as compiles."""
+    for root in read_only_roots():
+        if not os.path.isdir(root):
+            warn_once(f"JITGEMM_READ_ONLY_CACHES names {root}, which is not a folder")

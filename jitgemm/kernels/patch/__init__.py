@@ -1,13 +1,15 @@
 """The family for convolutions with few channels: mma.sync on a patch of the image that stays in shared memory."""
 
-from __future__ import annotations
+from typing import Any
 
-from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, SearchSpace, Sizes, legal
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.family import Kernel, SearchSpace, columns_of
+from jitgemm.kernels.patch import cost
 from jitgemm.kernels.patch.candidates import layouts
 from jitgemm.kernels.patch.layout import Layout
 from jitgemm.kernels.patch.rules import RULES as RULES
 from jitgemm.kernels.portable import Portable, instructions
+from jitgemm.kernels.shared_rules import legal
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
@@ -32,33 +34,16 @@ def refusal(traits: Traits, target: Target) -> str | None:
 
 
 def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
-    from jitgemm.kernels.patch import cost  # imports NumPy
-
     passing = legal(list(layouts(traits, target, wanted)), RULES, wanted)
-    return SearchSpace(passing, [cost.Features.of(layout) for layout in passing], cost.model_for(target))
+    return SearchSpace(passing, columns_of(list(map(cost.features, passing))), cost.model_for(target))
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
     layout = Layout(traits, target, config)
     name = f"jitgemm_patch_{traits.dtype}_{times(layout.tile)}_warp{times(layout.warp_tile)}_stages{layout.stages}"
-    constants = problem_constants(traits, sizes) | {"name": name, "tma_store": False}
-    constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
-    return Kernel(
-        name=name,
-        arch=target.arch,
-        template="patch/kernel.cu.j2",
-        constants=constants | instructions.constants(traits.dtype, traits.dtype, layout.instruction),
-        traits=traits,
-        sizes=sizes,
-        config=config,
-        cluster_tile=layout.tile[:2],
-        cluster_size=1,
-        threads=layout.threads,
-        smem_bytes=layout.smem_bytes,
-        ctas_per_sm=layout.ctas_per_sm,
-        tensor_maps=(),
-        patch=layout.patch,
-    )
+    constants = {"tma_store": False} | instructions.constants(traits.dtype, traits.dtype, layout.instruction)
+    fields: dict[str, Any] = {"arch": target.arch, "template": "patch/kernel.cu.j2", "patch": layout.patch}
+    return Kernel.of(layout, sizes, name, _LAYOUT_CONSTANTS, constants, **fields)
 
 
 _LAYOUT_CONSTANTS = (

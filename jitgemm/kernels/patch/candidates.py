@@ -5,6 +5,7 @@ from itertools import product
 
 from jitgemm.kernels.patch.layout import STEP_BYTES, Layout
 from jitgemm.kernels.portable import instructions
+from jitgemm.kernels.portable.layout import completed
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
@@ -17,18 +18,10 @@ _STAGES = (2, 3)
 
 
 def layouts(traits: Traits, target: Target, wanted: Config) -> Iterator[Layout]:
+    instruction = wanted.instruction or instructions.available(traits.dtype, target)[0]
     tiles = _tiles(STEP_BYTES // DTYPES[traits.dtype].bytes, wanted)
     for (tile, warp_tile), stages in product(tiles, [wanted.stages] if wanted.stages else _STAGES):
-        config = Config(
-            tile=tile,
-            warp_tile=warp_tile,
-            instruction=wanted.instruction or instructions.available(traits.dtype, target)[0],
-            stages=stages,
-            cluster=wanted.cluster or (1, 1),
-            split_k=wanted.split_k or 1,
-            stream_k=bool(wanted.stream_k),
-            swap_ab=bool(wanted.swap_ab),
-        )
+        config = completed(wanted, tile=tile, warp_tile=warp_tile, instruction=instruction, stages=stages)
         yield Layout(traits, target, config)
 
 

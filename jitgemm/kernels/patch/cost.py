@@ -1,13 +1,12 @@
 """Predicts a patch config's time by counting an SM's cycles. tools/fit_convolution_models.py fits it to an H100."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgemm.kernels.family import Features
 from jitgemm.kernels.patch.layout import PATCH_WIDTH, STEP_BYTES, Layout
 from jitgemm.kernels.portable.cost import CYCLES_PER_MICROSECOND, chip_of
 from jitgemm.spec.formats import DTYPES
@@ -36,59 +35,43 @@ FITTED = Coefficients()
 _USUAL_HEIGHT = 160
 
 
-class Features(NamedTuple):
-    tile_m: Any
-    tile_n: Any
-    warps: Any
-    ctas_per_sm: Any
-    first_bytes: Any  # of the patches that a CTA asks for before it multiplies one
-    blocks: Any  # whether the loads hold up the threads
-    filter_bytes: Any
-    pixel_bytes: Any  # that one result brings in from DRAM
-    out_bytes: Any
-    # For one patch.
-    tensor_cycles: Any
-    shared_bytes: Any
-    copies: Any
-    stores: Any
-
-    @classmethod
-    def of(cls, layout: Layout) -> Features:
-        (tile_m, tile_n, tile_k), (warp_m, warp_n, _), window = layout.tile, layout.warp_tile, layout.window
-        direct = layout.asynchronous and layout.a_vector * layout.size >= 4
-        # A warp loads a line of the image once, for all its lines of results.
-        lines = warp_m // PATCH_WIDTH
-        reused = min(1, ((lines - 1) * window.stride[0] + window.span[0]) / (lines * window.size[0]))
-        pixels = warp_m * layout.bank_conflicts * (1 if window.size[1] * layout.pixel_words % 4 else reused)
-        read = layout.warps * layout.steps * STEP_BYTES * (pixels + warp_n)
-        return cls(
-            tile_m,
-            tile_n,
-            layout.warps,
-            layout.ctas_per_sm,
-            (layout.stages - 1) * layout.stage_bytes,
-            not direct,
-            layout.filter_bytes,
-            window.channels * layout.size * prod(window.stride),
-            DTYPES[layout.traits.out_dtype].bytes,
-            tile_m * tile_n * tile_k * layout.steps * layout.size / 2 / chip_of(layout.target).mma_16_bit,
-            read + layout.stage_bytes,
-            prod(layout.halo) * window.channels / layout.a_vector / 32,
-            tile_m * tile_n / layout.out_vector / 32,
-        )
+def features(layout: Layout) -> Features:
+    (tile_m, tile_n, tile_k), (warp_m, warp_n, _), window = layout.tile, layout.warp_tile, layout.window
+    direct = layout.asynchronous and layout.a_vector * layout.size >= 4
+    # A warp loads a line of the image once, for all its lines of results.
+    lines = warp_m // PATCH_WIDTH
+    reused = min(1, ((lines - 1) * window.stride[0] + window.span[0]) / (lines * window.size[0]))
+    pixels = warp_m * layout.bank_conflicts * (1 if window.size[1] * layout.pixel_words % 4 else reused)
+    read = layout.warps * layout.steps * STEP_BYTES * (pixels + warp_n)
+    return Features(
+        tile_m=tile_m,
+        tile_n=tile_n,
+        warps=layout.warps,
+        ctas_per_sm=layout.ctas_per_sm,
+        first_bytes=(layout.stages - 1)
+        * layout.stage_bytes,  # of the patches that a CTA asks for before it multiplies one
+        blocks=not direct,  # whether the loads hold up the threads
+        filter_bytes=layout.filter_bytes,
+        pixel_bytes=window.channels * layout.size * prod(window.stride),  # that one result brings in from DRAM
+        out_bytes=DTYPES[layout.traits.out_dtype].bytes,
+        # For one patch.
+        tensor_cycles=tile_m * tile_n * tile_k * layout.steps * layout.size / 2 / chip_of(layout.target).mma_16_bit,
+        shared_bytes=read + layout.stage_bytes,
+        copies=prod(layout.halo) * window.channels / layout.a_vector / 32,
+        stores=tile_m * tile_n / layout.out_vector / 32,
+    )
 
 
 def model_for(target: Target) -> Callable[[Any, Any], Any]:
-    def with_edges(columns: Any, w: Any) -> Any:
+    def with_edges(f: Features, w: Any) -> Any:
         # The image is not known. On average, half a patch overhangs its last line.
-        overhang = Features(*columns).tile_m / PATCH_WIDTH / 2 / np.minimum(np.sqrt(w.m), _USUAL_HEIGHT)
-        return microseconds(target, columns, w._replace(m=w.m * (1 + overhang)))
+        overhang = f.tile_m / PATCH_WIDTH / 2 / np.minimum(np.sqrt(w.m), _USUAL_HEIGHT)
+        return microseconds(target, f, w._replace(m=w.m * (1 + overhang)))
 
     return with_edges
 
 
-def microseconds(target: Target, columns: Any, w: Any, c: Coefficients = FITTED) -> Any:
-    f = Features(*columns)
+def microseconds(target: Target, f: Features, w: Any, c: Coefficients = FITTED) -> Any:
     passes = np.ceil(w.n / f.tile_n)
     per_sm = np.ceil(np.ceil(w.m / f.tile_m) * passes / w.sms)
     together = np.minimum(per_sm, np.where(w.sms < target.sm_count, 1, f.ctas_per_sm))

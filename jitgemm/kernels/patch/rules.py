@@ -3,9 +3,9 @@
 from typing import Any
 
 from jitgemm.kernels import shared_rules
-from jitgemm.kernels.family import RuleList
 from jitgemm.kernels.patch.layout import STEP_BYTES, Layout
 from jitgemm.kernels.portable import rules as portable
+from jitgemm.kernels.shared_rules import RuleList
 
 _MAX_STEPS = 64
 

@@ -3,16 +3,16 @@
 They share a loader, a main loop and an output, and differ in how a warp multiplies.
 """
 
-from __future__ import annotations
-
+import functools
 from dataclasses import replace
 from typing import Any
 
-from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, SearchSpace, Sizes, legal
-from jitgemm.kernels.portable import instructions, rules
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.family import Kernel, SearchSpace, columns_of
+from jitgemm.kernels.portable import cost, instructions, rules
 from jitgemm.kernels.portable.candidates import layouts
 from jitgemm.kernels.portable.layout import Layout
+from jitgemm.kernels.shared_rules import legal
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES
@@ -43,11 +43,9 @@ class Portable:
         return None
 
     def search_space(self, traits: Traits, target: Target, wanted: Config) -> SearchSpace:
-        from jitgemm.kernels.portable import cost  # imports NumPy
-
         passing = legal(list(layouts(self.name, traits, target, wanted)), self.RULES, wanted)
-        model = cost.model_for(target, traits.window.distinct_share if traits.window else 1)
-        return SearchSpace(passing, [cost.Features.of(layout) for layout in passing], model)
+        model = functools.partial(cost.microseconds, target, traits.window.distinct_share if traits.window else 1)
+        return SearchSpace(passing, columns_of(list(map(cost.features, passing))), model)
 
     def kernel(self, traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
         layout = Layout(self.name, traits, target, config)
@@ -57,11 +55,9 @@ class Portable:
         # Small tiles are the ones cut into many pieces, and need every thread that they can get.
         sum_vector = min(4, layout.out_vector) if tile_m * tile_n > 64 * 64 else layout.sums_per_result
         sum_blocks = ceil_div(tile_m * tile_n, _SUM_THREADS * sum_vector)
-        constants: dict[str, Any] = problem_constants(traits, sizes) | {
-            "name": name,
+        constants: dict[str, Any] = {
             "family": self.name,
             "operands": {"a": layout.a, "b": layout.b},
-            "asynchronous": layout.asynchronous,
             "whole_steps": sizes.k is not None and sizes.k % tile_k == 0 and traits.grouping != "k",
             "gate_run": 1,
             "tma_store": False,
@@ -69,25 +65,11 @@ class Portable:
             "sum_vector": sum_vector,
             "sum_blocks": sum_blocks,
         }
-        constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
         if layout.instruction:
             constants |= instructions.constants(traits.dtype, traits.b_dtype, layout.instruction)
-        kernel = Kernel(
-            name=name,
-            arch=target.arch,
-            template="portable/kernel.cu.j2",
-            constants=constants,
-            traits=traits,
-            sizes=sizes,
-            config=config,
-            cluster_tile=(tile_m, tile_n),
-            cluster_size=1,
-            threads=layout.threads,
-            smem_bytes=layout.smem_bytes,
-            ctas_per_sm=layout.ctas_per_sm,
-            tensor_maps=(),
-            hands_over=layout.ctas_per_sm == 1,  # or the next kernel crowds onto whichever SMs have room first
-        )
+        hands_over = layout.ctas_per_sm == 1  # or the next kernel crowds onto whichever SMs have room first
+        fields: dict[str, Any] = {"arch": target.arch, "template": "portable/kernel.cu.j2", "hands_over": hands_over}
+        kernel = Kernel.of(layout, sizes, name, _LAYOUT_CONSTANTS, constants, **fields)
         if not layout.shares_k:
             return kernel
         summing = replace(kernel, entry_suffix="_sum", threads=_SUM_THREADS, smem_bytes=0, ctas_per_tile=sum_blocks)
@@ -95,6 +77,6 @@ class Portable:
 
 
 _LAYOUT_CONSTANTS = (
-    *("tile", "warp_tile", "threads", "substep_k", "stages", "stage_bytes", "ctas_per_sm", "shares_k"),
+    *("tile", "warp_tile", "threads", "substep_k", "stages", "stage_bytes", "ctas_per_sm", "shares_k", "asynchronous"),
     *("reads_ahead", "substeps_unrolled", "staging_pitch", "staging_row_major", "out_vector", "parking", "smem_bytes"),
 )

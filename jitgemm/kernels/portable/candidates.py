@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from jitgemm.kernels.portable import instructions
-from jitgemm.kernels.portable.layout import Layout
+from jitgemm.kernels.portable.layout import Layout, completed
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
@@ -37,16 +37,7 @@ def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iter
     streams = (False,) if wanted.split_k else (False, True)
     tiles = _tiles(traits, wanted)
     for (tile, warp_tile), stream_k in product(tiles, streams if wanted.stream_k is None else [wanted.stream_k]):
-        config = Config(
-            tile=tile,
-            warp_tile=warp_tile,
-            instruction=instruction,
-            stages=wanted.stages,
-            cluster=wanted.cluster or (1, 1),
-            split_k=wanted.split_k or 1,
-            stream_k=stream_k,
-            swap_ab=bool(wanted.swap_ab),
-        )
+        config = completed(wanted, tile=tile, warp_tile=warp_tile, instruction=instruction, stream_k=stream_k)
         yield Layout(family, traits, target, config)
 
 

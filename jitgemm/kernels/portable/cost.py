@@ -4,15 +4,11 @@ The rates are nominal, and the overheads were set on an H100. As in the wgmma mo
 that every CPU rounds alike are used.
 """
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgemm.kernels.family import LEAST_STREAMED_STEPS
+from jitgemm.kernels.family import LEAST_STREAMED_STEPS, Features
 from jitgemm.kernels.portable.layout import Layout
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.target import Target
@@ -45,60 +41,45 @@ def chip_of(target: Target) -> Chip:
     return _CHIPS.get(target.capability, _GRAPHICS_CHIP)
 
 
-class Features(NamedTuple):
-    tile_m: Any
-    tile_n: Any
-    tile_k: Any
-    split_k: Any
-    stream_k: Any
-    ctas_per_sm: Any
-    in_bytes: Any
-    out_bytes: Any
-    partial_bytes: Any
-    busy: Any  # cycles for which one step keeps the SM's busiest unit occupied
-    stalls: Any  # further cycles that a step takes when no other CTA fills them
-    latency: Any  # the least time between steps
-    finish: Any
-
-    @classmethod
-    def of(cls, layout: Layout) -> Features:
-        chip = chip_of(layout.target)
-        (tile_m, tile_n, tile_k), (warp_m, warp_n, warp_k), size = layout.tile, layout.warp_tile, layout.size
-        if not layout.instruction:
-            rate = chip.fp64 if size == 8 else chip.fp32
-            read = layout.warps * (warp_m / 4 + warp_n / 8) * warp_k * size * 16
-        else:
-            rate = chip.mma_16_bit * 2 / size if size < 8 else min(chip.mma_fp64, 8 * layout.instruction[0])
-            read = layout.warps * (warp_m + warp_n) * warp_k * size
-        multiplying = tile_m * tile_n * tile_k / rate * max(1, 4 / layout.warps)
-        copying = layout.warps * (layout.a.copies + layout.b.copies) * 2
-        shared = (read + layout.stage_bytes) / _SHARED_BYTES_PER_CYCLE
-        units = (multiplying, shared, copying, layout.stage_bytes / _L2_BYTES_PER_CYCLE)
-        # On the CUDA cores, loads compete with arithmetic for issue slots.
-        busy = max(units) + (0.05 if layout.instruction else 0.3) * (sum(units) - max(units)) + _BARRIER_CYCLES / 2
-        blocking = any(not layout.asynchronous or operand.vector * size < 4 for operand in (layout.a, layout.b))
-        stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 1.4) / layout.warps
-        return cls(
-            *layout.tile,
-            layout.wanted.split_k,
-            layout.wanted.stream_k,
-            layout.ctas_per_sm,
-            size,
-            DTYPES[layout.traits.out_dtype].bytes,
-            tile_m * tile_n * layout.sum_bytes,
-            busy,
-            stalls + blocking * _LATENCY_CYCLES * (layout.a.copies + layout.b.copies) / 8,
-            _LATENCY_CYCLES / (layout.stages - 1),
-            _LATENCY_CYCLES + layout.staging_bytes / _L2_BYTES_PER_CYCLE,
-        )
+def features(layout: Layout) -> Features:
+    chip = chip_of(layout.target)
+    (tile_m, tile_n, tile_k), (warp_m, warp_n, warp_k), size = layout.tile, layout.warp_tile, layout.size
+    if not layout.instruction:
+        rate = chip.fp64 if size == 8 else chip.fp32
+        read = layout.warps * (warp_m / 4 + warp_n / 8) * warp_k * size * 16
+    else:
+        rate = chip.mma_16_bit * 2 / size if size < 8 else min(chip.mma_fp64, 8 * layout.instruction[0])
+        read = layout.warps * (warp_m + warp_n) * warp_k * size
+    multiplying = tile_m * tile_n * tile_k / rate * max(1, 4 / layout.warps)
+    copying = layout.warps * (layout.a.copies + layout.b.copies) * 2
+    shared = (read + layout.stage_bytes) / _SHARED_BYTES_PER_CYCLE
+    units = (multiplying, shared, copying, layout.stage_bytes / _L2_BYTES_PER_CYCLE)
+    # On the CUDA cores, loads compete with arithmetic for issue slots.
+    busy = max(units) + (0.05 if layout.instruction else 0.3) * (sum(units) - max(units)) + _BARRIER_CYCLES / 2
+    blocking = any(not layout.asynchronous or operand.vector * size < 4 for operand in (layout.a, layout.b))
+    stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 1.4) / layout.warps
+    return Features(
+        tile_m=tile_m,
+        tile_n=tile_n,
+        tile_k=tile_k,
+        split_k=layout.wanted.split_k,
+        stream_k=layout.wanted.stream_k,
+        ctas_per_sm=layout.ctas_per_sm,
+        in_bytes=size,
+        out_bytes=DTYPES[layout.traits.out_dtype].bytes,
+        partial_bytes=tile_m * tile_n * layout.sum_bytes,
+        busy=busy,  # cycles for which one step keeps the SM's busiest unit occupied
+        stalls=stalls
+        + blocking
+        * _LATENCY_CYCLES
+        * (layout.a.copies + layout.b.copies)
+        / 8,  # further cycles that a step takes when no other CTA fills them
+        latency=_LATENCY_CYCLES / (layout.stages - 1),  # the least time between steps
+        finish=_LATENCY_CYCLES + layout.staging_bytes / _L2_BYTES_PER_CYCLE,
+    )
 
 
-def model_for(target: Target, distinct_a: float = 1) -> Callable[[Any, Any], Any]:
-    return functools.partial(_microseconds, target, distinct_a)
-
-
-def _microseconds(target: Target, distinct_a: float, columns: Any, w: Any) -> Any:
-    f = Features(*columns)
+def microseconds(target: Target, distinct_a: float, f: Features, w: Any) -> Any:
     tiles = np.ceil(w.m / f.tile_m) * np.ceil(w.n / f.tile_n) * w.batch
     steps = np.maximum(np.ceil(w.k / f.tile_k), 1)
     slots = np.where(w.sms < target.sm_count, w.sms, w.sms * f.ctas_per_sm)

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.portable import instructions
 from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config
+from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.problem import Traits
@@ -139,3 +140,9 @@ class Layout:
                 and ctas * self.threads <= MAX_PLANNED_THREADS_PER_SM
             ):
                 return
+
+
+def completed(wanted: Config, **fields: Any) -> Config:
+    """With `fields`, and the plain choice for any way of sharing work that is still open."""
+    plain: dict[str, Any] = {"cluster": (1, 1), "split_k": 1, "stream_k": False, "swap_ab": False}
+    return Config(**plain | chosen_fields(wanted) | fields)

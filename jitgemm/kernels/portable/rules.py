@@ -1,9 +1,9 @@
 """Which mma and simt configs are legal. A config that breaks none of these rules gives the right result."""
 
 from jitgemm.kernels import shared_rules
-from jitgemm.kernels.family import Rule, RuleList
 from jitgemm.kernels.portable import instructions
 from jitgemm.kernels.portable.layout import MAX_STAGES, Layout
+from jitgemm.kernels.shared_rules import Rule, RuleList
 from jitgemm.text import times
 
 _MAX_THREADS = 1024
@@ -64,9 +64,7 @@ def _loads_per_thread(layout: Layout) -> str | None:
     return f"each of {layout.threads} threads makes {' and '.join(copies)}"
 
 
-@_rules.add("stages", f"There are 2 to {MAX_STAGES} stages")
-def _stages(layout: Layout) -> str | None:
-    return None if 2 <= layout.stages <= MAX_STAGES else f"there are {layout.stages}"
+_rules.append(shared_rules.stages(MAX_STAGES))
 
 
 @_rules.add("shared-memory", "The stages fit in a CTA's shared memory, and so do the tile's sums for every slice of K")

@@ -3,12 +3,11 @@
 As in the other models, only operations that every CPU rounds alike are used.
 """
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from jitgemm.kernels.family import Features
 from jitgemm.kernels.tcgen05.descriptors import ELEMENT_BYTES
 from jitgemm.kernels.tcgen05.layout import ROWS, Layout
 from jitgemm.spec.formats import DTYPES
@@ -29,38 +28,23 @@ _STAGE = 30
 _CHUNK = 100
 
 
-class Features(NamedTuple):
-    span_m: Any  # the cluster's tile
-    span_n: Any
-    tile_k: Any
-    ctas: Any
-    swap_ab: Any
-    column_unit: Any
-    cycles_per_column: Any
-    stages: Any
-    stage_bytes: Any
-    out_bytes: Any
-    chunk_width: Any
-
-    @classmethod
-    def of(cls, layout: Layout) -> Features:
-        return cls(
-            layout.tile[0] * layout.cluster[0],
-            layout.tile[1] * layout.cluster[1],
-            layout.tile[2],
-            layout.cluster_size,
-            layout.swap_ab,
-            layout.column_unit,
-            layout.cycles_per_column,
-            layout.stages,
-            layout.stage_bytes,
-            DTYPES[layout.traits.out_dtype].bytes,
-            layout.staging.width,
-        )
+def features(layout: Layout) -> Features:
+    return Features(
+        span_m=layout.tile[0] * layout.cluster[0],  # the cluster's tile
+        span_n=layout.tile[1] * layout.cluster[1],
+        tile_k=layout.tile[2],
+        ctas=layout.cluster_size,
+        swap_ab=layout.swap_ab,
+        column_unit=layout.column_unit,
+        cycles_per_column=layout.cycles_per_column,
+        stages=layout.stages,
+        stage_bytes=layout.stage_bytes,
+        out_bytes=DTYPES[layout.traits.out_dtype].bytes,
+        chunk_width=layout.staging.width,
+    )
 
 
 def microseconds(f: Features, w: Any, sm_count: int) -> Any:
-    """`f` holds columns of features and `w` is a `Workload` of rows."""
     along_m, along_n = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
     slots = np.floor(w.sms / f.ctas)
     waves = np.ceil(along_m * along_n * w.batch / np.maximum(slots, 1))

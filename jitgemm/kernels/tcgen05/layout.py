@@ -3,6 +3,7 @@
 Everything is computed for illegal configs too, so that the rules can quote the numbers.
 """
 
+from dataclasses import replace
 from itertools import accumulate
 from math import gcd
 from typing import NamedTuple, Self
@@ -10,7 +11,7 @@ from typing import NamedTuple, Self
 from jitgemm.kernels.tcgen05.descriptors import ELEMENT_BYTES
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.config import Config
+from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
@@ -19,7 +20,6 @@ ROWS = 128  # one for each lane of tensor memory
 ACCUMULATORS = 2
 MAX_COLUMNS = 256
 MAX_STAGES = 32
-THREADS = 192  # four warps for the epilogue, one to load and one to multiply
 
 _MULTIPLY_ADDS_PER_CYCLE = 4096  # of one SM, nominally
 _LEAST_ALLOCATION = 32
@@ -70,6 +70,8 @@ class Offsets(NamedTuple):
 class Layout:
     """`wanted` has its tile, cluster and swap_ab. If it leaves out the stages, there are as many as fit."""
 
+    threads, ctas_per_sm = 192, 1  # four warps for the epilogue, one to load and one to multiply
+
     def __init__(self, traits: Traits, target: Target, wanted: Config) -> None:
         assert wanted.tile
         assert wanted.cluster
@@ -102,16 +104,8 @@ class Layout:
 
     @property
     def config(self) -> Config:
-        return Config(
-            kernel="tcgen05",
-            tile=self.tile,
-            warp_tile=self.tile,
-            stages=self.stages,
-            cluster=self.cluster,
-            split_k=1,
-            stream_k=False,
-            swap_ab=self.swap_ab,
-        )
+        settled = {"split_k": 1, "stream_k": False, "swap_ab": self.swap_ab, "instruction": None, **launch_fields(None)}
+        return replace(self.wanted, kernel="tcgen05", warp_tile=self.tile, stages=self.stages, **settled)
 
     def _offsets(self, stages: int) -> Offsets:
         staging = ROWS // 32 * self.staging.buffers * self.staging.lines * self.staging.line_bytes

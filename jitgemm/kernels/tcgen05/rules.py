@@ -1,7 +1,7 @@
 """Which tcgen05 configs are legal."""
 
 from jitgemm.kernels import shared_rules
-from jitgemm.kernels.family import RuleList
+from jitgemm.kernels.shared_rules import RuleList
 from jitgemm.kernels.tcgen05.layout import MAX_COLUMNS, MAX_STAGES, ROWS, Layout
 from jitgemm.text import times
 
@@ -56,9 +56,7 @@ def _whole_tile(layout: Layout) -> str | None:
 RULES.append(shared_rules.WHOLE_K)
 
 
-@RULES.add("stages", f"There are 2 to {MAX_STAGES} stages")
-def _stages(layout: Layout) -> str | None:
-    return None if 2 <= layout.stages <= MAX_STAGES else f"there are {layout.stages}"
+RULES.append(shared_rules.stages(MAX_STAGES))
 
 
 @RULES.add("shared-memory", "Stages, output staging and barriers fit in a CTA's shared memory")

@@ -1,12 +1,13 @@
 """The Hopper family: TMA into a ring of stages, wgmma, and a TMA store."""
 
-from __future__ import annotations
+import functools
+from typing import Any
 
-from jitgemm.kernels import cluster
-from jitgemm.kernels.arguments import problem_constants
-from jitgemm.kernels.family import Kernel, SearchSpace, Sizes, TensorMapSpec
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.cluster import roles
+from jitgemm.kernels.family import Kernel, SearchSpace, TensorMapSpec, columns_of
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
-from jitgemm.kernels.wgmma import im2col
+from jitgemm.kernels.wgmma import cost, im2col
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
@@ -15,6 +16,7 @@ from jitgemm.spec.formats import DTYPES, FORMATS
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.problem import GATE_RUN, WRAPPING_K, Traits
 from jitgemm.spec.target import Target
+from jitgemm.text import times
 
 
 def refusal(traits: Traits, target: Target) -> str | None:
@@ -38,29 +40,21 @@ def refusal(traits: Traits, target: Target) -> str | None:
 
 
 def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
-    from jitgemm.kernels.wgmma import cost  # imports NumPy
-
     layouts = legal_layouts(traits, wanted)
-    features = [cost.Features.of(layout, target) for layout in layouts]
+    columns = columns_of([cost.features(layout, target) for layout in layouts])
     if traits.window:
-        return SearchSpace(layouts, features, im2col.model_for(traits, traits.window, target))
-    return SearchSpace(
-        layouts, features, lambda columns, w: cost.microseconds(cost.Features(*columns), w, target.sm_count)
-    )
+        return SearchSpace(layouts, columns, im2col.model_for(traits, traits.window, target))
+    return SearchSpace(layouts, columns, functools.partial(cost.microseconds, sm_count=target.sm_count))
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
     layout = Layout.of(traits, config)
-    tile_m, tile_n, tile_k = layout.tile
-    along_m, along_n = layout.cluster
+    cluster, staging = (*layout.cluster, layout.split_k), layout.staging
     tma_store = traits.align_out == FULL_ALIGNMENT
     rows, columns = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
-    name = (
-        f"jitgemm_wgmma_{traits.dtype}_{tile_m}x{tile_n}x{tile_k}"
-        f"_cluster{along_m}x{along_n}x{layout.split_k}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
-    )
-    constants = problem_constants(traits, im2col.padded(traits, sizes)) | {
-        "name": name,
+    shapes = f"{times(layout.tile)}_cluster{times(cluster)}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
+    constants = {
+        "sizes": im2col.padded(traits, sizes),
         "ptx_types": f"k{32 // layout.size}.{DTYPES[traits.sum_dtype].ptx}.{FORMATS[rows].ptx}.{FORMATS[columns].ptx}",
         "sum_kind": "r" if traits.dtype == "int8" else "f",
         "tma_store": tma_store,
@@ -68,39 +62,17 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "gate_run": GATE_RUN,
         "operands": {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
-        "roles": cluster.roles(along_m, along_n, layout.split_k),
+        "roles": roles(*cluster),
     }
-    constants |= {field: getattr(layout, field) for field in _LAYOUT_CONSTANTS}
-    return Kernel(
-        name=name,
-        arch=target.arch,
-        template="wgmma/kernel.cu.j2",
-        constants=constants,
-        traits=traits,
-        sizes=sizes,
-        config=config,
-        cluster_tile=(tile_m * along_m, tile_n * along_n),
-        cluster_size=layout.cluster_size,
-        threads=layout.threads,
-        smem_bytes=layout.offsets.end,
-        ctas_per_sm=layout.ctas_per_sm,
-        tensor_maps=(
-            *_load_maps(
-                TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines, 128, traits.tf32), layout.a
-            ),
-            # b is usually a weight coming from DRAM, where wider fetches pay.
-            *_load_maps(
-                TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256, traits.tf32), layout.b
-            ),
-            TensorMapSpec(
-                "out",
-                traits.layout_out,
-                layout.staging.line_bytes,
-                layout.staging.box_lines,
-                boxes="all" if tma_store else "none",
-            ),
-        ),
+    stores: Any = "all" if tma_store else "none"
+    maps = (
+        *_load_maps(TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines, 128, traits.tf32), layout.a),
+        # b is usually a weight coming from DRAM, where wider fetches pay.
+        *_load_maps(TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256, traits.tf32), layout.b),
+        TensorMapSpec("out", traits.layout_out, staging.line_bytes, staging.box_lines, boxes=stores),
     )
+    fields: dict[str, Any] = {"arch": target.arch, "template": "wgmma/kernel.cu.j2", "tensor_maps": maps}
+    return Kernel.of(layout, sizes, f"jitgemm_wgmma_{traits.dtype}_{shapes}", _LAYOUT_CONSTANTS, constants, **fields)
 
 
 def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec, TensorMapSpec]:

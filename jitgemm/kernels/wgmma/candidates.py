@@ -5,7 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from jitgemm.errors import ConfigError
-from jitgemm.kernels.family import legal
+from jitgemm.kernels.shared_rules import legal
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES
 from jitgemm.spec.config import Config, Triple

@@ -5,18 +5,17 @@ fitted by tools/fit_cost_model.py. Only +, -, *, / and sqrt are used, which ever
 and a server choose the same kernels.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgemm.kernels.family import Features
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.target import Target
 
-# Clusters must sit inside one GPC, so large ones strand some SMs. Measured on 132 SMs, by cluster size.
+# Clusters must sit inside one GPC, so large ones strand some SMs. Measured at one CTA on each of 132 SMs.
 _RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 _H100_SMS = 132
 
@@ -89,83 +88,49 @@ class Coefficients(NamedTuple):
 FITTED = Coefficients()
 
 
-class Features(NamedTuple):
-    """Facts about one config, or a column of them for many."""
-
-    span_m: Any  # the cluster's tile
-    span_n: Any
-    tile_k: Any
-    split_k: Any
-    cluster_size: Any
-    resident_clusters: Any  # at one CTA per SM
-    ctas_per_sm: Any
-    multicast: Any
-    stages: Any
-    swap_ab: Any
-    ragged: Any
-    warpgroups: Any
-    wgmma_columns: Any
-    in_bytes: Any
-    out_bytes: Any
-    # For one stage of one CTA.
-    mflop: Any
-    tensor_mflop: Any  # a narrow wgmma takes as long as a wider one
-    drains: Any  # waits for the tensor cores, in order to promote
-    factors: Any  # that a thread reads from shared memory and multiplies
-    scale_spans: Any
-    stage_mb: Any
-    stage_a_mb: Any
-    fetched_a_mb: Any
-    fetched_b_mb: Any
-    # For one tile of one CTA.
-    stored_mb: Any
-    chunks: Any
-    held_chunks: Any
-    staged_chunks: Any  # all of them, if they all have a buffer
-    store_boxes: Any
-    pushed_mb: Any
-
-    @classmethod
-    def of(cls, layout: Layout, target: Target) -> Features:
-        tile_m, tile_n, tile_k = layout.tile
-        a, b, staging = layout.a, layout.b, layout.staging
-        out_bytes = DTYPES[layout.traits.out_dtype].bytes
-        own_bytes = layout.inbox_slot_bytes // 4 * out_bytes // (1 + layout.traits.gated)
-        mflop = 1e-6 * tile_m * tile_n * tile_k * layout.size  # as 16-bit work: the rate is the same in bytes
-        promotion, products = layout.promotion, layout.promotion.spans * layout.blocks
-        return cls(
-            span_m=tile_m * layout.cluster[0],
-            span_n=tile_n * layout.cluster[1],
-            tile_k=tile_k,
-            split_k=layout.split_k,
-            cluster_size=layout.cluster_size,
-            resident_clusters=max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // _H100_SMS),
-            ctas_per_sm=layout.ctas_per_sm,
-            multicast=layout.multicast,
-            stages=layout.stages,
-            swap_ab=layout.swap_ab,
-            ragged=layout.traits.ragged,
-            warpgroups=layout.warpgroups,
-            wgmma_columns=layout.columns,
-            in_bytes=layout.size,
-            out_bytes=out_bytes,
-            mflop=mflop,
-            tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),
-            drains=products and products / promotion.products_at_once,
-            factors=layout.loads_scales
-            and products * (promotion.registers / promotion.products_at_once - layout.columns / 2),
-            scale_spans=promotion.spans * layout.loads_scales,
-            stage_mb=1e-6 * layout.stage_bytes,
-            stage_a_mb=1e-6 * a.end,
-            fetched_a_mb=1e-6 * LINE_BYTES * a.panels * a.slice_lines,
-            fetched_b_mb=1e-6 * LINE_BYTES * b.panels * b.slice_lines,
-            stored_mb=1e-6 * own_bytes,
-            chunks=staging.chunks,
-            held_chunks=layout.held_chunks,
-            staged_chunks=staging.chunks * layout.stages_whole_tile,
-            store_boxes=own_bytes / (staging.box_lines * staging.line_bytes),
-            pushed_mb=1e-6 * (layout.split_k - 1) * layout.inbox_slot_bytes,
-        )
+def features(layout: Layout, target: Target) -> Features:
+    tile_m, tile_n, tile_k = layout.tile
+    a, b, staging = layout.a, layout.b, layout.staging
+    out_bytes = DTYPES[layout.traits.out_dtype].bytes
+    own_bytes = layout.inbox_slot_bytes // 4 * out_bytes // (1 + layout.traits.gated)
+    mflop = 1e-6 * tile_m * tile_n * tile_k * layout.size  # as 16-bit work: the rate is the same in bytes
+    promotion, products = layout.promotion, layout.promotion.spans * layout.blocks
+    # What a thread reads from shared memory and multiplies, for each product.
+    factors = products and promotion.registers / promotion.products_at_once - layout.columns / 2
+    return Features(
+        span_m=tile_m * layout.cluster[0],  # the cluster's tile
+        span_n=tile_n * layout.cluster[1],
+        tile_k=tile_k,
+        split_k=layout.split_k,
+        cluster_size=layout.cluster_size,
+        resident_clusters=max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // _H100_SMS),
+        ctas_per_sm=layout.ctas_per_sm,
+        multicast=layout.multicast,
+        stages=layout.stages,
+        swap_ab=layout.swap_ab,
+        ragged=layout.traits.ragged,
+        warpgroups=layout.warpgroups,
+        wgmma_columns=layout.columns,
+        in_bytes=layout.size,
+        out_bytes=out_bytes,
+        # For one stage of one CTA.
+        mflop=mflop,
+        tensor_mflop=mflop * max(1, 32 / layout.columns + 0.5),  # a narrow wgmma takes as long as a wider one
+        drains=products and products / promotion.products_at_once,  # waits for the tensor cores, in order to promote
+        factors=layout.loads_scales and products * factors,
+        scale_spans=promotion.spans * layout.loads_scales,
+        stage_mb=1e-6 * layout.stage_bytes,
+        stage_a_mb=1e-6 * a.end,
+        fetched_a_mb=1e-6 * LINE_BYTES * a.panels * a.slice_lines,
+        fetched_b_mb=1e-6 * LINE_BYTES * b.panels * b.slice_lines,
+        # For one tile of one CTA.
+        stored_mb=1e-6 * own_bytes,
+        chunks=staging.chunks,
+        held_chunks=layout.held_chunks,
+        staged_chunks=staging.chunks * layout.stages_whole_tile,  # all of them, if they all have a buffer
+        store_boxes=own_bytes / (staging.box_lines * staging.line_bytes),
+        pushed_mb=1e-6 * (layout.split_k - 1) * layout.inbox_slot_bytes,
+    )
 
 
 def _eighth_power(time: Any) -> Any:

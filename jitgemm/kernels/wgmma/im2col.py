@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jitgemm.kernels.family import Sizes
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.family import Features
 from jitgemm.kernels.tma import LINE_BYTES
+from jitgemm.kernels.wgmma import cost
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
@@ -48,14 +50,12 @@ def padded(traits: Traits, sizes: Sizes) -> Sizes:
 
 
 def model_for(traits: Traits, window: Window, target: Target, c: Fetching = _FITTED) -> Callable[[Any, Any], Any]:
-    from jitgemm.kernels.wgmma import cost  # imports NumPy
-
     k = _padded_k(traits, window)
     a_mb = c.a_mb * (1 + c.partial * (k != window.taps * window.channels))
     distinct = window.distinct_share * window.taps * window.channels / k
 
-    def microseconds(columns: Any, workload: Any) -> Any:
-        f, workload = cost.Features(*columns), workload._replace(k=0 * workload.k + k)
+    def microseconds(f: Features, workload: Any) -> Any:
+        workload = workload._replace(k=0 * workload.k + k)
         fetching = c.stage + a_mb * f.fetched_a_mb + c.b_mb * f.fetched_b_mb
         time = cost.microseconds(f, workload, target.sm_count, distinct_a=distinct, fetching=fetching)
         splits, shares_a = f.split_k > 1, f.fetched_a_mb < 0.75 * f.stage_a_mb

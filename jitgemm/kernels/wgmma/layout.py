@@ -192,7 +192,7 @@ class Layout:
         spare_buffers = max(0, room - smem(staging, self.stages)) // (self.warpgroups * staging.chunk_bytes)
         self.staging = staging._replace(buffers=min(staging.buffers + spare_buffers, staging.chunks + 1))
 
-        end = smem(self.staging, self.stages)
+        self.smem_bytes = end = smem(self.staging, self.stages)
         full = end - 16 * self.stages - 16
         scales = full - self.stages * self.promotion.stage_bytes
         ring_bytes = self.stages * self.stage_bytes

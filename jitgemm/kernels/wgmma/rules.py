@@ -1,7 +1,7 @@
 """Which wgmma configs are legal. A config that breaks none of these rules compiles and gives the right result."""
 
 from jitgemm.kernels import shared_rules
-from jitgemm.kernels.family import RuleList
+from jitgemm.kernels.shared_rules import RuleList
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, smem_limit
 from jitgemm.spec.problem import GATE_RUN
@@ -83,9 +83,7 @@ def _gate_runs(layout: Layout) -> str | None:
     return None
 
 
-@RULES.add("stages", f"There are 2 to {MAX_STAGES} stages")
-def _stages(layout: Layout) -> str | None:
-    return None if 2 <= layout.stages <= MAX_STAGES else f"there are {layout.stages}"
+RULES.append(shared_rules.stages(MAX_STAGES))
 
 
 @RULES.add("shared-memory", f"Stages, output staging, split-K sums and barriers fit in {smem_limit(1):,} bytes")

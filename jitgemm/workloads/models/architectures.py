@@ -6,8 +6,16 @@ from typing import Any, NamedTuple
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.formats import dtype_name
 from jitgemm.text import clipped, shown
-from jitgemm.workloads.models.config import ModelConfig
-from jitgemm.workloads.models.layers import Layer, attention, experts, gated_mlp, head, latent_attention, mlp
+from jitgemm.workloads.models.layers import (
+    Layer,
+    ModelConfig,
+    attention,
+    experts,
+    gated_mlp,
+    head,
+    latent_attention,
+    mlp,
+)
 
 
 def _llama(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
