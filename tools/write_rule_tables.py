@@ -3,19 +3,23 @@
 python -m tools.write_rule_tables
 """
 
+import textwrap
 from pathlib import Path
 
 from jitgemm.kernels import EVERY_FAMILY
 
 PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
 
+_BASES = {"simt": "mma", "patch": "mma"}
+
 INTRODUCTION = """\
 # Rules
 
-A config is checked against its family's rules before it is compiled. A `ConfigError` lists every broken rule with its
-arithmetic, and the nearest legal configs. `python -m tools.write_rule_tables` writes this page.
+When you force a [`Config`](planning.md#config), jitgemm checks it against these rules before it compiles anything. The
+`ConfigError` names each broken rule, shows the numbers that break it, and suggests the nearest legal configs. This page
+is generated from the code by `python -m tools.write_rule_tables`.
 
-Three more rules apply before a family's:
+Three rules are checked before those of a family:
 
 | Rule | Statement |
 |---|---|
@@ -26,12 +30,21 @@ Three more rules apply before a family's:
 
 
 def page() -> str:
-    tables = (
-        f"\n## {name}\n\n| Rule | Statement |\n|---|---|\n"
-        + "".join(f"| `{rule.name}` | {rule.statement} |\n" for rule in family.RULES)
-        for name, family in EVERY_FAMILY.items()
-    )
-    return INTRODUCTION + "".join(tables)
+    return INTRODUCTION + "".join(f"\n## {name}\n\n{_rules_of(name)}" for name in EVERY_FAMILY)
+
+
+def _rules_of(family: str) -> str:
+    """Those that it shares with the family it builds on are only named."""
+    rows, base = _rows_of(family), _BASES.get(family)
+    shared = [name for name, row in rows.items() if base and _rows_of(base).get(name) == row]
+    table = "| Rule | Statement |\n|---|---|\n" + "".join(row for name, row in rows.items() if name not in shared)
+    names = ", ".join(f"`{name}`" for name in shared)
+    note = textwrap.fill(f"These rules of [{base}](#{base}) apply too: {names}.", 120, break_on_hyphens=False)
+    return f"{table}\n{note}\n" if shared else table
+
+
+def _rows_of(family: str) -> dict[str, str]:
+    return {rule.name: f"| `{rule.name}` | {rule.statement} |\n" for rule in EVERY_FAMILY[family].RULES}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,204 @@
+"""Writes the tables of speed figures, and draws docs/speed.svg, from the benchmark results in docs/figures.
+
+python -m tools.write_figure_tables
+
+A page marks a table's place with a line `<!-- figures: NAME -->` and a later line `<!-- end -->`.
+"""
+
+import json
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from jitgemm.bench import report
+from jitgemm.bench.report import Row
+from jitgemm.bench.suites import Case
+from jitgemm.text import times
+
+ROOT = Path(__file__).parent.parent
+FIGURES = ROOT / "docs" / "figures"
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+
+# Each file in FIGURES, with the flags of `jitgemm bench` that measure it.
+RUNS = {
+    "bf16": "",
+    "constant-b": "--suite decode --constant-b",
+    "batch-invariant": "--batch-invariant",
+    "beside": "--suite beside",
+    "swiglu": "--suite swiglu --rounds 400",
+    "other": "--suite fp64 --suite tf32 --suite fp32 --suite int8 --suite mma --suite vocabulary --suite deep",
+    "fp8-grouped": "--suite fp8-tensor --suite fp8-row --suite grouped-bf16",
+    "convolution": "--suite few-channels --suite resnet50",
+}
+
+# What the README's table and the plot show: for each line, a run and some of its suites.
+HEADLINES = {
+    "bf16: decode, mid-size M, prefill": ("bf16", "decode", "mid", "prefill"),
+    "bf16, beside a kernel that holds 20 SMs": ("beside", "beside"),
+    "FP8: scales per tensor, per row": ("fp8-grouped", "fp8-tensor", "fp8-row"),
+    "Grouped bf16": ("fp8-grouped", "grouped-bf16"),
+    "Convolution: few channels, ResNet-50": ("convolution", "few-channels", "resnet50"),
+}
+
+_REGION = re.compile(r"^(<!-- figures: (\S+) -->\n).*?^(<!-- end -->)$", re.MULTILINE | re.DOTALL)
+_LOSS = 0.99
+_SUMMARY = ("Geometric mean", "Worst", "Best")
+
+
+def filled(page: str) -> str:
+    """The page's text, with each marked region written anew."""
+    return _REGION.sub(lambda found: f"{found[1]}\n{_REGIONS[found[2]]()}\n\n{found[3]}", page)
+
+
+def compacted(path: Path) -> str:
+    """One line for each shape, without what `jitgemm bench --load` works out again. No time is rounded."""
+    saved = json.loads(path.read_text(encoding="utf-8"))
+    kept = (*Case._fields, "jitgemm_us", "default_us", "peers_us", "missing", "config")
+    defaults = [*Case._field_defaults.items(), ("missing", {})]
+    shapes = (
+        {name: value for name, value in shape.items() if name in kept and (name, value) not in defaults}
+        for shape in saved["shapes"]
+    )
+    head = json.dumps({name: value for name, value in saved.items() if name not in ("shapes", "suites")})
+    lines = ",\n".join(json.dumps(shape, separators=(",", ":")) for shape in shapes)
+    return f'{head[:-1]}, "shapes": [\n{lines}\n]}}\n'
+
+
+def _suites(run: str) -> dict[str, list[Row]]:
+    found: dict[str, list[Row]] = {}
+    for row in report.load(FIGURES / f"{run}.json")["shapes"]:
+        if not row["peer"]:
+            raise SystemExit(f"{run}.json has no peer for {_shape(row)}: {row['missing']}; measure it again")
+        found.setdefault(row["suite"], []).append(row)
+    return found
+
+
+def _rows(run: str) -> list[Row]:
+    return [row for rows in _suites(run).values() for row in rows]
+
+
+def _summary(rows: list[Row]) -> dict[str, float]:
+    (summary,) = report.summaries(rows).values()
+    return summary
+
+
+def _summary_cells(rows: list[Row]) -> list[str]:
+    return [f"{_summary(rows)[name]:.2f}" for name in ("geomean", "worst", "best")]
+
+
+def _shape(row: Row) -> str:
+    return times((row["m"], row["n"], row["k"]))
+
+
+def _span_of_m(rows: list[Row]) -> str:
+    sizes = [row["m"] for row in rows]
+    return " to ".join(map(str, sorted({min(sizes), max(sizes)})))
+
+
+def _peers(rows: list[Row]) -> str:
+    return ", ".join(f"`{peer}`" if "." in peer else peer for peer in dict.fromkeys(row["peer"] for row in rows))
+
+
+def _race_cells(row: Row, unit: str = "us") -> list[str]:
+    figures = (row[f"jitgemm_{unit}"], row[f"peer_{unit}"])
+    return [*(f"{figure:.{int(figure < 100)}f}" for figure in figures), f"{row['speedup']:.2f}"]
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    first, *rest = (f"| {' | '.join(map(str, cells))} |" for cells in (headings, *rows))
+    return "\n".join([first, "|---" * len(headings) + "|", *rest])
+
+
+def _section(runs: Sequence[str], *blocks: str) -> str:
+    commands = "\n".join(f"    jitgemm bench {RUNS[run]}".rstrip() for run in runs)
+    return "\n\n".join([commands, *blocks])
+
+
+def _headlines() -> str:
+    lines = []
+    for label, (run, *names) in HEADLINES.items():
+        suites = [_suites(run)[name] for name in names]
+        figures = (", ".join(f"{_summary(rows)[name]:.2f}x" for rows in suites) for name in ("geomean", "worst"))
+        lines.append((label, _peers(suites[0]), *figures))
+    return _table(("Workload", "Against", "Speed-up", "Worst shape"), lines)
+
+
+def _bf16() -> str:
+    suites = _suites("bf16") | {"decode, with `constant_b`": _rows("constant-b")}
+    lines = [(name, _span_of_m(rows), len(rows), *_summary_cells(rows)) for name, rows in suites.items()]
+    losses = sorted((row for row in _rows("bf16") if row["speedup"] < _LOSS), key=lambda row: row["speedup"])
+    listed = ", ".join(f"{_shape(row)} ({row['speedup']:.2f})" for row in losses) or "none"
+    sentence = textwrap.fill(f"Shapes (MxNxK) that lose by more than {1 - _LOSS:.0%}: {listed}.", 120)
+    return _section(("bf16", "constant-b"), _table(("Suite", "M", "Shapes", *_SUMMARY), lines), sentence)
+
+
+def _batch_invariant() -> str:
+    lines = []
+    for name, rows in _suites("batch-invariant").items():
+        ratio, shape = max((row["jitgemm_us"] / row["default_us"], _shape(row)) for row in rows)
+        lines.append((name, f"{_summary(rows)['over_default']:.3f}", f"{ratio:.2f}, at {shape}"))
+    return _section(["batch-invariant"], _table(("Suite", "Time over the default's, geometric mean", "Worst"), lines))
+
+
+def _by_shape(run: str) -> str:
+    lines = [(_shape(row), *_race_cells(row)) for row in _rows(run)]
+    mean = ("Geometric mean", "", "", _summary_cells(_rows(run))[0])
+    return _section([run], _table(("MxNxK", "jitgemm, µs", "Peer, µs", "Speed-up"), [*lines, mean]))
+
+
+def _other() -> str:
+    lines = [
+        (row["suite"], row["dtype"], _shape(row), row["kernel"], *_race_cells(row, "tflops")) for row in _rows("other")
+    ]
+    headings = ("Suite", "Dtype", "MxNxK", "Family", "jitgemm, T(FL)OP/s", "cuBLAS", "Speed-up")
+    return _section(["other"], _table(headings, lines))
+
+
+def _fp8_grouped() -> str:
+    lines = [
+        (name, _peers(rows), _span_of_m(rows), len(rows), *_summary_cells(rows))
+        for name, rows in _suites("fp8-grouped").items()
+    ]
+    return _section(["fp8-grouped"], _table(("Suite", "Peer", "M", "Shapes", *_SUMMARY), lines))
+
+
+def _convolution() -> str:
+    tables = []
+    for name, rows in _suites("convolution").items():
+        layers = ((row, *row["convolution"][:3]) for row in rows)
+        lines = [(row["name"], times(x), times(weight), stride, *_race_cells(row)) for row, x, weight, stride in layers]
+        mean = ("Geometric mean", *[""] * 5, _summary_cells(rows)[0])
+        headings = (f"Layer of `{name}`", "NxHxWxC", "KxRxSxC", "Stride", "jitgemm, µs", "cuDNN, µs", "Speed-up")
+        tables.append(_table(headings, [*lines, mean]))
+    return _section(["convolution"], *tables)
+
+
+_REGIONS: dict[str, Callable[[], str]] = {
+    "headlines": _headlines,
+    "bf16": _bf16,
+    "batch-invariant": _batch_invariant,
+    "beside": lambda: _by_shape("beside"),
+    "swiglu": lambda: _by_shape("swiglu"),
+    "other": _other,
+    "fp8-grouped": _fp8_grouped,
+    "convolution": _convolution,
+}
+
+
+def main() -> None:
+    from jitgemm.bench.plot import draw  # imports matplotlib
+
+    for run, flags in RUNS.items():
+        if not (path := FIGURES / f"{run}.json").exists():
+            raise SystemExit(f"measure first: jitgemm bench --save {path.relative_to(ROOT)} {flags}")
+        path.write_text(compacted(path), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
+    rows = [row for run, *names in HEADLINES.values() for name in names for row in _suites(run)[name]]
+    gpu = report.load(FIGURES / "bf16.json")["gpu"]
+    draw({"gpu": gpu, "shapes": rows, "suites": report.summaries(rows)}, ROOT / "docs" / "speed.svg")
+
+
+if __name__ == "__main__":
+    main()
