@@ -17,7 +17,7 @@ import numpy as np
 from jitgemm import Config, Problem
 from jitgemm.jit.parallel import fetch_all
 from jitgemm.kernels import patch, wgmma
-from jitgemm.kernels.family import Workload
+from jitgemm.kernels.family import Workload, columns_of
 from jitgemm.kernels.patch import cost as patch_cost
 from jitgemm.kernels.wgmma import cost as wgmma_cost
 from jitgemm.kernels.wgmma import im2col
@@ -43,7 +43,7 @@ def contenders(problem: Problem) -> dict[Config, float]:
 
 def compile_all() -> None:
     problems = [layer.problem("fp16") for layer in LAYERS]
-    list(fetch_all([resolve(p, TARGET, Options(config=c))[0].kernel for p in problems for c in contenders(p)]))
+    list(fetch_all([resolve(p, TARGET, Options(config=c))[0].kernel.build for p in problems for c in contenders(p)]))
 
 
 def measure(path: Path) -> None:
@@ -58,7 +58,7 @@ def measure(path: Path) -> None:
 
 def patch_model(problem: Problem, configs: list[Config]) -> Model:
     layouts = [patch.layout.Layout(problem.traits, TARGET, config) for config in configs]
-    columns = np.array([patch_cost.Features.of(layout) for layout in layouts], float).T
+    columns = columns_of([patch_cost.features(layout) for layout in layouts], float)
     # The planner does not know how much the images' edges waste, and the coefficients should not absorb that.
     ms = [problem.images * prod(map(ceil_div, problem.results, each.patch)) * each.tile[0] for each in layouts]
     workload = _workload(problem)._replace(m=np.array(ms))  # type: ignore[arg-type]
@@ -68,7 +68,7 @@ def patch_model(problem: Problem, configs: list[Config]) -> Model:
 def wgmma_model(problem: Problem, configs: list[Config]) -> Model:
     traits, window = problem.traits, problem.convolution
     assert window
-    columns = np.array([wgmma_cost.Features.of(wgmma.layout.Layout.of(traits, c), TARGET) for c in configs], float).T
+    columns = columns_of([wgmma_cost.features(wgmma.layout.Layout.of(traits, c), TARGET) for c in configs], float)
     return lambda coefficients: im2col.model_for(traits, window, TARGET, coefficients)(columns, _workload(problem))
 
 

@@ -17,7 +17,8 @@ from typing import NamedTuple
 from jitgemm.bench.suites import Case
 from jitgemm.jit.parallel import fetch_all
 from jitgemm.kernels import wgmma
-from jitgemm.kernels.family import SearchSpace, Sizes, Workload
+from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels.family import SearchSpace, Workload
 from jitgemm.planning.families import search_space_of
 from jitgemm.planning.kernel_set import kernel_of
 from jitgemm.planning.resolve import workload_of
@@ -78,7 +79,7 @@ def races(kind: str, seed: int) -> list[Race]:
 
 def contenders(race: Race, count: int) -> list[Config]:
     """Half are the model's favourites. The others are a sample of what it may be wrong about."""
-    space, workload = race.space, race.workload
+    space, workload = race.search_space, race.workload
     if workload.m > 1024 or workload.batch > 1:
         count //= 2  # these take long, and few configs come close
     times = space.microseconds([workload])[:, 0]
@@ -92,12 +93,13 @@ def contenders(race: Race, count: int) -> list[Config]:
 def compile_all(work: dict[Race, list[Config]]) -> None:
     """Every size is dynamic, so that one kernel serves all shapes."""
     wanted = {(race.case.problem().traits, config) for race, configs in work.items() for config in configs}
-    list(fetch_all([kernel_of(wgmma, traits, Sizes(None, None, None), TARGET, config) for traits, config in wanted]))
+    sizes = Sizes(None, None, None)
+    list(fetch_all([kernel_of(wgmma, traits, sizes, TARGET, config).build for traits, config in wanted]))
 
 
 def measure(race: Race, configs: list[Config]) -> dict[str, object]:
     case = race.case
-    rough_us = float(race.space.microseconds([race.workload]).min())
+    rough_us = float(race.search_space.microseconds([race.workload]).min())
     times = race_configs(case.problem(), race.options, configs, rough_us)
     problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping")}
     measured = [[chosen_fields(config), round(times[config], 3)] for config in configs]

@@ -14,6 +14,8 @@ from jitgemm.gpu import driver
 from jitgemm.jit.program import Program
 from jitgemm.kernels.family import TEMPLATES
 from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.epilogues import EPILOGUES
+from jitgemm.spec.expression import to_cuda
 
 _LONGEST_HOLD_SECONDS = 30
 _ACTIVATION_THREADS = 256
@@ -40,15 +42,16 @@ def holding(sms: int) -> Iterator[None]:
         raise Error(f"the race outlasted the {_LONGEST_HOLD_SECONDS} s for which SMs are held; use fewer rounds")
 
 
-def silu_and_multiply(sums: Any, out: Any) -> None:
-    """For packed bf16 matrices, whose rows are multiples of 16 bytes."""
+def activate(activation: str, sums: Any, out: Any) -> None:
+    """A gated one, for packed bf16 matrices, whose rows are multiples of 16 bytes."""
     rows, vectors = out.shape[0], out.shape[1] // 8
     grid = (ceil_div(vectors, _ACTIVATION_THREADS), rows)
-    _program("silu_and_multiply").launch(sums, out, vectors, grid=grid, block=_ACTIVATION_THREADS)
+    _program("activate", activation).launch(sums, out, vectors, grid=grid, block=_ACTIVATION_THREADS)
 
 
 @process.once
-def _program(name: str) -> Program:
-    program = Program(TEMPLATES / "bench" / f"{name}.cu", name)
+def _program(name: str, activation: str | None = None) -> Program:
+    constants = {"activation": to_cuda(EPILOGUES[activation].expression, ("gate", "up"))} if activation else {}
+    program = Program(TEMPLATES / "bench" / f"{name}.cu", name, constants=constants)
     program.compile()  # which may compile even where calls are forbidden to
     return program

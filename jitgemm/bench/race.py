@@ -5,136 +5,136 @@ from typing import Any
 
 import torch
 
-from jitgemm.bench import programs, timing
-from jitgemm.bench.convolutions import ConvolutionOperands
-from jitgemm.bench.operands import TOLERANCE, CaseOperands
-from jitgemm.bench.peers import usable_peers
+from jitgemm.bench import programs
+from jitgemm.bench.peers import Call, Tensors, peers_of
 from jitgemm.bench.report import Times
 from jitgemm.bench.suites import Case
 from jitgemm.dispatch.calls import execute
-from jitgemm.dispatch.forms import LINEAR
-from jitgemm.errors import ArgumentError, Error
+from jitgemm.dispatch.forms import CONV2D, GEMM, GROUPED
+from jitgemm.errors import ArgumentError, DriverError, Error
+from jitgemm.gpu import driver
+from jitgemm.planning.roofline import roofline
 from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import Operands
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
-from jitgemm.testing import method
-from jitgemm.workloads.convolutions import Convolution
+from jitgemm.testing import timing
+from jitgemm.testing.operands import RandomOperands
 
-# Relative error allowed for rounding the inputs or the result (to bf16 costs about 0.0017), and for each root of K,
-# since a sum's error grows as that.
-_TOLERANCES = {
-    "bf16": (3e-3, 1e-6),
-    "fp16": (5e-4, 1e-6),
-    "tf32": (1e-3, 1e-6),
-    "fp32": (1e-6, 1e-7),
-    "fp64": (1e-14, 1e-15),
-    "int8": (0.0, 0.0),
-}
-_PEER_TOLERANCE = 6e-3
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 128  # of every group
+
+# Peers may round partial sums to the result's dtype, or use Winograd's method.
+_PEER_SLACK = 2**-5
+
+_SHARE_OF_PEAK = 0.85  # about the most that a GPU sustains
+_GUESSED_US = 100  # on a GPU whose peaks are not known
 
 
-def against_peers(case: Case, problem: Problem, options: Options, rounds: int) -> Times:
+class Race:
+    """A case's operands, as tensors for each copy of the rotated one. The device's context must be current."""
+
+    def __init__(self, case: Case, problem: Problem, device: int) -> None:
+        self._case, self._problem, layer = case, problem, case.convolution
+        sample = (case.groups, _SAMPLED_ROWS, _SAMPLED_COLUMNS)
+        self._operands = RandomOperands(problem, device, sample, case.vector, case.alignment, rotates_a=bool(layer))
+        memories = {name: torch.from_dlpack(array.memory) for name, array in self._operands.arrays.items()}
+        self.copies = [
+            Operands(**{name: self._tensor(name, memory, copy) for name, memory in memories.items()})
+            for copy in range(self._operands.copies)
+        ]
+
+    def ours(self, options: Options) -> Call:
+        case, layer = self._case, self._case.convolution
+        form = CONV2D if layer else GROUPED if case.grouping else GEMM
+        known = vars(options) | case._asdict() | {"tf32": self._problem.tf32, "weight_layout": "krsc"}
+        known = {name: value for name, value in known.items() if name in form.keywords} | (layer.steps if layer else {})
+
+        def call(x: Tensors) -> None:
+            extras = {name: tensor for name, tensor in x._asdict().items() if name not in ("a", "b", "out")}
+            execute(form, x.a, x.b, x.out, known | extras)
+
+        return call
+
+    def fault_in(self, call: Call, slack: float = 0) -> str | None:
+        """A sample of the result is compared, and the rest must at least have been written."""
+        out = self.copies[0].out
+
+        def into_out(*_: int) -> None:
+            if (result := call(self.copies[0])) is not None:
+                out.copy_(result)
+
+        fault, matrices = self._operands.fault_in(into_out, slack), out.view(-1, self._problem.m, out.shape[-1])
+        has_nan = any(matrices[group % len(matrices), rows].isnan().any() for group, rows, _ in self._operands.parts)
+        return fault or ("its result is wrong: some of it is NaN, or was not written" if has_nan else None)
+
+    def peers(self) -> tuple[dict[str, list[Call]], dict[str, str]]:
+        """Those that give the right result, and for each of the others, why it is missing."""
+        peers, missing = peers_of(self._case, self._problem, self.copies[0]), {}
+        for name, calls in peers.items():
+            try:
+                fault = next(filter(None, (self.fault_in(call, _PEER_SLACK) for call in calls)), None)
+            except ModuleNotFoundError:
+                fault = "not installed"
+            except Exception as refusal:  # each library has errors of its own, and some assert
+                fault = (str(refusal).strip() or type(refusal).__name__).splitlines()[0][:200]
+            if fault:
+                missing[name] = fault
+        return {name: calls for name, calls in peers.items() if name not in missing}, missing
+
+    def times(self, contenders: list[Call], rough_us: float, rounds: int) -> dict[Call, float]:
+        """Each one's median microseconds per call."""
+        copies = self.copies[: timing.copies_in_turn(len(self.copies), rough_us, timing.TURN_US)]
+        calls, stream = timing.calls_per_turn(len(copies), rough_us, timing.TURN_US), torch.cuda.Stream()
+        graphs = {call: torch.cuda.CUDAGraph() for call in contenders}  # torch's, since some peers allocate
+        for call, graph in graphs.items():
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                call(copies[0])
+                graph.capture_begin()
+                for index in range(calls):
+                    call(copies[index % len(copies)])
+                graph.capture_end()
+        torch.cuda.synchronize()
+        for graph in graphs.values():
+            graph.replay()  # the first uploads it
+        conditions = programs.holding(self._case.held_sms) if self._case.held_sms else None
+        replays = {call: graph.replay for call, graph in graphs.items()}
+        return timing.medians(*timing.timed_turns(replays, 0, calls, rounds, conditions))
+
+    def _tensor(self, name: str, memory: Any, copy: int) -> Any:
+        array, layer = self._operands.arrays[name], self._case.convolution
+        start = self._operands.address_of(name, copy) - array.addresses[0]
+        tensor = memory[start:].view(getattr(torch, DTYPES[array.dtype].long_name))
+        rank = len(self._problem.shape_of(name)) if self._case.grouping else 2
+        if layer:
+            shape = {"a": layer.x, "b": layer.weight, "out": layer.out_shape}[name]
+            return tensor[: torch.Size(shape).numel()].view(shape)
+        return tensor.as_strided(array.shape[-rank:], array.strides[-rank:])
+
+
+def against_peers(case: Case, problem: Problem, options: Options, rounds: int, device: driver.Device) -> Times:
+    shape = f"{problem.m}x{problem.n}x{problem.k}"
     if not torch.cuda.is_available():
         raise Error("bench reaches cuBLAS through torch, and this build of torch cannot use the GPU")
     if problem.dtype == "int8" and (problem.m <= 16 or problem.n % 8 or problem.k % 8):
         raise ArgumentError(
-            "the int8 peer, torch._int_mm, needs M above 16, and N and K that are multiples of 8, not "
-            f"{problem.m}x{problem.n}x{problem.k}"
+            f"the int8 peer, torch._int_mm, needs M above 16, and N and K that are multiples of 8, not {shape}"
         )
-    try:
-        if case.convolution:
-            return _race_convolution(case.convolution, problem, options, rounds)
-        if case.scaling or case.grouping:
-            return _race_scaled_or_grouped(case, options, rounds)
-        times = _race(problem, options, rounds, case.held_sms)
-    except torch.cuda.OutOfMemoryError:
-        raise Error(f"{problem.m}x{problem.n}x{problem.k} does not fit in the GPU's free memory") from None
-    ours, default = times.pop("jitgemm"), times.pop("default", None)
-    return Times(ours, {"cuBLAS": min(times.values())}, {}, default)
-
-
-def _race_scaled_or_grouped(case: Case, options: Options, rounds: int) -> Times:
-    operands = CaseOperands(case)
-    torch.cuda.synchronize()  # constant_b promises that the weights are written
-    contenders = {name: operands.ours(**vars(each)) for name, each in _variants(options).items()}
-    for contender in contenders.values():
-        if not (error := operands.error_of(contender)) <= TOLERANCE:
-            raise _wrong(f"{case.suite} result for {case.m}x{case.n}x{case.k}", error)
-    peers, missing = usable_peers(operands)
-    times = timing.race({**peers, **contenders}, operands.weights, operands.rough_us, rounds)
-    return Times(times["jitgemm"], {name: times[name] for name in peers}, missing, times.get("default"))
-
-
-def _race_convolution(layer: Convolution, problem: Problem, options: Options, rounds: int) -> Times:
-    operands = ConvolutionOperands(layer, problem.dtype, problem.traits.tf32)
-    torch.cuda.synchronize()  # constant_b promises that the weights are written
-    contenders = {}
-    for name, each in _variants(options).items():
-        contenders[name] = operands.ours(**{key: value for key, value in vars(each).items() if key != "expected_m"})
-        # cuDNN has errors of its own, which are larger where it picks Winograd's method.
-        if not (error := operands.error_of(contenders[name])) <= _PEER_TOLERANCE:
-            raise _wrong(f"{problem.dtype} result for {layer}", error)
-    times = timing.race({"cuDNN": operands.cudnn, **contenders}, operands.inputs, operands.rough_us, rounds)
-    return Times(times["jitgemm"], {"cuDNN": times["cuDNN"]}, {}, times.get("default"))
-
-
-def _variants(options: Options) -> dict[str, Options]:
-    default = {"default": replace(options, batch_invariant=False)} if options.batch_invariant else {}
-    return {"jitgemm": options} | default
-
-
-def _race(problem: Problem, options: Options, rounds: int, held_sms: int) -> dict[str, float]:
-    m, n, k, traits = problem.m, problem.n, problem.k, problem.traits
-    dtype, out_dtype = (getattr(torch, DTYPES[name].long_name) for name in (traits.dtype, traits.out_dtype))
-    x, weights = timing.random_matrix(m, k, dtype), timing.rotating_weights(n, k, dtype)
-    out = torch.empty(m, problem.out_columns, device="cuda", dtype=out_dtype)
-    rough_us = timing.roofline_us(m, n, k, traits.dtype, traits.tf32)
-    if 2 * rough_us > method.TURN_US:
-        del weights[2:]  # a turn uses every weight, and two such calls already fill it
-    if traits.gated:
-        x /= k**0.5  # or silu would only ever see its two straight ends
-    reference = x.double() @ weights[0].double().T
-    if traits.gated:
-        reference = torch.nn.functional.silu(reference[:, : n // 2]) * reference[:, n // 2 :]
-    torch.cuda.synchronize()  # constant_b promises that the weights are written
-
-    def ours(options: Options) -> timing.Contender:
-        settings: dict[str, Any] = vars(options) | {"tf32": traits.tf32, "activation": traits.activation}
-        del settings["expected_m"]
-        return lambda weight: execute(LINEAR, x, weight, out, dict(settings))
-
-    contenders = {name: ours(each) for name, each in _variants(options).items()}
-    peers = _peers(x, out, traits.gated, held_sms)
-    # The gated peer is partly our own code. It rounds three times.
-    for name, contender in (contenders | (peers if traits.gated else {})).items():
-        out.fill_(torch.nan if dtype.is_floating_point else -(2**31))
-        contender(weights[0])
-        _check(problem, out, reference, roundings=3 if name in peers else 1)
-    with timing.torch_tf32(traits.tf32):
-        conditions = programs.holding(held_sms) if held_sms else None
-        return timing.race(peers | contenders, weights, rough_us, rounds, conditions=conditions)
-
-
-def _peers(x: Any, out: Any, gated: bool, held_sms: int) -> dict[str, timing.Contender]:
-    if x.dtype == torch.int8:  # which has only the one back end
-        return {"cublaslt": lambda weight: torch._int_mm(x, weight.T, out=out)}
-    sums = out.new_empty(out.shape[0], 2 * out.shape[1]) if gated else out
-
-    def multiply(weight: Any) -> None:
-        torch.mm(x, weight.T, out=sums)
-        if gated:
-            programs.silu_and_multiply(sums, out)
-
-    peers = {name: timing.through(name, multiply) for name in ("cublas", "cublaslt")}
-    return peers | ({"carve-out": timing.leaving(held_sms, multiply)} if held_sms else {})
-
-
-def _check(problem: Problem, out: Any, reference: Any, roundings: int) -> None:
-    rounding, per_root_k = _TOLERANCES["tf32" if problem.traits.tf32 else problem.dtype]
-    error = float((out.double() - reference).norm() / reference.norm())
-    if not error <= roundings * rounding + per_root_k * problem.k**0.5:
-        raise _wrong(f"{problem.dtype} result for {problem.m}x{problem.n}x{problem.k}", error)
-
-
-def _wrong(result: str, error: float) -> Error:
-    return Error(f"the {result} is wrong, by a relative {error:.2g}; please report this")
+    roof = roofline(problem, device.target, device.target.sm_count, options.expected_m)
+    rough_us = max(roof.memory_us, roof.arithmetic_us) / _SHARE_OF_PEAK if roof else _GUESSED_US
+    with driver.on_device(device.ordinal):
+        try:
+            race = Race(case, problem, device.ordinal)
+        except DriverError as error:
+            raise Error(f"{shape} does not fit in the GPU's free memory: {error}") from None
+        # Without batch_invariant, the two are one.
+        ours = [race.ours(each) for each in dict.fromkeys((options, replace(options, batch_invariant=False)))]
+        if fault := next(filter(None, map(race.fault_in, ours)), None):
+            raise Error(f"jitgemm failed on {case.suite} {shape} in {problem.dtype}: {fault}; please report this")
+        try:
+            peers, missing = race.peers()
+            times = race.times([*(call for calls in peers.values() for call in calls), *ours], rough_us, rounds)
+        except torch.cuda.OutOfMemoryError:
+            raise Error(f"{shape} does not fit in the GPU's free memory") from None
+    fastest = {name: min(times[call] for call in calls) for name, calls in peers.items()}
+    return Times(times[ours[0]], fastest, missing, times[ours[1]] if ours[1:] else None)

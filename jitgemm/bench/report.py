@@ -25,7 +25,7 @@ class Times(NamedTuple):
 
 def row(case: Case, config: Config, times: Times) -> Row:
     """`speedup` is over the fastest peer. The figures of a peer that is missing are None."""
-    rows = sum(map(len, case.group_rows()))
+    rows = sum(case.sizes)
     peer = min(times.peers, key=times.peers.__getitem__, default=None)
     found = case._asdict() | {"peer": peer, "peers_us": times.peers, "missing": times.missing}
     fastest = times.peers[peer] if peer else None

@@ -1,17 +1,17 @@
 """The benchmark shapes: linear layers of real models, and cases for other dtypes, scales, groups and odd strides."""
 
 import csv
-import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitgemm.bench.conv_suites import SUITES as CONVOLUTIONS
+from jitgemm.spec.epilogues import EPILOGUES
 from jitgemm.spec.problem import Problem
+from jitgemm.spec.window import Pair
+from jitgemm.testing.groups import uneven_shares, vector_for
 from jitgemm.workloads.convolutions import Convolution
 
 DEFAULT_SUITES = ("decode", "mid", "prefill")
 
-_UNEVENNESS = 0.3
 _MASKED_ROWS = 4096
 
 
@@ -38,17 +38,14 @@ class Case(NamedTuple):
         return cls(suite, name, problem.m, problem.n, problem.k, dtype, convolution=layer)
 
     @property
-    def peers(self) -> tuple[str, ...]:
-        if self.convolution:
-            return ("cuDNN",)
-        if self.scaling == "block":
-            return ("DeepGEMM",) if self.grouping else ("DeepGEMM", "cuBLAS")
-        return ("torch._scaled_mm",) if self.scaling else ("torch._grouped_mm",) if self.grouping else ("cuBLAS",)
+    def sizes(self) -> list[int]:
+        """The rows of each group: uneven, and the same in every run."""
+        shares = uneven_shares(self.groups, seed=self.groups * self.m) if self.grouping else [1.0]
+        return [round(self.m * share) for share in shares]
 
     @property
-    def rows(self) -> int:
-        """The M of the problem, padding included."""
-        return _MASKED_ROWS if self.grouping == "counts" else self._aligned(self.group_rows()[-1].stop)
+    def vector(self) -> list[int]:
+        return vector_for(self.grouping, self.sizes, self.alignment)
 
     def problem(self, dtype: str = "bf16", tf32: bool = False) -> Problem:
         """The arguments are for a case that fixes no dtype."""
@@ -56,31 +53,11 @@ class Case(NamedTuple):
         if self.convolution:
             return self.convolution.problem(dtype, tf32=tf32)
         terms: dict[str, Any] = {"activation": self.activation, "scaling": self.scaling, "grouping": self.grouping}
-        return Problem(self.rows, self.n, self.k, dtype, tf32=tf32, batch=self.groups, **terms)
-
-    def group_rows(self) -> list[range]:
-        """Uneven, and the same in every run."""
-        if not self.grouping:
-            return [range(self.m)]
-        generator, found = random.Random(self.groups * self.m), list[range]()
-        for _ in range(self.groups):
-            first = self._aligned(found[-1].stop) if found and self.grouping != "counts" else 0
-            found.append(range(first, first + round(self.m * (1 + _UNEVENNESS * (2 * generator.random() - 1)))))
-        return found
-
-    def group_vector(self) -> list[int]:
-        """The offsets, counts or indices."""
-        if self.grouping != "indices":
-            return [rows.stop for rows in self.group_rows()]
-        indices = [-1] * self.rows
-        for group, rows in enumerate(self.group_rows()):
-            indices[rows.start : rows.stop] = [group] * len(rows)
-        return indices
-
-    def _aligned(self, row: int) -> int:
-        return row + -row % self.alignment
+        m = _MASKED_ROWS if self.grouping == "counts" else sum(size + -size % self.alignment for size in self.sizes)
+        return Problem(m, self.n, self.k, dtype, tf32=tf32, batch=self.groups, **terms)
 
 
+_GATED = [name for name, epilogue in EPILOGUES.items() if epilogue.gated]
 _BESIDE_SHAPES = ((4096, 4096, 4096), (4096, 7168, 2048), (2048, 6144, 4096), (777, 4096, 14336), (256, 8192, 3584))
 
 _FIXED_DTYPE_CASES = (
@@ -92,7 +69,7 @@ _FIXED_DTYPE_CASES = (
     Case("vocabulary", "gpt2.lm_head", 4096, 50257, 768, "bf16"),
     Case("vocabulary", "gpt2.lm_head", 16, 50257, 768, "bf16"),
     Case("deep", "one tile", 64, 64, 262144, "fp64"),
-    *(Case("swiglu", "llama3-8b.gate_up", m, 28672, 4096, "bf16", activation="swiglu") for m in (16, 4096)),
+    *(Case(name, "llama3-8b.gate_up", m, 28672, 4096, "bf16", activation=name) for name in _GATED for m in (16, 4096)),
     *(Case("beside", "20 SMs held", *shape, "bf16", held_sms=20) for shape in _BESIDE_SHAPES),
 )
 
@@ -127,6 +104,42 @@ _SCALED_AND_GROUPED_CASES = (
 )
 
 
+def _same(batch: int, image: Pair, channels: int, filters: int, size: int, stride: int = 1) -> Convolution:
+    return Convolution((batch, *image, channels), (filters, size, size, channels), stride, size // 2)
+
+
+def _resnet50(batch: int) -> dict[str, Convolution]:
+    """Each distinct layer of torchvision's, under the name of its first use."""
+    found = {_same(batch, (224, 224), 3, 64, 7, 2): "conv1"}
+    side, channels = 56, 64
+    for number, (width, first_stride) in enumerate(((64, 1), (128, 2), (256, 2), (512, 2)), 1):
+        for block, stride in enumerate((first_stride, 1)):
+            before, after = (side, side), (side // stride, side // stride)
+            layers = {
+                "conv1": _same(batch, before, channels, width, 1),
+                "conv2": _same(batch, before, width, width, 3, stride),
+                "conv3": _same(batch, after, width, 4 * width, 1),
+            }
+            if not block:
+                layers["downsample"] = _same(batch, before, channels, 4 * width, 1, stride)
+            for name, layer in layers.items():
+                found.setdefault(layer, f"layer{number}.{block}.{name}")
+            side, channels = after[0], 4 * width
+    return {name: layer for layer, name in found.items()}
+
+
+_CONVOLUTIONS = {
+    "few-channels": {
+        "540p 16 to 16": _same(1, (540, 960), 16, 16, 3),
+        "540p 3 to 32": _same(1, (540, 960), 3, 32, 3),
+        "540p 32 to 32": _same(1, (540, 960), 32, 32, 3),
+        "540p 16 to 32, stride 2": _same(1, (540, 960), 16, 32, 3, 2),
+        "360p 8 to 24, 5x5": _same(1, (360, 640), 8, 24, 5),
+    },
+    "resnet50": _resnet50(batch=32),
+}
+
+
 def suites() -> dict[str, list[Case]]:
     with Path(__file__).with_name("shapes.csv").open(encoding="utf-8", newline="") as file:
         layers = [
@@ -135,6 +148,6 @@ def suites() -> dict[str, list[Case]]:
     found: dict[str, list[Case]] = {}
     for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES):
         found.setdefault(case.suite, []).append(case)
-    for suite, named in CONVOLUTIONS.items():
+    for suite, named in _CONVOLUTIONS.items():
         found[suite] = [Case.of_convolution(suite, name, layer, "fp16") for name, layer in named.items()]
     return found

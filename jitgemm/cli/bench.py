@@ -92,7 +92,7 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     for case in output.with_progress(problems, len(problems), "racing"):
         problem, config = problems[case], kernels[case].config
         settled = case._replace(dtype=problem.dtype, tf32=problem.traits.tf32, kernel=config.kernel)
-        shapes.append(report.row(settled, config, against_peers(case, problem, options[case], rounds)))
+        shapes.append(report.row(settled, config, against_peers(case, problem, options[case], rounds, device)))
     asked = {name: getattr(arguments, name) for name in ("dtype", "constant_b", "batch_invariant")}
     return {"gpu": device.name, **asked, "shapes": shapes, "suites": report.summaries(shapes)}
 
@@ -102,9 +102,9 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
     cases = [case for name in names for case in suites()[name]]
     for text in arguments.shape or ():
         shape = parse_shape(text)
-        if shape.first_m != shape.last_m:
+        if shape.ms[0] != shape.ms[-1]:
             raise jitgemm.ArgumentError(f"bench takes one M for each --shape, not the range in {text}")
-        cases.append(Case("custom", "", shape.first_m, shape.n, shape.k))
+        cases.append(Case("custom", "", shape.ms[0], shape.n, shape.k))
     steps = {name: text for name in STEPS if (text := getattr(arguments, name)) is not None}
     if steps and not arguments.conv:
         raise jitgemm.ArgumentError(f"--{next(iter(steps))} describes a --conv, and there is none")

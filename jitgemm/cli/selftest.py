@@ -11,7 +11,7 @@ from jitgemm.cli import output
 from jitgemm.gpu import driver
 from jitgemm.jit.parallel import fetch_all
 from jitgemm.planning import verdict
-from jitgemm.selftest.cases import Case
+from jitgemm.selftest.cases import Case, Placement
 from jitgemm.selftest.runner import Result, kernels_of, results_of
 from jitgemm.selftest.sample import Pair, sample
 from jitgemm.spec import checks
@@ -46,9 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     results = list(output.with_progress(results_of(cases, device.ordinal, timeout), len(cases), "checking"))
 
     states = {result.number: result.state for result in results}
-    gated = [states[number] == "right" for number, case in cases.items() if case.config.kernel == verdict.FAMILY]
+    on_trial = [states[number] == "right" for number, case in cases.items() if case.config.kernel == verdict.FAMILY]
     # Any case can condemn the family, but only the whole trial can clear it.
-    passed = None if not gated or (only and all(gated)) else all(gated)
+    passed = None if not on_trial or (only and all(on_trial)) else all(on_trial)
     command = f"jitgemm selftest{' --all' * arguments.all} --seed {seed}"
     report: dict[str, Any] = {
         "gpu": device.name,
@@ -82,7 +82,7 @@ def _failure(result: Result, case: Case, command: str) -> dict[str, Any]:
         "problem": asdict(case.problem),
         "config": chosen_fields(case.config),
         "call": {name: getattr(case, name) for name in ("dynamic", "sm_count", "alpha", "beta")},
-        "operands": {name: at._asdict() for name in ("a", "b", "out", "c") if (at := getattr(case, name))},
+        "operands": {name: at._asdict() for name, at in case._asdict().items() if isinstance(at, Placement)},
     }
 
 

@@ -1,20 +1,24 @@
 """The calls that the self-test makes to one kernel: sizes, strides and the launch's other arguments."""
 
 from dataclasses import replace
+from math import log2, prod
 from random import Random
 from typing import NamedTuple
 
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
-from jitgemm.spec.formats import DTYPES, scale_shapes
-from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.formats import DTYPES, Shape
+from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
+from jitgemm.spec.options import Options
 from jitgemm.spec.problem import LAYOUTS, Problem
-from jitgemm.spec.rows import ROW_LAYOUTS
 
 CASES_PER_KERNEL = 8
 
-# In any one operand, since the reference is computed on the host.
+# In any one operand, and in a convolution, since the reference is computed on the host.
 _MOST_ELEMENTS = 200_000
+_MOST_PRODUCTS = 20_000_000
+
+_PRODUCT_DEVIATION = 4  # of two exact values
 
 
 class Subject(NamedTuple):
@@ -27,10 +31,10 @@ class Subject(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where an operand lies, in elements: after an address aligned to 16 bytes, and along (batch, row, column)."""
+    """Where an operand lies, in elements: after an address aligned to 16 bytes, and along each of its axes."""
 
     offset: int
-    strides: tuple[int, int, int]
+    strides: Shape  # an operand that has no batch leaves the first out
 
 
 class Case(NamedTuple):
@@ -40,13 +44,18 @@ class Case(NamedTuple):
     sm_count: int | None
     alpha: float
     beta: float
+    seed: int  # of the values
+    groups: tuple[int, ...]
     a: Placement
     b: Placement
     out: Placement
-    c: Placement | None  # None if there is no c, or if it is `out` itself
-    seed: int  # of the values
-    scales: tuple[Placement, Placement] | None = None
-    groups: tuple[int, ...] = ()
+    c: Placement | None = None  # None if there is no c, or if it is `out` itself
+    scale_a: Placement | None = None
+    scale_b: Placement | None = None
+
+    @property
+    def options(self) -> Options:
+        return Options(config=self.config, sm_count=self.sm_count, dynamic=self.dynamic)
 
 
 def aligned_problem(dtype: str = "bf16", tf32: bool = False) -> Problem:
@@ -55,11 +64,26 @@ def aligned_problem(dtype: str = "bf16", tf32: bool = False) -> Problem:
 
 
 def cases_of(subject: Subject, sm_count: int, random: Random) -> list[Case]:
+    if subject.problem.window:
+        return [
+            case_of(subject, _on_images(subject.problem, random), sm_count, random) for _ in range(CASES_PER_KERNEL)
+        ]
     # The first is the largest, so that the sizes that are compiled in span several tiles.
     first = _sized(subject, random, large=True)
     fixed = {letter: getattr(first, letter) for letter in "mnk" if letter not in subject.dynamic}
     others = [replace(_sized(subject, random, large=False), **fixed) for _ in range(CASES_PER_KERNEL - 1)]
     return [case_of(subject, problem, sm_count, random) for problem in (first, *others)]
+
+
+def _on_images(problem: Problem, random: Random) -> Problem:
+    window = problem.convolution
+    assert window
+    while True:
+        least = (max(1, span - 2 * padding) for span, padding in zip(window.span, window.padding, strict=True))
+        height, width = (side + random.choice((0, random.randrange(8), random.randrange(48))) for side in least)
+        m = random.randint(1, 3) * prod(window.results((height, width)))
+        if m <= max(200, _MOST_PRODUCTS // (problem.n * problem.k)):
+            return replace(problem, m=m, image=(height, width))
 
 
 def _sized(subject: Subject, random: Random, large: bool) -> Problem:
@@ -83,47 +107,45 @@ def _sized(subject: Subject, random: Random, large: bool) -> Problem:
     k = min(k, 2 * _MOST_ELEMENTS // (batch * max(m, n)))
 
     # The output is only as aligned as the ends of its lines are.
-    traits = subject.problem.traits
+    traits, halves = subject.problem.traits, 1 + subject.problem.gated
     unit = traits.align_out // DTYPES[traits.out_dtype].bytes
-    m, n = (m, ceil_div(n, unit) * unit) if traits.layout_out == "row" else (ceil_div(m, unit) * unit, n)
-    return replace(subject.problem, m=m, n=n, k=k, batch=batch)
+    m_unit, n_unit = (1, halves * unit) if traits.layout_out == "row" else (unit, halves)
+    problem = replace(subject.problem, m=m + -m % m_unit, n=n + -n % n_unit, k=k, batch=batch)
+    while problem.traits.whole_gate_runs != traits.whole_gate_runs:  # or it would be another kernel
+        problem = replace(problem, n=problem.n + n_unit)
+    return problem
 
 
 def case_of(subject: Subject, problem: Problem, sm_count: int, random: Random) -> Case:
-    traits, batch, m, n, k = problem.traits, problem.batch, problem.m, problem.n, problem.k
-    c = None
-    if traits.c_dtype and (traits.c_dtype != traits.out_dtype or random.random() < 0.6):
-        alignment = random.choice((FULL_ALIGNMENT, DTYPES[traits.c_dtype].bytes))
-        c = _placed((batch, m, n), traits.c_dtype, random.choice(LAYOUTS), alignment, random)
-        c = _broadcast(_broadcast(c, 0, 0.25, random), random.choice((1, 2)), 0.2, random)
+    traits = problem.traits
     # A few SMs make each CTA walk several tiles, even of so small a problem.
     cap = random.choice((None, None, subject.fewest_sms, random.randint(2, 7), random.randint(1, sm_count)))
-    scales = (1.0, 1.0, 2.0, -1.0, -3.0) + ((0.5,) if traits.out_dtype != "int32" else ())
+    factors = (1.0, 1.0, 2.0, -1.0, -3.0) + ((0.5,) if traits.out_dtype != "int32" else ())
+    alpha = random.choice(factors)
+    if traits.epilogue and not traits.epilogue.is_exact:
+        alpha /= 2 ** round(log2(_PRODUCT_DEVIATION * problem.k**0.5))  # to where it bends, and still exact
+    names = [name for name in OPERANDS if traits.dtype_of(name) and len(OPERANDS[name].axes) == 2]
+    if traits.c_dtype == traits.out_dtype and not traits.gated and random.random() < 0.4:
+        names.remove("c")
     return Case(
         problem,
         replace(subject.config, swizzle=random.choice((None, None, 1, 2, 3, 8))),
         subject.dynamic,
         cap and max(cap, subject.fewest_sms),
-        random.choice(scales),
-        random.choice((0.0, *scales)),
-        _broadcast(_placed((batch, m, k), traits.dtype, traits.layout_a, traits.align_a, random), 0, 0.25, random),
-        _broadcast(_placed((batch, k, n), traits.dtype, traits.layout_b, traits.align_b, random), 0, 0.25, random),
-        _placed((batch, m, n), traits.out_dtype, traits.layout_out, traits.align_out, random),
-        c,
+        alpha,
+        random.choice((0.0, *factors)),
         random.getrandbits(32),
-        _scales(problem, random),
         _groups(problem, random),
+        **{name: (_placed_images if problem.window else _placed)(problem, name, random) for name in names},
     )
 
 
-def _scales(problem: Problem, random: Random) -> tuple[Placement, Placement] | None:
-    if not problem.scaling:
-        return None
-    of_a, of_b = (
-        _broadcast(_placed((problem.batch, rows, columns), "fp32", random.choice(LAYOUTS), 4, random), 0, 0.25, random)
-        for rows, columns in scale_shapes(problem.scaling, (problem.m,), problem.n, problem.k)
-    )
-    return of_a, of_b
+def shape_in_call(problem: Problem, name: str) -> Shape:
+    shape, window = problem.shape_of(name), problem.convolution
+    if not (window and problem.image and len(shape) > 1):
+        return shape
+    inputs = {"a": (problem.images, *problem.image, window.channels), "b": (problem.n, *window.size, window.channels)}
+    return inputs.get(name, (problem.images, *problem.results, shape[-1]))
 
 
 def _groups(problem: Problem, random: Random) -> tuple[int, ...]:
@@ -131,10 +153,8 @@ def _groups(problem: Problem, random: Random) -> tuple[int, ...]:
     if not problem.grouping:
         return ()
     if problem.grouping == "indices":
-        indices, block = (
-            list[int](),
-            random.choice((1, ROW_LAYOUTS["indices"].alignments[0], ROW_LAYOUTS["indices"].alignments[0])),
-        )
+        indices: list[int] = []
+        block = 1 if random.random() < 1 / 3 else problem.rows.alignments[0]
         while len(indices) < problem.m:
             indices += [random.randint(-1, problem.batch)] * block * random.choice((1, 3, 16))
         return tuple(indices[: problem.m])
@@ -147,11 +167,15 @@ def _groups(problem: Problem, random: Random) -> tuple[int, ...]:
     return tuple(entries)
 
 
-def _placed(shape: tuple[int, int, int], dtype: str, layout: str, alignment: int, random: Random) -> Placement:
-    """Lines at multiples of `alignment` bytes and, where that is below the full one, mostly at odd multiples."""
-    batch, rows, columns = shape
+def _placed(problem: Problem, name: str, random: Random) -> Placement:
+    """Lines at multiples of the alignment and, where that is below the full one, mostly at odd multiples."""
+    traits, (batch, rows, columns) = problem.traits, (1, *problem.shape_of(name))[-3:]
+    size = DTYPES[str(traits.dtype_of(name))].bytes
+    # What the kernel does not compile in may change from call to call.
+    layout = getattr(traits, f"layout_{name}", None) or random.choice(LAYOUTS)
+    alignment = getattr(traits, f"align_{name}", None) or random.choice((FULL_ALIGNMENT, size))
     lines, length = (rows, columns) if layout == "row" else (columns, rows)
-    unit = alignment // DTYPES[dtype].bytes
+    unit = alignment // size
     step = 2 if unit == 1 and random.random() < 0.15 else 1  # the least alignment stands for any strides
     units = ceil_div(length * step, unit) + random.choice((0, 0, 1, 3))
     offset = 0
@@ -163,11 +187,19 @@ def _placed(shape: tuple[int, int, int], dtype: str, layout: str, alignment: int
         batch_stride, line = line, line * batch
     else:
         batch_stride = line * lines + unit * random.choice((0, 1, 5))
-    return Placement(offset, (batch_stride, line, step) if layout == "row" else (batch_stride, step, line))
+    strides = [batch_stride, line, step] if layout == "row" else [batch_stride, step, line]
+    if name != "out" and random.random() < 0.25:
+        strides[0] = 0
+    if name == "c" and random.random() < 0.2:
+        strides[random.choice((1, 2))] = 0
+    return Placement(offset, tuple(strides))
 
 
-def _broadcast(placement: Placement, axis: int, chance: float, random: Random) -> Placement:
-    if random.random() >= chance:
-        return placement
-    batch, row, column = (0 if index == axis else stride for index, stride in enumerate(placement.strides))
-    return placement._replace(strides=(batch, row, column))
+def _placed_images(problem: Problem, name: str, random: Random) -> Placement:
+    """Packed, but for gaps after the input's pixels and lines, each filter, and the result's pixels."""
+    gap = FULL_ALIGNMENT // DTYPES[str(problem.traits.dtype_of(name))].bytes
+    strides, gaps_after = [1], {"a": (2, 3), "b": (1,)}.get(name, (3,))
+    for axis in (3, 2, 1):
+        length = strides[0] * shape_in_call(problem, name)[axis]
+        strides.insert(0, length + random.choice((0, 0, gap)) * (axis in gaps_after))
+    return Placement(0, tuple(strides))

@@ -17,10 +17,9 @@ from jitgemm.errors import Error
 from jitgemm.jit.build import Build
 from jitgemm.planning.resolve import resolve
 from jitgemm.selftest.cases import Case
-from jitgemm.spec.options import Options
 from jitgemm.spec.target import Target
 
-_CHILD = "jitgemm.selftest.child"
+_CHILD = "jitgemm.selftest.check"
 
 _FATAL = ("crashed", "hung")
 
@@ -37,9 +36,8 @@ class Result(NamedTuple):
 def kernels_of(cases: Iterable[Case], target: Target) -> list[Build]:
     found: dict[str, Build] = {}
     for case in cases:
-        options = Options(sm_count=case.sm_count, config=case.config, dynamic=case.dynamic)
         with contextlib.suppress(Error):  # the child meets it again, and reports it with its case
-            found |= {launch.kernel.build.key: launch.kernel.build for launch in resolve(case.problem, target, options)}
+            found |= {each.kernel.build.key: each.kernel.build for each in resolve(case.problem, target, case.options)}
     return list(found.values())
 
 

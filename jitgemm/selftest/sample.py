@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle
 from random import Random
 from typing import NamedTuple
 
@@ -10,27 +11,19 @@ from jitgemm.errors import ConfigError, UnsupportedError
 from jitgemm.kernels import families_for
 from jitgemm.kernels.family import Family, SearchSpace
 from jitgemm.planning.families import able_families, can_complete, search_space_of
-from jitgemm.selftest.cases import Case, Subject, aligned_problem, cases_of
-from jitgemm.selftest.convolutions import convolution_case, convolution_cases, random_convolution
+from jitgemm.selftest.cases import Case, Subject, aligned_problem, case_of, cases_of
 from jitgemm.selftest.trial import trial_cases, trial_subjects
 from jitgemm.spec.config import Config, Triple
+from jitgemm.spec.epilogues import EPILOGUES, is_gated
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8, TERM_DTYPES, epilogue_dtype
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.problem import LAYOUTS, Problem
+from jitgemm.spec.problem import GATE_RUN, LAYOUTS, Problem, geometry_fields
 from jitgemm.spec.rows import GROUPINGS
 from jitgemm.spec.target import Target
+from jitgemm.spec.window import Window
 
 # Each dtype of a and b, with tf32 or without.
-_INPUTS = (
-    ("bf16", False),
-    ("fp16", False),
-    ("fp32", True),
-    ("fp32", False),
-    ("fp64", False),
-    ("int8", False),
-    ("e4m3", False),
-    ("e5m2", False),
-)
+_INPUTS = (*((dtype, False) for dtype in FORMATS), ("fp32", True))
 
 # Tiles and warp tiles that people ask about. Each must be right, or be refused with a reason.
 _PAIRS: tuple[tuple[str, Triple, Triple], ...] = (
@@ -73,7 +66,7 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
 
     Between them, and uncounted, come those of the target's trial. A case keeps its number whatever the count.
     """
-    random = Random(seed)
+    random, sms = Random(seed), target.sm_count
     cases: list[Case] = []
     pairs = []
     layer = Problem.conv2d(_FRAME, _FILTERS, "fp16", padding=1)
@@ -89,29 +82,29 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
             refusal = str(error)
         else:
             subject = _subject(problem, space, random.randrange(len(space)))
-            cases += [convolution_case(subject, random)] if problem is layer else _cases(subject, target, random)
+            cases += [case_of(subject, layer, sms, random)] if problem is layer else cases_of(subject, sms, random)
         pairs.append(Pair(problem.dtype, tile, warp_tile, range(start, len(cases)), refusal, problem is layer))
 
-    # Few random convolutions are wide enough for the family that takes most real ones.
-    for family in _families(_WIDE_LAYER, target)[:1]:
-        space = search_space_of(family, _WIDE_LAYER.traits, target, Config())
-        cases += convolution_cases(_subject(_WIDE_LAYER, space, random.randrange(len(space))), random)
-
-    trial = [case for subject in trial_subjects(target) for case in trial_cases(subject, target.sm_count, random)]
+    cases += _wide_layer_cases(target, random)
+    trial = [case for subject in trial_subjects(target) for case in trial_cases(subject, sms, random)]
     cases += trial
 
     if count is None:
-        for subject in _every_subject(target):
-            cases += _cases(subject, target, random)
+        for subject in (*_every_subject(target), *(_random_subject(target, name, random) for name in EPILOGUES)):
+            cases += cases_of(subject, sms, random)
     else:
         count += len(trial)
+        activations = cycle(each for name in EPILOGUES for each in (name, None))  # in turn, so that none is missed
         while len(cases) < count:
-            cases += _cases(_random_subject(target, random), target, random)[: count - len(cases)]
+            cases += cases_of(_random_subject(target, next(activations), random), sms, random)[: count - len(cases)]
     return Sample(cases, pairs)
 
 
-def _cases(subject: Subject, target: Target, random: Random) -> list[Case]:
-    return convolution_cases(subject, random) if subject.problem.window else cases_of(subject, target.sm_count, random)
+def _wide_layer_cases(target: Target, random: Random) -> Iterator[Case]:
+    """Few random convolutions are wide enough for the family that takes most real ones."""
+    for family in _families(_WIDE_LAYER, target)[:1]:
+        space = search_space_of(family, _WIDE_LAYER.traits, target, Config())
+        yield from cases_of(_subject(_WIDE_LAYER, space, random.randrange(len(space))), target.sm_count, random)
 
 
 def _subject(problem: Problem, space: SearchSpace, index: int) -> Subject:
@@ -121,7 +114,7 @@ def _subject(problem: Problem, space: SearchSpace, index: int) -> Subject:
 
 
 def _families(problem: Problem, target: Target) -> list[Family]:
-    """The gated one too, whatever its verdict so far."""
+    """Also one that has not passed the self-test so far."""
     able = [family for family in families_for(problem.traits).values() if not family.refusal(problem.traits, target)]
     return [family for family in able if can_complete(family, problem.traits, target, Config())]
 
@@ -134,9 +127,9 @@ def _every_subject(target: Target) -> Iterator[Subject]:
             yield from (_subject(problem, space, index) for index in range(len(space)))
 
 
-def _random_subject(target: Target, random: Random) -> Subject:
+def _random_subject(target: Target, activation: str | None, random: Random) -> Subject:
     for _ in range(_MOST_DRAWS):
-        problem = random_convolution(random) if random.random() < _CONVOLUTIONS_SHARE else _random_problem(random)
+        problem = (_random_convolution if random.random() < _CONVOLUTIONS_SHARE else _random_gemm)(activation, random)
         if families := _families(problem, target):
             family = random.choice((families[0], *families))  # the preferred one is what most calls get
             space = _random_space(family, problem, target, random)
@@ -146,9 +139,32 @@ def _random_subject(target: Target, random: Random) -> Subject:
     raise UnsupportedError(f"no kernel family runs on {target}, so there is nothing to test")
 
 
-def _random_problem(random: Random) -> Problem:
+def _random_convolution(activation: str | None, random: Random) -> Problem:
+    def both(*choices: int) -> tuple[int, int]:
+        return random.choice(choices), random.choice(choices)
+
+    dtype = random.choice([name for name, format in FORMATS.items() if format.convolves])
+    channels = random.choice((1, 3, 6, 8, 16, 20, 32, 64, 64, 72, 128))
+    window = Window(channels, both(1, 2, 3, 3, 5), both(1, 1, 2, 3), both(0, 1, 1, 3), both(1, 1, 1, 2))
+    return Problem(
+        1,
+        random.choice((3, 16, 24, 64, 72, 136)) * (1 + is_gated(activation)),
+        window.taps * channels,
+        dtype,
+        tf32=random.random() < 0.8,
+        out_dtype=random.choice((dtype, *FORMATS[dtype].results)),
+        bias_dtype=random.choice((None, dtype)),
+        c_dtype=random.choice((None, None, dtype)),
+        activation=activation,
+        **geometry_fields(window, window.span),
+    )
+
+
+def _random_gemm(activation: str | None, random: Random) -> Problem:
     dtype, tf32 = random.choice(_INPUTS)
-    out_dtype = random.choice((FORMATS[dtype].results[0], random.choice(FORMATS[dtype].results)))
+    is_exact = not activation or EPILOGUES[activation].is_exact
+    results = [each for each in FORMATS[dtype].results if is_exact or not DTYPES[each].is_integer]
+    out_dtype = random.choice((results[0], random.choice(results)))
     terms = (out_dtype, random.choice(TERM_DTYPES[epilogue_dtype(out_dtype)]))
 
     def alignment(of: str, chance_of_full: float) -> int:
@@ -156,10 +172,11 @@ def _random_problem(random: Random) -> Problem:
         less = random.choice((size, random.choice([each for each in (1, 2, 4, 8) if each >= size])))
         return FULL_ALIGNMENT if random.random() < chance_of_full else less
 
-    is_fp8, scalings = dtype in FP8, ("tensor", "row") if epilogue_dtype(out_dtype) == "fp32" else ()
-    scaling = random.choice((None, *scalings, "block", "block") if is_fp8 else (*[None] * 8, *scalings))
+    is_fp8, scalings = dtype in FP8, FORMATS[dtype].scalings if epilogue_dtype(out_dtype) == "fp32" else ()
+    scaling = random.choice((None, *scalings, "block") if is_fp8 else (*[None] * 8, *scalings))
     problem = replace(
         aligned_problem(dtype, tf32),
+        n=4 * GATE_RUN + random.choice((0, 0, GATE_RUN)) * is_gated(activation),  # halves of whole runs, or not
         b_dtype=random.choice(FP8) if is_fp8 else None,
         scaling=scaling,
         fast_accumulation=is_fp8 and scaling != "block" and random.random() < 0.3,
@@ -173,7 +190,7 @@ def _random_problem(random: Random) -> Problem:
         align_out=alignment(out_dtype, 0.5),
         c_dtype=random.choice((None, None, *terms)),
         bias_dtype=random.choice((None, None, *terms)),
-        activation=random.choice((None, None, "relu")),  # the others have no exact reference
+        activation=activation,
     )
     if is_fp8 and (scaling == "block" or random.random() < 0.5):  # the only operands that wgmma takes
         return replace(problem, layout_a="row", layout_b="col", align_a=FULL_ALIGNMENT, align_b=FULL_ALIGNMENT)

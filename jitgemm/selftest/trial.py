@@ -13,6 +13,7 @@ from jitgemm.selftest.cases import Case, Subject, aligned_problem, case_of, case
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.target import Target
+from jitgemm.testing.groups import vector_for
 
 # The MMA's columns, the tile's K, the stages, and the problem. Each runs alone and as a pair, swapped and not.
 _VARIANTS: tuple[tuple[int, int, int | None, dict[str, Any]], ...] = (
@@ -49,7 +50,7 @@ def trial_cases(subject: Subject, sm_count: int, random: Random) -> list[Case]:
 
 
 def _long_case(subject: Subject, random: Random) -> Case:
-    """Three groups of two tiles, one of them narrowed, all on one CTA or pair.
+    """Three matrices or groups of two tiles, one of them narrowed, all on one CTA or pair.
 
     Every stage and accumulator is then reused in both of its phases, which random sizes leave to luck.
     """
@@ -59,13 +60,7 @@ def _long_case(subject: Subject, random: Random) -> Case:
     (tile_m, tile_n, tile_k), groups, edge = config.tile, 3, 16
     m, n = (tile_m + edge, ctas * tile_n - edge) if config.swap_ab else (ctas * tile_m - edge, tile_n + edge)
     k = ceil_div(config.stages, 2) * tile_k - edge
-    entries: dict[str | None, list[int]] = {
-        None: [],
-        "counts": [m] * groups,
-        "offsets": [m * (group + 1) for group in range(groups)],
-        "indices": [row // m for row in range(groups * m)],
-        "k": [k * (group + 1) for group in range(groups)],
-    }
+    vector = vector_for(problem.grouping, [k if problem.grouping == "k" else m] * groups)
     m, k = m * (groups if problem.traits.stacked else 1), k * (groups if problem.grouping == "k" else 1)
     case = case_of(subject, replace(problem, m=m, n=n, k=k, batch=groups), ctas, random)
-    return case._replace(sm_count=ctas, groups=tuple(entries[problem.grouping]))
+    return case._replace(sm_count=ctas, groups=tuple(vector))

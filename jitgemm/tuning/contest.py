@@ -1,15 +1,20 @@
-"""One problem's search: which configs race next, and which has won so far. It times nothing itself."""
+"""Which problems are tuned, and each one's search: the configs that race next, and the winner so far."""
 
 import math
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
+from jitgemm.errors import ArgumentError
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import Launch, resolve, workload_of
 from jitgemm.planning.roofline import roofline
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.request import Request, flags_of
+from jitgemm.spec.shapes import EVERY_M
 from jitgemm.spec.target import Target
+from jitgemm.testing.groups import uneven_shares, vector_for
 from jitgemm.tuning.report import Timing, Tuned
 
 FIRST_FIELD = 32
@@ -23,6 +28,56 @@ _LEAST_LEAD = 1.01
 
 # A heat is short, so a config that trails by less than this may still win a final.
 _CLOSE = 1.05
+
+MAX_PROBLEMS = 5000
+
+# The sizes that servers pad to, closest together where the best config changes most often.
+_USUAL_MS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+_LARGEST_END = 65536  # a range that goes further stands for "any size"
+_FEW = 8
+_MOST_MASKED_ROWS = 32768  # of all groups together, or many experts would not fit in memory
+_INDEXED_BLOCK = 128  # as DeepGEMM's callers lay their rows out
+
+
+def sampled_ms(ms: range) -> list[int]:
+    """All of a short range. Otherwise its ends, and the first value at or above each usual one."""
+    if len(ms) <= _FEW:
+        return list(ms)
+    inside = (ms[bisect_left(ms, m)] for m in _USUAL_MS if m <= ms[-1])
+    return sorted({ms[0], *inside, *([ms[-1]] if ms[-1] <= _LARGEST_END else [])})
+
+
+def single_calls(requests: Iterable[Request]) -> list[Request]:
+    """Those that stand for each request's range of M."""
+    calls: dict[object, Request] = {}
+    for request in requests:
+        problem, options = request.problem, request.options
+        ms = request.ms
+        if problem.grouping == "counts" and ms == EVERY_M:
+            ms = ms[: max(1, _MOST_MASKED_ROWS // max(1, problem.batch))]
+        if problem.window and len(ms) > _FEW:
+            raise ArgumentError("a convolution is tuned for one size of input at a time; give its batch and its image")
+        for m in () if problem.is_empty else sampled_ms(ms):
+            call = Request(replace(problem, m=m), range(m, m + 1), options, request.name)
+            calls.setdefault((call.problem, options), call)
+        if len(calls) > MAX_PROBLEMS:
+            raise ArgumentError(f"the inputs make over {MAX_PROBLEMS} problems to tune, the limit for one run")
+    return list(calls.values())
+
+
+def uneven_groups(request: Request) -> tuple[list[int], int]:
+    """A vector of groups to race the problem on, and their alignment."""
+    problem, expected_m = request.problem, request.options.expected_m
+    shares = uneven_shares(problem.batch, seed=problem.batch)
+    typical = problem.m if expected_m is None else max(1, expected_m)
+    if problem.grouping == "counts":
+        return [max(1, min(round(share * typical), problem.m)) for share in shares], 1
+    block = _INDEXED_BLOCK if problem.grouping == "indices" else 1
+    blocks = problem.k if problem.grouping == "k" else math.ceil(min(problem.m, typical * problem.batch) / block)
+    scale = blocks / sum(shares)
+    ends = (round(share * scale) * block for share in accumulate(shares, initial=0.0))
+    vector = vector_for(problem.grouping, [end - start for start, end in pairwise(ends)])
+    return (vector + [-1] * problem.m)[: problem.m] if problem.grouping == "indices" else vector, block
 
 
 class Contest:

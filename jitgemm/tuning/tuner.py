@@ -13,8 +13,7 @@ from jitgemm.gpu import driver
 from jitgemm.jit import modules
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import Fetched, fetch
-from jitgemm.jit.jobs import default_jobs
-from jitgemm.jit.parallel import fetch_all
+from jitgemm.jit.parallel import default_jobs, fetch_all
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.resolve import Launch, kernels_for, resolve, sizes_of
 from jitgemm.planning.results import results_on
@@ -22,14 +21,12 @@ from jitgemm.process import RecentCalls, log
 from jitgemm.spec.config import Config, brief
 from jitgemm.spec.documents import within
 from jitgemm.spec.request import Request, flags_of
-from jitgemm.testing import method
-from jitgemm.testing.race import race
-from jitgemm.tuning.contest import FINALISTS, Contest
+from jitgemm.testing import timing
+from jitgemm.testing.operands import RandomOperands
+from jitgemm.tuning.contest import FINALISTS, Contest, single_calls, uneven_groups
 from jitgemm.tuning.report import TuneReport
-from jitgemm.tuning.sizes import single_calls
-from jitgemm.tuning.specimen import Specimen
 from jitgemm.tuning.storing import store
-from jitgemm.workloads.kernels import servable
+from jitgemm.workloads.warming import servable
 
 Field = dict[Config, tuple[Launch, ...]]
 
@@ -39,7 +36,9 @@ class Length(NamedTuple):
     turn_us: float
 
 
-HEAT, FINAL = Length(3, method.TURN_US / 2), Length(21, method.TURN_US)
+HEAT, FINAL = Length(3, timing.TURN_US / 2), Length(21, timing.TURN_US)
+
+_SAMPLE = (3, 32, 48)  # the matrices, rows and columns of a result that are checked
 
 
 class Stage(NamedTuple):
@@ -48,6 +47,11 @@ class Stage(NamedTuple):
     label: str
     total: int
     steps: Iterable[object]
+
+
+def operands_for(request: Request, field: Field, device: int) -> RandomOperands:
+    workspace_bytes = max(launch.workspace_bytes for launches in field.values() for launch in launches)
+    return RandomOperands(request.problem, device, _SAMPLE, *uneven_groups(request), workspace_bytes=workspace_bytes)
 
 
 class Tuner:
@@ -124,14 +128,14 @@ class Tuner:
         return time.monotonic() < self._deadline
 
     def _pass(self, contests: Sequence[Contest]) -> Iterator[Contest]:
-        """In groups whose finalists keep every core busy. Nothing compiles during a race, which it would disturb."""
+        """A few at once, whose finalists fill the cores. Nothing compiles during a race, which it would disturb."""
         size = max(1, self._jobs // FINALISTS)
-        for group in (contests[start : start + size] for start in range(0, len(contests), size)):
+        for some in (contests[start : start + size] for start in range(0, len(contests), size)):
             if not self._has_time():
                 return
-            heats = {contest: contest.next_heat() for contest in group}
+            heats = {contest: contest.next_heat() for contest in some}
             fields = self._loaded(heats, self._shares, self._deadline)
-            finals = {contest: contest.finalists_after(self._race(contest, fields[contest], HEAT)) for contest in group}
+            finals = {contest: contest.finalists_after(self._race(contest, fields[contest], HEAT)) for contest in some}
             for contest, field in self._loaded(finals, False, math.inf).items():
                 times = self._race(contest, field, FINAL)
                 if contest.decide(times) and contest.untuned in times and self._stores:
@@ -184,24 +188,22 @@ class Tuner:
         """The times of the configs whose results are right."""
         if not field:
             return {}
-        workspace_bytes = max(launch.workspace_bytes for launches in field.values() for launch in launches)
         with driver.on_device(self._device):
             try:
-                problem, options = contest.request.problem, contest.request.options
-                specimen = Specimen(problem, self._device, workspace_bytes, options.expected_m)
+                operands = operands_for(contest.request, field, self._device)
             except DriverError as error:  # most likely, it does not fit in the free memory
                 self._abandoned.add(contest)
                 self._failures[f"{flags_of(contest.request)}: cannot make its operands: {error}"] = None
                 return {}
             right = {}
             for config, launches in field.items():
-                call = specimen.call_of(launches)
-                if fault := specimen.fault_in(call):
+                call = operands.call_of(launches)
+                if fault := operands.fault_in(call):
                     contest.faults[config] = fault
                 else:
                     right[config] = call
-            calls = method.calls_per_turn(specimen.copies, contest.rough_us, length.turn_us)
-            return race(right, specimen.copies, calls, length.rounds)
+            calls = timing.calls_per_turn(operands.copies, contest.rough_us, length.turn_us)
+            return timing.race(right, operands.copies, calls, length.rounds)
 
     def _store(self, contest: Contest) -> None:
         assert contest.outcome

@@ -1,7 +1,10 @@
 """Exact checks: small integers in, NaN in all padding, guard bands around the output, and a bitwise comparison."""
 
+import numpy as np
+
 import jitgemm
 from jitgemm.spec.formats import DTYPES
+from jitgemm.testing.reference import Reference
 
 GUARD = 256  # elements before and after each array
 SENTINEL = -12288  # exact in every dtype, and beyond any result
@@ -40,6 +43,35 @@ def embedded(values, layout="row", pad=16, fill=None, shift=0):
     return view, buffer
 
 
+def on_host(tensor):
+    """In a dtype that NumPy has."""
+    return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).cpu().numpy()
+
+
+def _multiply(a, b):
+    """By torch, which keeps to one thread here. NumPy would start one for every core in each of pytest's workers."""
+    import torch
+
+    return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
+
+
+def expected_of(problem, arrays, out, options, **groups):
+    """Rows of no group are expected to hold SENTINEL."""
+    values = {name: on_host(array) for name, array in arrays.items()}
+    factors = {name: options[name] for name in ("alpha", "beta") if name in options}
+    before = np.full(out.shape, SENTINEL, on_host(out.new_empty(0)).dtype)
+    return Reference(problem, values, **factors, **groups, exact_sums=True).whole(before, _multiply)
+
+
+def faults_in(out, buffer, expected):
+    """Also fills `out` with SENTINEL, as the rest of its buffer should be."""
+    fault = expected.fault_in(on_host(out), unwritten=SENTINEL)
+    out.fill_(SENTINEL)
+    stray = (buffer != SENTINEL).nonzero()
+    trespass = len(stray) and f"{len(stray)} elements outside out were written, from offset {stray[0].item() - GUARD}"
+    return list(filter(None, (fault, trespass)))
+
+
 def check(
     m,
     n,
@@ -59,34 +91,19 @@ def check(
     import torch
 
     torch.manual_seed(m + n + k)
-    a, _ = embedded(integers(batch, m, k, dtype=dtype), layouts[0], in_pad)
-    b, _ = embedded(integers(batch, k, n, dtype=dtype), layouts[1], in_pad)
-    gated = options.get("activation") == "swiglu"
-    unwritten = torch.full(
-        (batch, m, n // (1 + gated)), poison(dtype_of(out_dtype)), device="cuda", dtype=dtype_of(out_dtype)
-    )
+    problem = jitgemm.Problem(m, n, k, dtype, batch=batch, out_dtype=out_dtype, activation=options.get("activation"))
+    arrays = {
+        name: embedded(integers(*problem.shape_of(name), dtype=dtype), layout, in_pad)[0]
+        for name, layout in zip("ab", layouts, strict=False)
+    }
+    if c_dtype:
+        arrays["c"], _ = embedded(integers(*problem.shape_of("c"), dtype=c_dtype), layouts[2], pad=3)
+    if bias_dtype:
+        arrays["bias"] = embedded(integers(1, 1, n, dtype=bias_dtype))[0][0, 0]
+    kind = dtype_of(out_dtype)
+    unwritten = torch.full(problem.shape_of("out"), poison(kind), device="cuda", dtype=kind)
     out, buffer = embedded(unwritten, layouts[2], out_pad, SENTINEL, out_shift)
 
-    expected = options.get("alpha", 1) * (a.double() @ b.double())
-    if c_dtype:
-        options["c"], _ = embedded(integers(batch, m, n, dtype=c_dtype), layouts[2], pad=3)
-        expected += options.get("beta", 1) * options["c"].double()
-    if bias_dtype:
-        options["bias"] = embedded(integers(1, 1, n, dtype=bias_dtype))[0][0, 0]
-        expected += options["bias"].double()
-    if options.get("activation") == "relu":
-        expected = expected.relu()
-    if gated:
-        expected = torch.nn.functional.silu(expected[..., : n // 2]) * expected[..., n // 2 :]
-
-    assert jitgemm.gemm(a, b, out=out, **options) is out
-    if gated:  # its factors are exact, and silu is not
-        rounding = torch.finfo(out.dtype)
-        close = torch.isclose(out.double(), expected.to(out.dtype).double(), rounding.eps + 2e-5, rounding.tiny + 1e-20)
-        wrong = (~close).nonzero()
-    else:
-        wrong = (out != expected.float().to(out.dtype)).nonzero()
-    assert not len(wrong), f"{len(wrong)} wrong elements, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
-    out.fill_(SENTINEL)
-    stray = (buffer != SENTINEL).nonzero()
-    assert not len(stray), f"{len(stray)} elements outside out were written, from offset {stray[0].item() - GUARD}"
+    assert jitgemm.gemm(**arrays, out=out, **options) is out
+    faults = faults_in(out, buffer, expected_of(problem, arrays, out, options))
+    assert not faults, "\n".join(faults)

@@ -1,9 +1,10 @@
-"""Exact checks of conv2d against torch's, with NaN all round the inputs and guard bands round the output."""
+"""Exact checks of conv2d, with NaN all round the inputs and guard bands round the output."""
 
 import random
 
 import jitgemm
-from tests.gpu.exact import GUARD, SENTINEL, dtype_of
+from jitgemm.workloads.convolutions import Convolution
+from tests.gpu.exact import GUARD, SENTINEL, dtype_of, expected_of, faults_in
 
 
 def surrounded(values, fill, spare=(0, 0, 0), shift=0):
@@ -19,11 +20,10 @@ def surrounded(values, fill, spare=(0, 0, 0), shift=0):
 
 
 def convolved(x, weight, **steps):
-    """torch's result on the host, as NHWC. Either dtype holds these sums, but fp64 takes seconds on a video frame."""
+    """torch's result on the host, as NHWC."""
     import torch
 
-    dtype = torch.float32 if x.numel() > 2**22 else torch.float64
-    operands = (each.to(dtype).permute(0, 3, 1, 2) for each in (x, weight))
+    operands = (each.double().permute(0, 3, 1, 2) for each in (x, weight))
     return torch.conv2d(*operands, **steps).permute(0, 2, 3, 1).float()
 
 
@@ -50,22 +50,20 @@ def check(
         return torch.randint(-2, 3, shape, generator=generator, dtype=torch.float32)
 
     steps = {"stride": stride, "padding": padding, "dilation": dilation}
-    x, weight, nan = integers(*x_shape), integers(*weight_shape), float("nan")
-    expected = convolved(x, weight, **steps)
+    options |= {"alpha": 2, "beta": -3, "activation": "relu"} if terms else {}
+    fields = {"out_dtype": out_dtype, "activation": options.get("activation")}
+    problem = jitgemm.Problem.conv2d(x_shape, weight_shape, dtype, **steps, **fields)
+    out_shape, nan = Convolution(x_shape, weight_shape, **steps).out_shape, float("nan")
     dtype, out_dtype = dtype_of(dtype), dtype_of(out_dtype or dtype)
-    if terms:
-        bias, c = integers(weight_shape[0]), integers(*expected.shape)
-        expected = (2 * expected - 3 * c + bias).relu()
-        options |= {"bias": bias.to("cuda", dtype), "c": c.to("cuda", dtype), "alpha": 2, "beta": -3}
-        options |= {"activation": "relu"}
-    x, weight = surrounded(x.to(dtype), nan, spare, shift)[0], surrounded(weight.to(dtype), nan, shift=shift)[0]
-    out, buffer = surrounded(torch.full(expected.shape, nan, dtype=out_dtype), SENTINEL, (0, 0, out_spare))
+    x, _ = surrounded(integers(*x_shape).to(dtype), nan, spare, shift)
+    weight, _ = surrounded(integers(*weight_shape).to(dtype), nan, shift=shift)
+    shapes = {"bias": weight_shape[:1], "c": out_shape} if terms else {}
+    extras = {name: integers(*shape).to("cuda", dtype) for name, shape in shapes.items()}
+    out, buffer = surrounded(torch.full(out_shape, nan, dtype=out_dtype), SENTINEL, (0, 0, out_spare))
 
-    assert jitgemm.conv2d(x, weight, out=out, weight_layout="krsc", **steps, **options) is out
-    wrong = (out.cpu() != expected.to(out_dtype)).nonzero()
-    assert not len(wrong), f"{len(wrong)} of {out.numel()} are wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
-    out.fill_(SENTINEL)
-    assert (buffer.cpu() == SENTINEL).all(), "elements outside out were written"
+    assert jitgemm.conv2d(x, weight, out=out, weight_layout="krsc", **extras, **steps, **options) is out
+    faults = faults_in(out, buffer, expected_of(problem, {"a": x, "b": weight, **extras}, out, options))
+    assert not faults, "\n".join(faults)
 
 
 def drawn(seed):

@@ -5,6 +5,7 @@ import pytest
 import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.gpu import driver
+from jitgemm.spec.epilogues import EPILOGUES
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning import contest
 
@@ -31,6 +32,7 @@ def test_a_winner_is_stored_and_gives_the_right_result(torch):
 
 def test_right_kernels_pass_the_check_on_every_kind_of_problem():
     problems = [
+        *(Problem(48, 512, 4096, activation=name) for name in EPILOGUES),
         Problem(200, 1024, 520, "fp16", layout_a="col", layout_b="row", layout_out="col", activation="gelu"),
         Problem(33, 2048, 1024, batch=3, c_dtype="fp32", bias_dtype="bf16", activation="swiglu"),
         Problem(300, 512, 1024, "fp32", tf32=True, activation="gelu_tanh"),
@@ -38,6 +40,18 @@ def test_right_kernels_pass_the_check_on_every_kind_of_problem():
     ]
     report = jitgemm.tune(problems, sm_count=100, store=False)
     assert (report.failures, len(report.results)) == ((), len(problems))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"dtype": dtype} for dtype in ("bf16", "fp32", "fp64", "e4m3")]
+    + [{"dtype": "fp32", "tf32": True}, {"dtype": "e4m3", "fast_accumulation": True}],
+    ids=str,
+)
+def test_the_tolerance_allows_for_a_long_sum(fields):
+    problem = Problem(64, 64, 2**18, out_dtype="fp64" if fields["dtype"] == "fp64" else "fp32", **fields)
+    report = jitgemm.tune(problem, config=Config(split_k=1, stream_k=False), store=False)
+    assert (report.failures, len(report.results)) == ((), 1)
 
 
 def test_kernels_with_a_workspace_can_race():

@@ -6,8 +6,8 @@ import signal
 import time
 
 from jitgemm.gpu import driver
-from jitgemm.jit.cache import fetch
-from jitgemm.selftest import child
+from jitgemm.jit.build import Build
+from jitgemm.selftest import check
 from tests.unit import fake_driver
 
 emulate = fake_driver.emulate
@@ -34,6 +34,6 @@ if __name__ == "__main__":
     if os.environ.get("SELFTEST_GPU") == "b200":
         fake.be_a_b200()
     driver.bindings = lambda: fake
-    fetch.compile_source = None  # the parent has put every kernel in the cache
+    Build.compile = None  # the parent has put every kernel in the cache
     fake_driver.emulate = faulty
-    child.main()
+    check.main()

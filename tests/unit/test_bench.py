@@ -1,3 +1,4 @@
+import ctypes
 import json
 import sys
 
@@ -5,11 +6,16 @@ import pytest
 
 from jitgemm import Config
 from jitgemm.bench import report
-from jitgemm.bench.suites import suites
+from jitgemm.bench.suites import Case, suites
 from jitgemm.cli import main
+from jitgemm.gpu import driver
+from jitgemm.spec.epilogues import EPILOGUES
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.testing import method
+from jitgemm.spec.target import CARDS
+from jitgemm.testing import timing
+from jitgemm.testing.groups import groups_of
+from jitgemm.workloads.convolutions import Convolution
 from tools.measure_configs import WEIGHTS
 
 
@@ -61,42 +67,75 @@ SMALL = [
     *(case for suite in ("fp8-block-decode", "fp8-tensor", "fp8-row") for case in small(suite)),
     *(case for suite in ("grouped-bf16", "grouped-fp8") for case in small(suite, groups=3)),
 ]
+GATED = [name for name, epilogue in EPILOGUES.items() if epilogue.gated]
+PLAIN = [
+    *(case for suite in (*GATED, "int8", "tf32") for case in small(suite)),
+    Case.of_convolution("custom", "3x3", Convolution((2, 9, 8, 8), (16, 3, 3, 8), 2, 1), "fp16"),
+    Case.of_convolution("custom", "1x1", Convolution((2, 9, 8, 8), (16, 1, 1, 8)), "fp16"),
+]
 
 
 @pytest.fixture
-def operands_of(host_tensors, monkeypatch):
-    from jitgemm.bench.operands import CaseOperands
+def race_of(gpu, host_tensors, monkeypatch):
+    from jitgemm.bench.race import Race
 
-    monkeypatch.setattr(method, "_MOST_COPIES", 2)
-    return lambda case: CaseOperands(case, "cpu")
+    def on_host(array):
+        memory = (ctypes.c_int8 * array.shape[0]).from_address(array.pointer)
+        return host_tensors.frombuffer(memory, dtype=host_tensors.int8)
 
-
-@pytest.mark.parametrize("case", SMALL, ids=lambda case: f"{case.suite} {case.name}")
-def test_a_scaled_or_grouped_case_passes_its_check_and_only_if_it_is_right(operands_of, case):
-    from jitgemm.bench.operands import TOLERANCE
-
-    operands = operands_of(case)
-    assert operands.error_of(operands.ours(**vars(Options()))) <= TOLERANCE
-    assert operands.error_of(operands.ours(alpha=1.01)) > TOLERANCE
-    assert not operands.error_of(lambda weight: None) <= TOLERANCE
+    monkeypatch.setattr(host_tensors, "from_dlpack", on_host)
+    monkeypatch.setattr(timing, "_MOST_COPIES", 2)
+    gpu.cuMemcpyDtoDAsync = gpu.cuMemcpyHtoDAsync
+    with driver.on_device(0):
+        yield lambda case: Race(case, case.problem(), 0)
 
 
-def test_a_peer_that_is_absent_or_wrong_is_missing(operands_of, monkeypatch):
+@pytest.mark.parametrize("case", [*SMALL, *PLAIN], ids=lambda case: f"{case.suite} {case.name}")
+def test_a_case_passes_its_check_and_only_if_it_is_right(race_of, case):
+    race = race_of(case)
+    ours = race.ours(Options())
+    assert race.fault_in(ours) is None
+    assert "wrong" in race.fault_in(lambda x: ours(x) or x.out * 1.01)
+    assert "wrong" in race.fault_in(lambda x: None)
+
+
+def test_an_element_outside_the_sample_must_be_written(race_of):
+    race = race_of(Case("custom", "", 4, 5000, 8))
+    ours = race.ours(Options())
+
+    def all_but_one(x):
+        ours(x)
+        x.out[1, 1] = float("nan")
+
+    assert "some of it is NaN" in race.fault_in(all_but_one)
+
+
+@pytest.mark.parametrize("activation", GATED)
+def test_the_peers_activation_kernel_compiles(cache_dir, monkeypatch, activation):
+    pytest.importorskip("torch")
+    from jitgemm.bench import programs
+
+    monkeypatch.setattr(driver, "target_named", lambda name: CARDS["h100"])
+    assert programs._program("activate", activation).compile().registers <= 32
+
+
+def test_a_peer_that_is_absent_or_wrong_is_missing(race_of, monkeypatch):
     from jitgemm.bench import peers
 
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
-    monkeypatch.setitem(peers.CALLS, "cuBLAS", lambda operands, weight: operands.out.zero_())
-    usable, missing = peers.usable_peers(operands_of(SMALL[0]))
-    assert (usable, missing) == ({}, {"DeepGEMM": "not installed", "cuBLAS": "its result is wrong, by a relative 1"})
+    monkeypatch.setattr(peers, "_scaled_mm", lambda x: x.out.zero_())
+    usable, missing = race_of(SMALL[0]).peers()
+    assert (usable, missing["DeepGEMM"]) == ({}, "not installed")
+    assert "its result is wrong" in missing["cuBLAS"]
 
 
 @pytest.mark.parametrize("case", [case for case in SMALL if case.scaling == "block"], ids=lambda case: case.name)
-def test_deep_gemm_is_called_as_its_interface_asks(operands_of, monkeypatch, case):
+def test_deep_gemm_is_called_as_its_interface_asks(race_of, monkeypatch, case):
     from jitgemm.bench import peers
     from jitgemm.integrations import deep_gemm
 
     monkeypatch.setattr(peers, "_deep_gemm_module", lambda: deep_gemm)
-    assert "DeepGEMM" in peers.usable_peers(operands_of(case))[0]
+    assert "DeepGEMM" not in race_of(case).peers()[1]
 
 
 def test_the_fastest_peer_counts_and_missing_ones_are_named(tmp_path, capsys):
@@ -115,7 +154,10 @@ def test_the_fastest_peer_counts_and_missing_ones_are_named(tmp_path, capsys):
 
 def test_groups_are_uneven_and_the_same_in_every_run():
     for case in (*suites()["grouped-bf16"], *suites()["grouped-fp8"]):
-        sizes = [len(rows) for rows in case.group_rows()]
-        assert len(set(sizes)) > 2
-        assert sizes == [len(rows) for rows in case.group_rows()]
-        assert all(rows.start % case.alignment == 0 and rows.stop <= case.rows for rows in case.group_rows())
+        problem = case.problem()
+        parts = groups_of(case.grouping, case.vector, case.groups, problem.m, case.k, case.alignment)
+        assert len(set(case.sizes)) > 2
+        assert len(parts) == case.groups
+        assert all(rows.start % case.alignment == 0 for _, rows, _ in parts)
+        assert all(rows.stop - rows.start >= size for (_, rows, _), size in zip(parts, case.sizes, strict=True))
+    assert suites()["grouped-bf16"][0].sizes[:4] == [11, 15, 14, 15]  # or published figures could not be repeated

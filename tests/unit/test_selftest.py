@@ -1,47 +1,43 @@
-import argparse
 import json
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from jitgemm.cli import selftest as command
-from jitgemm.kernels import EVERY_FAMILY, FAMILIES
-from jitgemm.selftest import runner, sample
-from jitgemm.selftest.memory import from_bits, to_bits
+from jitgemm.cli import main
+from jitgemm.gpu import driver
+from jitgemm.kernels import EVERY_FAMILY
+from jitgemm.selftest import check, runner
+from jitgemm.selftest import sample as sampling
 from jitgemm.selftest.sample import sample
-from jitgemm.spec.formats import DTYPES, FP8, SCALINGS
+from jitgemm.spec import epilogues
+from jitgemm.spec.epilogues import EPILOGUES
+from jitgemm.spec.expression import rectify
+from jitgemm.spec.formats import SCALINGS
 from jitgemm.spec.rows import GROUPINGS
 from jitgemm.spec.target import CARDS
+from tests.unit import fake_driver
 
 H100 = CARDS["h100"]
-
-
-@pytest.fixture(autouse=True)
-def _pairs_in_a_family_that_exists(monkeypatch):
-    if "mma" not in FAMILIES:
-        monkeypatch.setattr(sample, "_PAIRS_FAMILY", "wgmma")
 
 
 @pytest.fixture
 def run(gpu, monkeypatch, capsys):
     monkeypatch.setattr(runner, "_CHILD", "tests.unit.selftest_child")
-    monkeypatch.setattr(sample, "_FRAME", (1, 20, 36, 16))  # the fake driver is slow
+    monkeypatch.setattr(sampling, "_FRAME", (1, 20, 36, 16))  # the fake driver is slow
 
     def run(*flags, as_json=True):
-        parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
-        status = command.run(parser.parse_args(flags, argparse.Namespace(json=as_json)))
+        status = main(["selftest", *flags, *["--json"] * as_json])
         text = capsys.readouterr().out
         return status, json.loads(text) if as_json else text
 
     return run
 
 
-def test_right_kernels_pass(run):
-    status, report = run("--cases", "300")
-    assert (status, report["failures"], report["states"]) == (0, [], {"right": 300})
-    assert report["kernels"] <= 41
+@pytest.mark.parametrize("count", [100, pytest.param(600, marks=pytest.mark.lengthy)])
+def test_right_kernels_pass(run, count):
+    status, report = run("--cases", str(count))
+    assert (status, report["failures"], report["states"]) == (0, [], {"right": count})
+    assert report["kernels"] <= count // 8 + 5
     assert len(report["pairs"]) == 12
     assert all(pair["state"] == "right" or (pair["state"] == "refused" and pair["reason"]) for pair in report["pairs"])
 
@@ -49,11 +45,11 @@ def test_right_kernels_pass(run):
 @pytest.mark.parametrize(
     ("fault", "state", "detail"),
     [
-        ("wrong", "wrong", "out[0, 0, 0] is"),
+        pytest.param("wrong", "wrong", "out[0, 0, 0] is", marks=pytest.mark.lengthy),
         ("guard", "wrong", "1 bytes outside out were written, the first at -1"),
-        ("hang", "hung", "no result within 5 s"),
-        ("kill", "crashed", "status -9"),
-        ("illegal", "crashed", "CUDA_ERROR_ILLEGAL_ADDRESS"),
+        pytest.param("hang", "hung", "no result within 5 s", marks=pytest.mark.lengthy),
+        pytest.param("kill", "crashed", "status -9", marks=pytest.mark.lengthy),
+        pytest.param("illegal", "crashed", "CUDA_ERROR_ILLEGAL_ADDRESS", marks=pytest.mark.lengthy),
     ],
 )
 def test_a_fault_is_reported_and_later_kernels_still_run(run, monkeypatch, fault, state, detail):
@@ -94,22 +90,32 @@ def test_the_sample_reaches_the_awkward_cases():
     assert any((case.config.split_k or 1) > 1 and case.config.swizzle and case.sm_count for case in cases)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("e4m3", ml_dtypes.float8_e4m3fn), ("e5m2", ml_dtypes.float8_e5m2)])
-def test_small_integers_have_the_fp8_bits_that_ml_dtypes_gives(name, dtype):
-    values = np.arange(-8.0, 9.0)
-    assert (to_bits(values, name) == values.astype(dtype).view(np.uint8)).all()
+def faults_with(activation):
+    """Of the default sample's first kernel that has this activation."""
+    cases = [case for case in sample(H100, 0, 80 + 16 * len(EPILOGUES)).cases if case.problem.activation == activation][
+        :8
+    ]
+    with driver.on_device(0):
+        return [check.fault_in(case, 0) for case in cases]
 
 
-def test_bf16_rounds_as_ml_dtypes_does():
-    values = np.arange(-5000, 5000) / 2
-    expected = values.astype(ml_dtypes.bfloat16)
-    assert (to_bits(values, "bf16") == expected.view(np.uint16)).all()
-    assert (from_bits(expected.view(np.uint16), "bf16") == expected.astype(np.float32)).all()
+@pytest.mark.parametrize("activation", EPILOGUES)
+def test_every_activation_is_drawn_and_an_error_in_it_is_found(gpu, monkeypatch, activation):
+    right = fake_driver.ACTIVATIONS[activation]
+    monkeypatch.setitem(fake_driver.ACTIVATIONS, activation, lambda sums: right(sums) * 1.001)
+    assert any("elements are wrong" in str(fault) for fault in faults_with(activation))
 
 
-@pytest.mark.parametrize("dtype", FP8)
-def test_fp8_is_decoded_without_ml_dtypes_as_it_would(dtype):
-    bits = np.arange(256, dtype=np.uint8)
-    expected = bits.view(getattr(ml_dtypes, DTYPES[dtype].long_name)).astype(np.float32)
-    finite = np.isfinite(expected)
-    np.testing.assert_array_equal(from_bits(bits, dtype)[finite], expected[finite])
+def test_the_two_gelus_are_told_apart(gpu, monkeypatch):
+    monkeypatch.setitem(fake_driver.ACTIVATIONS, "gelu", fake_driver.ACTIVATIONS["gelu_tanh"])
+    assert any(faults_with("gelu"))
+
+
+def test_a_new_entry_in_the_table_of_epilogues_is_tested(gpu, monkeypatch):
+    def reglu(sums):
+        gate, up = np.split(sums, 2, -1)
+        return np.maximum(gate, 0) * up
+
+    monkeypatch.setitem(EPILOGUES, "reglu", epilogues._traced(lambda gate, up: rectify(gate) * up))
+    monkeypatch.setitem(fake_driver.ACTIVATIONS, "reglu", reglu)
+    assert faults_with("reglu") == [None] * 8

@@ -12,14 +12,15 @@ from jitgemm import Config, Problem
 from jitgemm.cli import main
 from jitgemm.gpu import driver
 from jitgemm.gpu.lifetimes import keeper
-from jitgemm.jit.cache import fetch
+from jitgemm.jit.build import Build
 from jitgemm.planning import results
+from jitgemm.spec.epilogues import EPILOGUES
+from jitgemm.spec.options import Options
 from jitgemm.spec.shapes import EVERY_M
-from jitgemm.testing import method
+from jitgemm.testing import timing
 from jitgemm.tuning import contest, tuner
-from jitgemm.tuning.random_memory import RandomMatrix, laid_out
-from jitgemm.tuning.sizes import rungs_of
 from tests.conftest import forget
+from tests.unit import fake_driver
 from tests.unit.conftest import forget_driver
 from tests.unit.racing_driver import RacingDriver
 
@@ -30,12 +31,17 @@ FIELD = 6
 
 @pytest.fixture
 def gpu(fake_compiler, monkeypatch):
-    fake, describe = RacingDriver(), fetch.render
-    monkeypatch.setattr(fetch, "render", lambda k: json.dumps(json.loads(describe(k)) | {"config": repr(k.config)}))
+    def with_config(build):
+        compiled = describe(build)
+        about = json.loads(compiled.code) | {"config": repr(Config(**build.about["config"]))}
+        return compiled._replace(code=json.dumps(about).encode())
+
+    fake, describe = RacingDriver(), Build.compile
+    monkeypatch.setattr(Build, "compile", with_config)
     monkeypatch.setattr(driver, "bindings", lambda: fake)
     monkeypatch.setattr(contest, "FIRST_FIELD", FIELD)
-    monkeypatch.setattr(method, "_MOST_COPIES", 3)
-    monkeypatch.setattr(method, "_MOST_CALLS", 6)
+    monkeypatch.setattr(timing, "_MOST_COPIES", 3)
+    monkeypatch.setattr(timing, "_MOST_CALLS", 6)
     forget_driver()
     yield fake
     forget_driver()
@@ -75,7 +81,7 @@ def test_the_fastest_config_wins_and_later_calls_use_it(gpu):
     (result,) = report.results
     assert (result.config, result.untuned_config, report.failures, report.gpu) == (favourite, untuned, (), "h100")
     assert (result.us, result.untuned_us, report.speedup) == pytest.approx((8, 10, 1.25))
-    assert sum(timing.final_us is not None for timing in result.timings) == contest.FINALISTS + 1
+    assert sum(each.final_us is not None for each in result.timings) == contest.FINALISTS + 1
 
     launched = []
     gpu.is_idle = lambda kernel: launched.append(kernel.config)
@@ -126,7 +132,7 @@ def test_nothing_is_stored_if_the_planners_own_choice_is_wrong(gpu):
         (Problem(1, 72, 64, batch=5, c_dtype="fp32", bias_dtype="bf16", activation="gelu"), {"constant_b": True}),
         (Problem(33, 1, 77, "fp16", activation="gelu_tanh", align_b=16), {"sm_count": 1}),
         (Problem(40, 132, 64, c_dtype="bf16", bias_dtype="fp32", activation="swiglu"), {}),
-        (Problem(40, 64, 9000, "fp64", activation="silu"), {"dynamic": "k"}),
+        pytest.param(Problem(40, 64, 9000, "fp64", activation="silu"), {"dynamic": "k"}, marks=pytest.mark.lengthy),
         (Problem(40, 64, 128, "int8", bias_dtype="int32", activation="relu"), {"dynamic": ""}),
         (Problem(40, 64, 128, "int8", out_dtype="fp16"), {"batch_invariant": True}),
         (Problem(40, 64, 512, "fp32", tf32=True), {"config": Config(kernel="mma", split_k=3, swizzle=2)}),
@@ -142,19 +148,36 @@ def test_every_kind_of_call_can_be_tuned(gpu, problem, options):
     assert planned(problem, **options) == replace(report.results[0].config, swizzle=None) != untuned
 
 
+@pytest.mark.parametrize("activation", EPILOGUES)
+def test_every_activation_is_checked(gpu, monkeypatch, activation):
+    problem, right = replace(PROBLEM, activation=activation), fake_driver.ACTIVATIONS[activation]
+    assert jitgemm.tune(problem, store=False).failures == ()
+    monkeypatch.setitem(fake_driver.ACTIVATIONS, activation, lambda sums: right(sums) * 1.005)
+    assert "its result is wrong" in jitgemm.tune(problem, store=False).failures[0]
+
+
 def test_the_check_sees_one_missing_step_of_k(gpu, monkeypatch):
-    values = RandomMatrix.values
-    monkeypatch.setattr(RandomMatrix, "values", lambda self, i, rows, ks: values(self, i, rows, ks) * (ks < 16368))
-    assert not jitgemm.tune(Problem(4, 16, 16384), store=False).results
+    def all_but_the_last_step(kernel, maps, fields):
+        emulate(types.SimpleNamespace(**vars(kernel) | {"k": 16368}), maps, fields)
+
+    problem, options, emulate = Problem(4, 16, 16384), {"config": Config(kernel="mma", split_k=1)}, fake_driver.emulate
+    assert jitgemm.tune(problem, store=False, **options).results
+    monkeypatch.setattr(fake_driver, "emulate", all_but_the_last_step)
+    assert not jitgemm.tune(problem, store=False, **options).results
 
 
-@pytest.mark.parametrize("layout", ["row", "col"])
-def test_the_host_knows_what_repeated_memory_holds(gpu, layout):
-    rows, columns = np.array([0, 700, 1499]), np.array([0, 5, 900, 1202])
-    with driver.on_device(0):
-        memory = RandomMatrix(laid_out("bf16", 2, 1500, 1203, layout, 16), 0, seed=0)
-        assert (memory.download(1, rows, columns) == memory.values(1, rows, columns)).all()
-    assert memory.values(1, np.arange(1500), columns).std() == pytest.approx(1, abs=0.05)
+@pytest.mark.parametrize("layout", [pytest.param("row", marks=pytest.mark.lengthy), "col"])
+def test_an_operand_that_is_longer_than_the_random_block_is_checked(gpu, layout):
+    report = jitgemm.tune(Problem(1500, 8, 1203, "fp16", layout_a=layout, align_a=16), store=False)
+    assert (len(report.results), report.failures) == (1, ())
+
+
+def test_the_cost_models_tools_can_race_configs(gpu):
+    from tools.racing import race_configs
+
+    problem, options = Problem(200, 128, 256, batch=3, grouping="offsets"), Options(expected_m=50)
+    configs = jitgemm.configs(problem)[:2]
+    assert race_configs(problem, options, configs, rough_us=10) == pytest.approx(dict.fromkeys(configs, 10))
 
 
 def test_weights_share_the_kernels_of_their_heats(gpu):
@@ -164,6 +187,7 @@ def test_weights_share_the_kernels_of_their_heats(gpu):
     assert not list(results.stored())
 
 
+@pytest.mark.lengthy
 def test_spare_budget_goes_to_more_configs(gpu):
     favourite = favour(gpu, place=FIELD + 2)
     assert jitgemm.tune(PROBLEM).speedup == pytest.approx(1)
@@ -171,10 +195,11 @@ def test_spare_budget_goes_to_more_configs(gpu):
     assert len(list(results.stored())) == 1
 
 
+@pytest.mark.lengthy
 def test_exhaustive_races_every_config(gpu):
     narrow = Config(kernel="mma")
     (result,) = jitgemm.tune(PROBLEM, config=narrow, exhaustive=True, store=False).results
-    assert [timing.config for timing in result.timings] == jitgemm.configs(PROBLEM, config=narrow)
+    assert [each.config for each in result.timings] == jitgemm.configs(PROBLEM, config=narrow)
 
 
 def test_results_survive_the_end_of_the_budget(gpu, monkeypatch):
@@ -205,7 +230,7 @@ def test_a_problem_too_large_for_the_gpu_fails_alone(gpu):
 def test_a_folder_that_cannot_be_written_is_a_failure(gpu, cache_dir):
     cache_dir.mkdir()
     (cache_dir / "tuned").write_text("")
-    assert "cannot write tuning results" in jitgemm.tune(PROBLEM).failures[0]
+    assert "cannot write a tuning result" in jitgemm.tune(PROBLEM).failures[0]
 
 
 def test_the_command_shows_every_time_and_lists_what_it_stored(gpu, capsys):
@@ -237,11 +262,11 @@ def test_bad_input_is_refused(gpu, capsys, flags, words):
     assert words in capsys.readouterr().err
 
 
-def test_a_range_is_tuned_at_its_ends_and_a_ladder_between():
-    assert rungs_of(range(3, 7)) == [3, 4, 5, 6]
-    assert rungs_of(range(20, 101)) == [20, 32, 48, 64, 96, 100]
-    assert rungs_of(range(10, 101, 10)) == [10, 20, 40, 50, 70, 100]
-    assert (len(rungs_of(EVERY_M)), rungs_of(EVERY_M)[-1]) == (17, 8192)
+def test_a_range_is_tuned_at_its_ends_and_at_usual_sizes_between():
+    assert contest.sampled_ms(range(3, 7)) == [3, 4, 5, 6]
+    assert contest.sampled_ms(range(20, 101)) == [20, 32, 48, 64, 96, 100]
+    assert contest.sampled_ms(range(10, 101, 10)) == [10, 20, 40, 50, 70, 100]
+    assert (len(contest.sampled_ms(EVERY_M)), contest.sampled_ms(EVERY_M)[-1]) == (17, 8192)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,19 @@
-// The activation that servers run after a gate and up projection, as one kernel: out = silu(gate) * up, in bf16.
+// The activation that servers run after a gate and up projection, as one kernel, in bf16.
 // Each thread takes 16 bytes of both. `vectors` counts those in a row of the result.
+
+{% include "../common/basics.cuh" %}
+
+using Value = float;
+{% include "../common/arithmetic.cuh" %}
 
 struct alignas(16) Vector { unsigned pairs[4]; };
 
 __device__ float gated(unsigned gate_bits, unsigned up_bits) {
-  const float gate = __uint_as_float(gate_bits);
-  return __fdividef(gate, 1 + __expf(-gate)) * __uint_as_float(up_bits);
+  const float gate = __uint_as_float(gate_bits), up = __uint_as_float(up_bits);
+  return {{ activation }};
 }
 
-extern "C" __global__ void silu_and_multiply(const Vector* in, Vector* out, long long vectors) {
+extern "C" __global__ void activate(const Vector* in, Vector* out, long long vectors) {
   const long long row = blockIdx.y, column = blockIdx.x * blockDim.x + threadIdx.x;
   if (column >= vectors) return;
   const Vector gate = in[2 * row * vectors + column], up = in[(2 * row + 1) * vectors + column];
