@@ -1,10 +1,15 @@
-"""A spread of kernels that between them take every path through the templates."""
+"""A spread of configs that take every path through the templates, and the kernels that the planner makes."""
 
 import random
 from dataclasses import replace
 
+import pytest
+
 from jitgemm import Config, ConfigError, Problem
 from jitgemm.kernels.wgmma.candidates import legal_layouts
+from jitgemm.planning.resolve import kernels_for, resolve
+from jitgemm.spec.options import Options
+from jitgemm.spec.target import parse_target
 
 SPREAD = {
     "wide": Config(tile=(128, 256, 64), cluster=(2, 1), split_k=1, swap_ab=False),
@@ -61,3 +66,38 @@ def sample(seed, gated=False):
             return problem, legal_layouts(problem.traits, config)[0].config
         except ConfigError:
             continue
+
+
+def sampled(cases, quick):
+    """Parameters that are all lengthy but for those in `quick`. A dict's are named by their keys."""
+    named = cases if isinstance(cases, dict) else {case: case for case in cases}
+    assert set(quick) <= set(named)
+    return [
+        pytest.param(
+            *(case if type(case) is tuple else [case]),
+            id="-".join(map(str, name)) if type(name) is tuple else str(name),
+            marks=() if name in quick else pytest.mark.lengthy,
+        )
+        for name, case in named.items()
+    ]
+
+
+def launches_for(problem, target="h100", **options):
+    return resolve(problem, parse_target(target), Options(**options))
+
+
+def kernel_for(problem, target="h100", **options):
+    return launches_for(problem, target, **options)[0].kernel
+
+
+def kernel_set(problem, target="h100", **options):
+    """Every kernel that may serve the problem's weight."""
+    return kernels_for(problem, parse_target(target), Options(**options)).kernels
+
+
+def flawless(kernel):
+    """Its cubin, from the real compiler, which must have found nothing that makes it slow."""
+    compiled = kernel.build.compile()
+    assert compiled.flaws == ()
+    assert compiled.registers > 0
+    return compiled.code

@@ -3,10 +3,7 @@
 import pytest
 
 from jitgemm import Config, Problem
-from jitgemm.planning.resolve import kernels_for, resolve
-from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
-from tests.nvrtc.test_kernels import flawless
+from tests.configs import flawless, kernel_for, kernel_set, sampled
 
 BLOCK = {"dtype": "e4m3", "scaling": "block"}
 ROW = {"dtype": "e4m3", "scaling": "row"}
@@ -29,52 +26,58 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(
+    "name",
+    sampled(list(KERNELS), quick=["block-decode", "row-mixed", "indices-block", "counts-block", "k", "turing-offsets"]),
+)
 def test_the_planners_choice_is_flawless(name):
     card, m, fields = KERNELS[name]
     problem = Problem(m, 4096, 7168, batch=8 if "grouping" in fields else 1, **fields)
-    options = Options(dynamic="k" if problem.grouping == "k" else "m")
-    assert flawless(resolve(problem, CARDS[card], options)[0].kernel)
+    assert flawless(kernel_for(problem, card, dynamic="k" if problem.grouping == "k" else "m"))
+
+
+SHORT_OF_REGISTERS = [
+    ({"activation": "swiglu", "bias_dtype": "bf16"}, (128, 176, 64), False),
+    ({"activation": "silu", "bias_dtype": "bf16"}, (128, 224, 64), False),
+    ({"activation": "swiglu", "grouping": "offsets", "batch": 8}, (128, 256, 64), False),
+    ({"dtype": "int8", "out_dtype": "bf16"}, (256, 128, 128), True),
+    ({"dtype": "int8", "out_dtype": "bf16", "scaling": "tensor", "activation": "gelu"}, (256, 128, 128), True),
+    ({"dtype": "int8", "out_dtype": "fp32"}, (128, 256, 128), False),
+    (ROW | {"bias_dtype": "bf16"}, (192, 128, 128), False),
+    (ROW | {"fast_accumulation": True}, (240, 128, 128), True),
+    (ROW | {"dtype": "int8", "out_dtype": "bf16"}, (176, 192, 128), True),
+    (ROW | {"activation": "silu", "fast_accumulation": True}, (160, 128, 128), True),
+    (ROW | {"activation": "silu", "fast_accumulation": True}, (240, 128, 128), True),
+]
+
+
+@pytest.mark.parametrize(("fields", "tile", "swap_ab"), sampled(dict(enumerate(SHORT_OF_REGISTERS)), quick=[0, 4, 10]))
+def test_an_epilogue_that_is_short_of_registers_is_flawless(fields, tile, swap_ab):
+    config = Config(tile=tile, swap_ab=swap_ab, split_k=1)
+    assert flawless(kernel_for(Problem(4096, 7168, 4096, **fields), config=config))
+
+
+@pytest.mark.parametrize("tile_m", sampled([192, 256], quick=[256]))
+def test_the_scale_warp_fits_the_registers_that_a_large_tile_leaves(tile_m):
+    config = Config(tile=(tile_m, 128, 128), stages=4, cluster=(1, 2), swap_ab=False)
+    assert flawless(kernel_for(Problem(4096, 4096, 7168, **BLOCK), config=config))
 
 
 @pytest.mark.parametrize(
-    ("fields", "tile", "swap_ab"),
-    [
-        ({"activation": "swiglu", "bias_dtype": "bf16"}, (128, 176, 64), False),
-        ({"activation": "silu", "bias_dtype": "bf16"}, (128, 224, 64), False),
-        ({"activation": "swiglu", "grouping": "offsets", "batch": 8}, (128, 256, 64), False),
-        ({"dtype": "int8", "out_dtype": "bf16"}, (256, 128, 128), True),
-        ({"dtype": "int8", "out_dtype": "bf16", "scaling": "tensor", "activation": "gelu"}, (256, 128, 128), True),
-        ({"dtype": "int8", "out_dtype": "fp32"}, (128, 256, 128), False),
-        (ROW | {"bias_dtype": "bf16"}, (192, 128, 128), False),
-        (ROW | {"fast_accumulation": True}, (240, 128, 128), True),
-        (ROW | {"dtype": "int8", "out_dtype": "bf16"}, (176, 192, 128), True),
-        (ROW | {"activation": "silu", "fast_accumulation": True}, (160, 128, 128), True),
-        (ROW | {"activation": "silu", "fast_accumulation": True}, (240, 128, 128), True),
-    ],
-    ids=str,
+    ("tile", "blocks", "copies"),
+    sampled({"one": ((128, 128, 128), 1, 1), "two": ((256, 128, 128), 2, 4)}, quick=["one"]),
 )
-def test_an_epilogue_that_is_short_of_registers_is_flawless(fields, tile, swap_ab):
-    options = Options(config=Config(tile=tile, swap_ab=swap_ab, split_k=1))
-    assert flawless(resolve(Problem(4096, 7168, 4096, **fields), CARDS["h100"], options)[0].kernel)
-
-
-@pytest.mark.parametrize("tile_m", [192, 256])
-def test_the_scale_warp_fits_the_registers_that_a_large_tile_leaves(tile_m):
-    options = Options(config=Config(tile=(tile_m, 128, 128), stages=4, cluster=(1, 2), swap_ab=False))
-    assert flawless(resolve(Problem(4096, 4096, 7168, **BLOCK), CARDS["h100"], options)[0].kernel)
-
-
-@pytest.mark.parametrize(("tile", "blocks", "copies"), [((128, 128, 128), 1, 1), ((256, 128, 128), 2, 4)])
 def test_only_the_loop_that_all_warps_take_in_step_is_unrolled(sass, tile, blocks, copies):
-    options = Options(config=Config(tile=tile, swap_ab=False, split_k=1))
-    code = sass(flawless(resolve(Problem(4096, 7168, 4096, **BLOCK), CARDS["h100"], options)[0].kernel))
+    config = Config(tile=tile, swap_ab=False, split_k=1)
+    code = sass(flawless(kernel_for(Problem(4096, 7168, 4096, **BLOCK), config=config)))
     assert code.count("QGMMA") == 4 * blocks * copies
 
 
-@pytest.mark.parametrize("fast_accumulation", [False, True])
-def test_every_fp8_kernel_of_a_weight_is_flawless_on_ada(fast_accumulation):
+@pytest.mark.parametrize(
+    ("fast_accumulation", "step"), sampled([(False, 5), (False, 1), (True, 1)], quick=[(False, 5)])
+)
+def test_every_fp8_kernel_of_a_weight_is_flawless_on_ada(fast_accumulation, step):
     problem = Problem(1, 4096, 7168, dtype="e4m3", scaling="row", fast_accumulation=fast_accumulation)
-    kernels = kernels_for(problem, CARDS["l40s"], Options()).kernels
+    kernels = kernel_set(problem, "l40s")
     assert len(kernels) > 1
-    assert all(map(flawless, kernels))
+    assert all(map(flawless, kernels[::step]))

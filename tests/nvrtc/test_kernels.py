@@ -2,17 +2,14 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.jit.cache.fetch import fetch
-from jitgemm.jit.nvrtc import compile_source
-from jitgemm.planning.resolve import kernels_for
-from jitgemm.spec.options import Options
-from tests.configs import SPREAD, sample
-from tests.unit.test_planning import H100, kernel_for
+from tests.configs import SPREAD, flawless, kernel_for, kernel_set, sample, sampled
+from tests.processes import CHECKOUT
 
 LAYER = Problem(4096, 4096, 4096)
 VARIANTS = {
@@ -24,14 +21,9 @@ VARIANTS = {
 }
 
 
-def flawless(kernel):
-    compiled = kernel.build.compile()
-    assert compiled.flaws == ()
-    assert compiled.registers > 0
-    return compiled.code
-
-
-@pytest.mark.parametrize("config", SPREAD.values(), ids=SPREAD)
+@pytest.mark.parametrize(
+    "config", sampled(SPREAD, quick=["wide", "1x2-swapped", "decode", "some-owners", "split-and-multicast"])
+)
 def test_the_machine_code_is_what_the_config_says(sass, config):
     kernel = kernel_for(LAYER, config=config)
     code, constants = sass(flawless(kernel)), kernel.constants
@@ -51,18 +43,21 @@ def test_loads_of_c_and_bias_cannot_move_above_the_wait_for_the_previous_kernel(
     assert "LDG.E.CONSTANT" not in code.replace(".U16", "")
 
 
-def test_every_kernel_of_a_weight():
-    kernels = kernels_for(Problem(1, 6144, 4096), H100, Options()).kernels
+@pytest.mark.parametrize("step", sampled([11, 1], quick=[11]))
+def test_every_kernel_of_a_weight(step):
+    kernels = kernel_set(Problem(1, 6144, 4096))[::step]
     assert len({flawless(kernel) for kernel in kernels}) == len(kernels)
 
 
-@pytest.mark.parametrize("m", [8, 104, 776, 8192])
-@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize(
+    ("variant", "m"),
+    sampled(product(VARIANTS, (8, 104, 776, 8192)), quick=list(zip(VARIANTS, (776, 8192, 104, 8, 104), strict=True))),
+)
 def test_the_planners_choice_under_each_epilogue_and_layout(variant, m):
-    flawless(kernel_for(replace(LAYER, m=m, **variant)))
+    flawless(kernel_for(replace(LAYER, m=m, **VARIANTS[variant])))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", sampled(range(24), quick=range(4)))
 def test_a_seeded_sample_of_legal_configs(seed):
     problem, config = sample(seed)
     flawless(kernel_for(problem, config=config, dynamic=["m", "k", "", "mnk"][seed % 4]))
@@ -73,18 +68,20 @@ def test_the_debug_build_and_k_of_zero():
     flawless(replace(kernel, constants=kernel.constants | {"trace_sms": True}))
 
 
-def test_a_flaw_would_be_noticed():
+def test_a_flaw_would_be_noticed(cache_dir, caplog):
     kernel = kernel_for(LAYER, config=SPREAD["wide"])
     with_a_call = kernel.build.render().replace(
         "    wgmma_commit();\n", '    printf("serialises");\n    wgmma_commit();\n'
     )
-    assert "C75" in "".join(compile_source(with_a_call, kernel.name, kernel.arch).flaws)
+    jitgemm.Program("{% raw %}" + with_a_call + "{% endraw %}", kernel.name).compile("h100")
+    assert re.search("may be slow: .*C75", caplog.text)
 
 
 def test_a_compile_error_carries_the_log_and_the_source_and_caches_nothing(cache_dir):
     kernel = kernel_for(LAYER)
+    constants = kernel.build.constants | {"out_dtype": "no_such_type"}
     with pytest.raises(jitgemm.CompileError, match="no_such_type") as caught:
-        fetch(replace(kernel, constants=kernel.constants | {"out_dtype": "no_such_type"}).build, 13)
+        jitgemm.Program(CHECKOUT / "templates/wgmma/kernel.cu.j2", kernel.name, constants=constants).compile("h100")
     assert "no_such_type" in caught.value.log
     assert "using Out = no_such_type;" in caught.value.source
     assert not list(cache_dir.rglob("*.kernel"))

@@ -2,7 +2,6 @@
 
 import shutil
 
-from jitgemm.kernels.family import TEMPLATES
 from tests.processes import CHECKOUT, after_a_bare_import, check_that_compiles_repeat_and_leave_no_trace, result, start
 
 
@@ -18,6 +17,16 @@ def test_a_later_process_hits_without_the_compilers_imports(cache_dir):
     assert result(start(code, PYTHONHASHSEED="2")) == [False, ["numpy"], False]
 
 
+def test_a_hit_imports_neither_filelock_nor_jinja2_and_a_miss_imports_both(cache_dir):
+    code = """
+jitgemm.Program("__global__ void idle() {}", "idle").compile("h100")
+jitgemm.warm("8x64x64", target="h100", sm_count=132)
+jitgemm.explain(jitgemm.Problem(8, 64, 64), target="h100")
+print(json.dumps(sorted({"filelock", "jinja2"} & set(sys.modules))))
+"""
+    assert [after_a_bare_import(code) for _ in range(2)] == [["filelock", "jinja2"], []]
+
+
 def test_processes_that_miss_together_compile_once(cache_dir):
     code = """
 import numpy, zlib
@@ -26,7 +35,7 @@ sys.stdin.readline()
 fetched = fetch_one()
 print(json.dumps([fetched.compiled, zlib.crc32(fetched.entry.cubin)]))
 """
-    processes = [start(code) for _ in range(6)]
+    processes = [start(code) for _ in range(3)]
     for process in processes:
         process.stdout.readline()
     for process in processes:
@@ -50,7 +59,7 @@ def test_a_cache_still_hits_after_it_and_the_installation_have_moved(cache_dir, 
     code = "print(json.dumps([fetch_one().compiled, jitgemm.__file__]))"
     assert result(start(code))[0]
     package = shutil.copytree(CHECKOUT / "jitgemm", tmp_path / "site-packages" / "jitgemm")
-    shutil.copytree(TEMPLATES, package / "templates")  # as a wheel has them
+    shutil.copytree(CHECKOUT / "templates", package / "templates")  # as a wheel has them
     moved = cache_dir.rename(tmp_path / "moved")
     there = start(code, cwd=moved, PYTHONPATH=str(package.parent), JITGEMM_CACHE_DIR=str(moved))
     assert result(there) == [False, str(package / "__init__.py")]

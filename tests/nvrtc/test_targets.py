@@ -1,13 +1,12 @@
 """Every target compiles without spills, to the instructions that it should use."""
 
 import re
+from itertools import product
 
 import pytest
 
 from jitgemm import Config, Problem
-from jitgemm.spec.target import CARDS
-from tests.nvrtc.test_kernels import flawless
-from tests.unit.test_planning import kernel_for
+from tests.configs import flawless, kernel_for, sampled
 
 TYPES = {
     "fp16": ({"dtype": "fp16"}, "HMMA"),
@@ -18,30 +17,33 @@ TYPES = {
     "int8": ({"dtype": "int8"}, "IMMA"),
 }
 ON_TURING = {"bf16": "FFMA", "tf32": "FFMA", "fp64": "DFMA"}
+# With the type that the quick run compiles for each.
+CARDS = {"t4": "fp16", "a100": "bf16", "a10": "tf32", "l40s": "int8", "h100": "fp64", "b200": "fp32", "rtx5090": "bf16"}
 
 
-@pytest.mark.parametrize("name", TYPES)
-@pytest.mark.parametrize("card", ["t4", "a100", "a10", "l40s", "h100", "b200", "rtx5090"])
+@pytest.mark.parametrize(("card", "name"), sampled(product(CARDS, TYPES), quick=CARDS.items()))
 def test_a_large_gemm(sass, card, name):
     fields, instruction = TYPES[name]
     config = Config(kernel="mma") if card == "h100" and name != "fp32" else None
-    code = sass(flawless(kernel_for(Problem(4096, 4096, 4096, **fields), CARDS[card], config=config)))
+    code = sass(flawless(kernel_for(Problem(4096, 4096, 4096, **fields), card, config=config)))
     assert (ON_TURING.get(name, instruction) if card == "t4" else instruction) in code
     assert ("LDGSTS" in code) == (card != "t4")
 
 
-@pytest.mark.parametrize("name", TYPES)
-@pytest.mark.parametrize("card", ["t4", "a100", "h100"])
+@pytest.mark.parametrize(
+    ("card", "name"),
+    sampled(product(("t4", "a100", "h100"), TYPES), quick=[("t4", "int8"), ("a100", "fp32"), ("h100", "bf16")]),
+)
 def test_a_ragged_transposed_deep_gemm_with_an_epilogue(card, name):
     term = "int32" if name == "int8" else "fp32"
     extras = {"c_dtype": term, "bias_dtype": term, "activation": "relu" if name == "int8" else "gelu"}
     problem = Problem(77, 131, 30001, layout_a="col", layout_b="row", layout_out="col", **TYPES[name][0], **extras)
-    kernel = kernel_for(problem, CARDS[card])
+    kernel = kernel_for(problem, card)
     assert kernel.summing
     flawless(kernel)
 
 
-@pytest.mark.parametrize("m", [16, 4096])
+@pytest.mark.parametrize("m", sampled([16, 4096], quick=[16]))
 @pytest.mark.parametrize(("name", "instruction"), [("tf32", "HGMMA"), ("int8", "IGMMA")])
 def test_tf32_and_int8_on_wgmma(sass, name, instruction, m):
     assert instruction in sass(flawless(kernel_for(Problem(m, 1280, 8192, **TYPES[name][0]))))
@@ -58,6 +60,7 @@ def bank_conflicts(code):
     return count
 
 
+@pytest.mark.lengthy
 def test_the_fp32_loop_has_few_bank_conflicts(sass):
     kernel = kernel_for(Problem(4096, 4096, 4096, "fp32"))
     compiled = kernel.build.compile()

@@ -3,8 +3,7 @@
 import shutil
 
 from jitgemm.cli import main
-from jitgemm.kernels import family
-from tests.processes import result, start
+from tests.processes import CHECKOUT, result, start
 
 
 def test_a_cache_built_with_pip_packages_alone_is_whole_after_a_move(cache_dir, tmp_path):
@@ -21,11 +20,11 @@ print(json.dumps([[report.compiled for report in reports], "libcuda.so" in open(
     assert result(start(code, JITGEMM_CACHE_DIR=str(moved), **slim)) == [[0, 0, 0], False]
 
 
-def test_a_broken_template_fails_with_the_log_and_caches_nothing(cache_dir, tmp_path, monkeypatch, capsys):
-    broken = shutil.copytree(family.TEMPLATES, tmp_path / "templates")
+def test_a_broken_template_fails_with_the_log_and_caches_nothing(cache_dir, tmp_path, override, capsys):
+    broken = shutil.copytree(CHECKOUT / "templates", tmp_path / "templates")
     with open(broken / "wgmma" / "kernel.cu.j2", "a") as template:
         template.write("\nint broken = no_such_name;\n")
-    monkeypatch.setattr(family, "TEMPLATES", broken)
+    override("templates", broken)
     assert main(["warm", "--target", "h100", "--shape", "16x264x248", "--sm-count", "132"]) == 1
     assert '"no_such_name" is undefined' in capsys.readouterr().err
     assert list(cache_dir.rglob("*.kernel")) == []

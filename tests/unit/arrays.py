@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.unit.fake_driver import DTYPES
+from tests.unit.fake_kernel import DTYPES
 
 
 def integers(*shape, dtype="fp16", seed=0):

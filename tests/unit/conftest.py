@@ -11,11 +11,17 @@ from jitgemm.arrays import array
 from jitgemm.gpu import driver
 from jitgemm.gpu.lifetimes import keeper
 from jitgemm.jit.build import Build
-from jitgemm.jit.cache.folder import Folder
 from jitgemm.jit.nvrtc import Compiled
 from jitgemm.kernels.family import TEMPLATES
 from jitgemm.spec.formats import DTYPES
+from tests.unit.caches import Cache
 from tests.unit.fake_driver import FakeDriver
+
+
+@pytest.fixture
+def release_finished():
+    """Does at once what a background thread does a little later."""
+    return keeper.release_finished
 
 
 @pytest.fixture
@@ -23,6 +29,8 @@ def fake_compiler(cache_dir, monkeypatch):
     """Compiles at once, to a "cubin" that tells the fake driver what the kernel would compute."""
 
     def describe(build):
+        if not build.about:  # a Program
+            return Compiled(build.key.encode() * 16, "13.0", "Used 1 registers")
         maps = {"wgmma": 5, "tcgen05": 3}.get(build.about["config"]["kernel"], 0)
         return Compiled(json.dumps(build.about["problem"] | {"maps": maps}).encode(), "13.0", "Used 1 registers")
 
@@ -30,8 +38,20 @@ def fake_compiler(cache_dir, monkeypatch):
 
 
 @pytest.fixture
-def folder(fake_compiler, cache_dir):
-    return Folder(cache_dir)
+def while_compiling(fake_compiler, monkeypatch):
+    """Makes the fake compiler do something first."""
+
+    def insert(action):
+        compile_build = Build.compile
+        monkeypatch.setattr(Build, "compile", lambda build: (action(), compile_build(build))[1])
+
+    return insert
+
+
+@pytest.fixture
+def folder(fake_compiler, cache_dir, monkeypatch):
+    monkeypatch.setenv("JITGEMM_CUDA", "13")  # as the fake compiler is
+    return Cache(cache_dir)
 
 
 @pytest.fixture
@@ -41,18 +61,15 @@ def gpu(fake_compiler, monkeypatch):
     # A traceback can keep an array until a later test, whose driver never allocated it.
     free = array._free
     monkeypatch.setattr(array, "_free", lambda *memory: driver.bindings is bindings and free(*memory))
-    forget_driver()
     yield fake
     fake.busy.clear()
     fake.destroy_graphs()
     keeper.release_finished()
-    forget_driver()
 
 
 @pytest.fixture
 def no_gpu(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "cuInit", lambda flags: (gpu.CUresult.CUDA_ERROR_NO_DEVICE,))
-    forget_driver()
 
 
 def forget_driver():
@@ -103,3 +120,22 @@ def host_tensors(gpu, monkeypatch):
     for name, stand_in in (("device_of", lambda *_: 0), ("empty", empty), ("current_stream", lambda device: 0)):
         monkeypatch.setattr(library, name, stand_in)
     return torch
+
+
+@pytest.fixture
+def cuda(gpu, monkeypatch):
+    """The fake GPU, with CPU tensors that say that they are on it, even to the integration."""
+    torch = pytest.importorskip("torch")
+    from jitgemm.arrays import library
+    from jitgemm.arrays import torch as adapter
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_cpu), raising=False)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "synchronize", gpu.synchronized.append)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(adapter._guards, "_empty_strided_cuda", lambda shape, _, dtype: torch.empty(shape, dtype=dtype))
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        monkeypatch.setitem(library.LIBRARIES, kind, adapter.Torch())
+    torch.manual_seed(0)
+    return gpu

@@ -5,9 +5,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.gpu import driver
 from tests.unit.arrays import integers
-from tests.unit.conftest import forget_driver
 
 BUFFER = integers(8, 64)
 
@@ -50,11 +48,10 @@ def test_gemm_refuses(gpu, change, kind, message, on_gpu):
     arguments = {"a": integers(4, 8), "b": integers(8, 16)} | change
     if on_gpu:
         arguments = {name: gpu.array(x) if isinstance(x, np.ndarray) else x for name, x in arguments.items()}
-    compiles = jitgemm.stats().compiles
     with pytest.raises(kind, match=message) as caught:
         jitgemm.gemm(**arguments)
     assert isinstance(caught.value, jitgemm.Error)
-    assert (gpu.launches, jitgemm.stats().compiles) == ([], compiles)
+    assert (gpu.launches, jitgemm.stats().compiles) == ([], 0)
 
 
 @pytest.mark.parametrize(
@@ -113,14 +110,13 @@ def test_a_missing_driver_is_explained(gpu, monkeypatch):
         raise RuntimeError("Failed to dlopen libcuda.so.1")
 
     monkeypatch.setattr(gpu, "cuInit", no_libcuda)
-    forget_driver()
     with pytest.raises(jitgemm.DriverError, match="no NVIDIA driver was found"):
         jitgemm.gemm(integers(4, 8), integers(8, 16))
     with pytest.raises(jitgemm.DriverError, match="name a target"):
         jitgemm.plan(Problem(4, 16, 8))
     monkeypatch.setattr(gpu, "cuInit", lambda flags: (gpu.CUresult.CUDA_ERROR_NO_DEVICE,))
     with pytest.raises(jitgemm.DriverError, match="CUDA_ERROR_NO_DEVICE"):
-        driver.api()
+        jitgemm.gemm(integers(4, 8), integers(8, 16))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """`jitgemm cache export` and `import`."""
 
-import contextlib
 import errno
 import io
 import os
@@ -15,16 +14,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import jitgemm
 from jitgemm.cli import main
-from jitgemm.jit.cache.bundle import format
-from jitgemm.jit.cache.bundle.reading import Bundle
-from jitgemm.jit.cache.fetch import fetch
-from tests.unit.caches import KERNEL, cache_command, fill, old_entry, snapshot, stored
-from tests.unit.test_cache_commands import RELEASED
-from tests.unit.test_cache_faults import failing
+from tests.configs import sampled
+from tests.unit.caches import (
+    RELEASED,
+    cache_command,
+    failing,
+    fetch,
+    fill,
+    old_entry,
+    snapshot,
+    stored,
+)
 
-HEADER = (format.HEADER_NAME, b'{"version": 1}')
+HEADER = ("jitgemm-bundle.json", b'{"version": 1}')
 SAMPLE = RELEASED / "bundle-v1.zip"
 GOOD = old_entry(100)
 NAME, DATA = old_entry(101)
@@ -52,10 +55,10 @@ def claiming(data, *, packed=None, unpacked=None, flags=None):
     return bytes(data)
 
 
-def test_a_bundle_carries_a_cache(folder, bundle, capsys):
+def test_a_bundle_carries_a_cache(folder, bundle):
     content = stored(folder).read_bytes()
     fill(folder, 2)
-    assert cache_command(capsys, "export", bundle) == {
+    assert cache_command("export", bundle) == {
         "kernels": 3,
         "tuned": 0,
         "verdicts": 0,
@@ -63,32 +66,32 @@ def test_a_bundle_carries_a_cache(folder, bundle, capsys):
         "skipped": 0,
     }
     shutil.rmtree(folder.root)
-    assert cache_command(capsys, "import", bundle) == {
+    assert cache_command("import", bundle) == {
         "kernels": 3,
         "tuned": 0,
         "verdicts": 0,
         "added": 3,
         "present": 0,
     }
-    assert (fetch(KERNEL, 13).compiled, stored(folder).read_bytes()) == (False, content)
+    assert (fetch().cached, stored(folder).read_bytes()) == (True, content)
 
 
-def test_a_bundle_of_version_1_opens_and_is_what_the_same_entries_export_to(folder, bundle, capsys):
-    assert cache_command(capsys, "import", RELEASED / "bundle-v1.zip")["added"] == 1
-    (name,) = folder.names()
-    assert (folder.root / name).read_bytes() == (RELEASED / "cache" / name).read_bytes()
-    cache_command(capsys, "export", bundle)
+def test_a_bundle_of_version_1_opens_and_is_what_the_same_entries_export_to(folder, bundle):
+    assert cache_command("import", RELEASED / "bundle-v1.zip")["added"] == 1
+    (path,) = folder.paths()
+    assert path.read_bytes() == (RELEASED / "cache" / path.relative_to(folder.root)).read_bytes()
+    cache_command("export", bundle)
     assert bundle.read_bytes() == (RELEASED / "bundle-v1.zip").read_bytes()
 
 
-def test_export_ignores_times_modes_and_the_order_of_files(folder, bundle, capsys, monkeypatch):
+def test_export_ignores_times_modes_and_the_order_of_files(folder, bundle, monkeypatch):
     paths = fill(folder, 5)
-    cache_command(capsys, "export", bundle)
+    cache_command("export", bundle)
     first, listdir = bundle.read_bytes(), os.listdir
     paths[0].touch()
     paths[1].chmod(0o600)
     monkeypatch.setattr(os, "listdir", lambda path: listdir(path)[::-1])
-    cache_command(capsys, "export", bundle)
+    cache_command("export", bundle)
     assert bundle.read_bytes() == first
 
 
@@ -97,17 +100,17 @@ def test_export_leaves_out_damage_and_says_so(folder, bundle, capsys):
     damaged.write_bytes(b"")
     assert main(["cache", "export", str(bundle)]) == 0
     assert f"left out {damaged}: it is not a jitgemm entry" in capsys.readouterr().err
-    assert cache_command(capsys, "import", bundle)["kernels"] == 1
+    assert cache_command("import", bundle)["kernels"] == 1
 
 
 @pytest.mark.parametrize("trouble", ["full disk", "too many"])
-def test_a_failed_export_leaves_the_old_bundle(folder, bundle, monkeypatch, trouble):
+def test_a_failed_export_leaves_the_old_bundle(folder, bundle, monkeypatch, override, trouble):
     fill(folder, 3)
     bundle.write_bytes(zipped(HEADER))
     if trouble == "full disk":
         monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     else:
-        monkeypatch.setattr(format, "MAX_MEMBERS", 2)
+        override("bundle members", 2)
     assert main(["cache", "export", str(bundle)]) == (1 if trouble == "full disk" else 2)
     assert (bundle.read_bytes(), sorted(os.listdir(bundle.parent))) == (zipped(HEADER), ["cache", bundle.name])
 
@@ -120,11 +123,11 @@ def test_a_bundle_is_a_regular_file(folder, tmp_path, capsys, action, name):
     assert str(tmp_path / name) in capsys.readouterr().err
 
 
-def test_import_keeps_whole_entries_and_replaces_damaged_ones(folder, bundle, capsys):
+def test_import_keeps_whole_entries_and_replaces_damaged_ones(folder, bundle):
     whole, damaged = fill(folder, 2)
-    cache_command(capsys, "export", bundle)
+    cache_command("export", bundle)
     damaged.write_bytes(b"")
-    assert cache_command(capsys, "import", bundle) == {
+    assert cache_command("import", bundle) == {
         "kernels": 2,
         "tuned": 0,
         "verdicts": 0,
@@ -134,10 +137,10 @@ def test_import_keeps_whole_entries_and_replaces_damaged_ones(folder, bundle, ca
     assert (whole.stat().st_mtime, damaged.read_bytes()) == (1000, old_entry(1)[1])
 
 
-def test_a_bundle_that_was_unpacked_and_zipped_again_opens(folder, bundle, capsys):
+def test_a_bundle_that_was_unpacked_and_zipped_again_opens(folder, bundle):
     folders = [("v1/", b""), ("v1/nvrtc-13.0/", b"")]
     bundle.write_bytes(zipped(*folders, GOOD, HEADER, compression=zipfile.ZIP_DEFLATED))
-    assert cache_command(capsys, "import", bundle)["added"] == 1
+    assert cache_command("import", bundle)["added"] == 1
 
 
 def test_import_makes_room_from_older_entries_and_refuses_what_cannot_fit(folder, bundle, capsys, monkeypatch):
@@ -147,8 +150,8 @@ def test_import_makes_room_from_older_entries_and_refuses_what_cannot_fit(folder
     assert (main(["cache", "import", str(bundle)]), folder.paths()) == (2, old)
     assert "raise JITGEMM_CACHE_LIMIT" in capsys.readouterr().err
     monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "2000")
-    cache_command(capsys, "import", bundle)
-    assert folder.names() == [GOOD[0], NAME]
+    cache_command("import", bundle)
+    assert folder.paths() == [folder.root / GOOD[0], folder.root / NAME]
 
 
 def hiding_the_second_member(data):
@@ -195,12 +198,12 @@ def test_a_bad_bundle_is_refused_and_changes_nothing(folder, bundle, tmp_path, c
 
 @pytest.mark.parametrize(
     ("name", "value", "reason"),
-    [("MAX_MEMBERS", 9, "holds 10 files"), ("MAX_BYTES", 9999, "unpacks to 10 KB"), ("MAX_INDEX_BYTES", 500, "index")],
+    [("members", 9, "holds 10 files"), ("bytes", 9999, "unpacks to 10 KB"), ("index bytes", 500, "index")],
 )
-def test_limits_are_checked_before_any_entry_is_read(folder, bundle, capsys, monkeypatch, name, value, reason):
+def test_limits_are_checked_before_any_entry_is_read(folder, bundle, capsys, override, name, value, reason):
     bundle.write_bytes(zipped(HEADER, *map(old_entry, range(10))))
-    monkeypatch.setattr(format, name, value)
-    monkeypatch.setattr(Bundle, "read", None)
+    override(f"bundle {name}", value)
+    override("bundle reading", None)
     assert main(["cache", "import", str(bundle)]) == 2
     assert reason in capsys.readouterr().err
 
@@ -235,12 +238,18 @@ def test_import_onto_a_full_disk_exits_1_and_leaves_no_draft(folder, bundle, cap
 SMALL = zipped(HEADER, GOOD, compression=zipfile.ZIP_DEFLATED)
 
 
-@settings(max_examples=300)
-@given(changes=st.dictionaries(st.integers(0, len(SMALL) - 1), st.integers(0, 255), min_size=1, max_size=3))
-def test_a_changed_bundle_gives_the_right_entry_or_a_refusal(tmp_path, changes):
-    (tmp_path / "changed.zip").write_bytes(bytes(changes.get(offset, byte) for offset, byte in enumerate(SMALL)))
-    with contextlib.suppress(jitgemm.ArgumentError), contextlib.closing(Bundle(tmp_path / "changed.zip")) as opened:
-        assert [(member.name, opened.read(member)) for member in opened.members] == [GOOD]
+@pytest.mark.parametrize("examples", sampled([40, 300], quick=[40]))
+def test_a_changed_bundle_gives_the_right_entry_or_a_refusal(folder, bundle, examples):
+    @settings(max_examples=examples)
+    @given(changes=st.dictionaries(st.integers(0, len(SMALL) - 1), st.integers(0, 255), min_size=1, max_size=3))
+    def check(changes):
+        shutil.rmtree(folder.root, ignore_errors=True)
+        bundle.write_bytes(bytes(changes.get(offset, byte) for offset, byte in enumerate(SMALL)))
+        status = main(["cache", "import", str(bundle)])
+        found = [(str(path.relative_to(folder.root)), path.read_bytes()) for path in folder.paths()]
+        assert (status, found) in ((0, [GOOD]), (2, []))
+
+    check()
 
 
 def test_export_of_an_empty_cache_is_refused_and_leaves_the_bundle(folder, bundle, capsys):
@@ -252,11 +261,11 @@ def test_export_of_an_empty_cache_is_refused_and_leaves_the_bundle(folder, bundl
 
 @pytest.mark.parametrize("content", [b'{"model_type": "llama"}', b"PK\x05\x06" + bytes(18)], ids=["json", "zip"])
 def test_export_overwrites_nothing_but_a_bundle(folder, bundle, capsys, content):
-    cache_command(capsys, "import", SAMPLE)
+    cache_command("import", SAMPLE)
     bundle.write_bytes(content)
     assert main(["cache", "export", str(bundle)]) == 2
     assert ("not a bundle" in capsys.readouterr().err, bundle.read_bytes()) == (True, content)
     for replaceable in (b"", SAMPLE.read_bytes()[:100]):
         bundle.write_bytes(replaceable)
-        cache_command(capsys, "export", bundle)
+        cache_command("export", bundle)
         assert bundle.read_bytes() == SAMPLE.read_bytes()

@@ -4,17 +4,20 @@ import errno
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
+import jitgemm
 from jitgemm.cli import main
-from jitgemm.jit.cache.entry import Entry
-from jitgemm.jit.cache.folder import Folder
-from tests.unit.caches import KERNEL, cache_command, fill, old_entry, snapshot, stored
-from tests.unit.test_cache_faults import failing
-
-RELEASED = Path(__file__).parent / "released"
+from tests.unit.caches import (
+    RELEASED,
+    Cache,
+    cache_command,
+    failing,
+    fill,
+    old_entry,
+    snapshot,
+)
 
 
 @pytest.mark.parametrize("action", ["ls", "verify", "prune", "clear", "export", "import"])
@@ -34,43 +37,49 @@ def test_a_cache_that_does_not_exist_is_empty_and_stays_so(cache_dir, capsys, ac
 
 
 def test_ls_describes_each_entry(folder, capsys):
-    path = stored(folder)
-    (entry,) = cache_command(capsys, "ls")
+    jitgemm.warm("16x512x512", target="h100", sm_count=128)
+    (path,), (entry,) = folder.paths(), cache_command("ls")
     assert (entry["path"], entry["key"], entry["bytes"]) == (str(path), path.stem, path.stat().st_size)
-    assert (entry["nvrtc"], entry["status"], entry["about"]["name"]) == ("13.0", "ok", KERNEL.entry)
+    assert (entry["nvrtc"], entry["status"], "wgmma" in entry["about"]["name"]) == ("13.0", "ok", True)
     main(["cache", "ls"])
-    assert capsys.readouterr().out.splitlines()[-1].split()[:5] == [KERNEL.entry, "512", "512", "sm_90a", "13.0"]
+    assert capsys.readouterr().out.splitlines()[-1].split()[:5] == [
+        entry["about"]["name"],
+        "512",
+        "512",
+        "sm_90a",
+        "13.0",
+    ]
 
 
 def test_ls_shows_any_header_harmlessly(folder, capsys):
-    folder.publish(Entry("f" * 32, "13.0", {"name": "\x1b[2J\ud800", "problem": 7, "arch": [1]}, b""))
+    folder.put("f" * 32, b"", about={"name": "\x1b[2J\ud800", "problem": 7, "arch": [1]})
     assert main(["cache", "ls"]) == 0
     assert r"\x1b[2J\ud800" in capsys.readouterr().out
 
 
-def test_reading_commands_do_not_count_as_use(folder, tmp_path, capsys):
+def test_reading_commands_do_not_count_as_use(folder, tmp_path):
     fill(folder, 2)
-    cache_command(capsys, "verify")
-    cache_command(capsys, "export", tmp_path / "bundle.zip")
-    assert [entry["last_used"] for entry in cache_command(capsys, "ls")] == [1000, 1001]
+    cache_command("verify")
+    cache_command("export", tmp_path / "bundle.zip")
+    assert [entry["last_used"] for entry in cache_command("ls")] == [1000, 1001]
 
 
-def test_an_entry_of_format_1_is_listed_exported_and_pruned(cache_dir, tmp_path, capsys):
+def test_an_entry_of_format_1_is_listed_exported_and_pruned(cache_dir, tmp_path):
     shutil.copytree(RELEASED / "cache", cache_dir)
-    assert [entry["status"] for entry in cache_command(capsys, "ls")] == ["ok"]
-    assert cache_command(capsys, "export", tmp_path / "bundle.zip")["kernels"] == 1
-    assert cache_command(capsys, "prune", "--limit", "1")["removed"] == 1
+    assert [entry["status"] for entry in cache_command("ls")] == ["ok"]
+    assert cache_command("export", tmp_path / "bundle.zip")["kernels"] == 1
+    assert cache_command("prune", "--limit", "1")["removed"] == 1
 
 
-def test_verify_names_damage_and_deletes_it_only_when_asked(folder, capsys):
+def test_verify_names_damage_and_deletes_it_only_when_asked(folder):
     whole, cut, swapped = fill(folder, 3)
     cut.write_bytes(cut.read_bytes()[:-1])
     swapped.write_bytes(whole.read_bytes())
-    found = cache_command(capsys, "verify", status=1)
+    found = cache_command("verify", status=1)
     assert (found["kernels"], found["ok"], found["deleted"], len(folder.paths())) == (3, 1, 0, 3)
     reasons = {entry["path"]: entry["reason"] for entry in found["bad"]}
     assert reasons == {str(cut): "its checksum is wrong", str(swapped): "it holds another kernel"}
-    assert (cache_command(capsys, "verify", "--delete")["deleted"], folder.paths()) == (2, [whole])
+    assert (cache_command("verify", "--delete")["deleted"], folder.paths()) == (2, [whole])
 
 
 def test_a_strangers_entry_in_an_open_folder_is_neither_deleted_nor_exported(folder, tmp_path, capsys, monkeypatch):
@@ -79,19 +88,19 @@ def test_a_strangers_entry_in_an_open_folder_is_neither_deleted_nor_exported(fol
     if os.geteuid() == 0:
         os.chown(path, 12345, -1)
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
-    assert [entry["status"] for entry in cache_command(capsys, "verify", "--delete", status=1)["bad"]] == ["untrusted"]
+    assert [entry["status"] for entry in cache_command("verify", "--delete", status=1)["bad"]] == ["untrusted"]
     assert main(["cache", "export", str(tmp_path / "bundle.zip")]) == 2
     assert f"left out {path}" in capsys.readouterr().err
     assert (path.exists(), (tmp_path / "bundle.zip").exists()) == (True, False)
 
 
-def test_prune_keeps_the_most_recently_used(folder, capsys, monkeypatch):
+def test_prune_keeps_the_most_recently_used(folder, monkeypatch):
     paths = fill(folder, 5)
     expected = {"removed": 2, "removed_bytes": 2000, "kept": 3, "kept_bytes": 3000, "drafts": 0, "failed": 0}
-    assert (cache_command(capsys, "prune", "--limit", "3kB", "--dry-run"), folder.paths()) == (expected, paths)
-    assert (cache_command(capsys, "prune", "--limit", "3kB"), folder.paths()) == (expected, paths[2:])
+    assert (cache_command("prune", "--limit", "3kB", "--dry-run"), folder.paths()) == (expected, paths)
+    assert (cache_command("prune", "--limit", "3kB"), folder.paths()) == (expected, paths[2:])
     monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "1.5k")
-    assert (cache_command(capsys, "prune")["removed"], folder.paths()) == (2, paths[4:])
+    assert (cache_command("prune")["removed"], folder.paths()) == (2, paths[4:])
 
 
 def test_a_bad_limit_exits_2_and_deletes_nothing(folder, capsys, monkeypatch):
@@ -104,10 +113,10 @@ def test_a_bad_limit_exits_2_and_deletes_nothing(folder, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("command", [["clear"], ["prune", "--limit", "1"]])
-def test_only_jitgemms_own_files_are_deleted(folder, tmp_path, capsys, command):
+def test_only_jitgemms_own_files_are_deleted(folder, tmp_path, command):
     own = fill(folder, 2)
     entries = own[0].parent
-    outside = fill(Folder(tmp_path / "outside"), 1)[0]
+    outside = fill(Cache(tmp_path / "outside"), 1)[0]
     stale = [own[0].with_suffix(".0123456789abcdef.tmp"), entries.parent / "allowance.0123456789abcdef.tmp"]
     foreign = ["notes.txt", "tuned/h100.json", "v1/x.tmp", "v1/nvrtc-13.0/mine.kernel", "v1/nvrtc-13.0/notes.tmp"]
     foreign += [f"{place}/{own[0].name}" for place in (".", "v1", "v1/backup", "v2/nvrtc-13.0", old_entry(7)[0])]
@@ -119,19 +128,19 @@ def test_only_jitgemms_own_files_are_deleted(folder, tmp_path, capsys, command):
     (folder.root / old_entry(8)[0]).symlink_to(outside)
     entries.with_name("nvrtc-12.8").symlink_to(outside.parent)
     before = set(snapshot(tmp_path))
-    found = cache_command(capsys, *command)
+    found = cache_command(*command)
     assert (found["removed"], found["drafts"], before - set(snapshot(tmp_path))) == (2, 2, {*own, *stale})
 
 
-def test_the_root_may_be_a_link_but_no_folder_below_it(cache_dir, tmp_path, capsys):
-    elsewhere = Folder(tmp_path / "elsewhere")
+def test_the_root_may_be_a_link_but_no_folder_below_it(cache_dir, tmp_path):
+    elsewhere = Cache(tmp_path / "elsewhere")
     fill(elsewhere, 1)
     cache_dir.mkdir()
     (cache_dir / "v1").symlink_to(elsewhere.root / "v1")
-    assert cache_command(capsys, "clear")["removed"] == 0
+    assert cache_command("clear")["removed"] == 0
     shutil.rmtree(cache_dir)
     cache_dir.symlink_to(elsewhere.root)
-    assert cache_command(capsys, "clear")["removed"] == 1
+    assert cache_command("clear")["removed"] == 1
 
 
 def test_clear_takes_empty_entries_too_and_says_what_it_could_not(folder, capsys, monkeypatch):
@@ -140,4 +149,4 @@ def test_clear_takes_empty_entries_too_and_says_what_it_could_not(folder, capsys
         patch.setattr(os, "unlink", failing(errno.EROFS))
         assert main(["cache", "clear"]) == 1
     assert "Read-only file system" in capsys.readouterr().err
-    assert (cache_command(capsys, "clear")["removed"], folder.paths()) == (1, [])
+    assert (cache_command("clear")["removed"], folder.paths()) == (1, [])

@@ -1,5 +1,6 @@
 """A failing file system costs a compile at most."""
 
+import builtins
 import errno
 import fcntl
 import io
@@ -8,18 +9,18 @@ import shutil
 
 import pytest
 
-from jitgemm.jit.cache import files, lock
-from jitgemm.jit.cache.fetch import fetch, find
-from tests.unit.caches import KERNEL, OTHER, fill, stored
+from tests.conftest import forget
+from tests.unit.caches import (
+    KERNEL,
+    OTHER,
+    failing,
+    fetch,
+    fill,
+    key_of,
+    stored,
+)
 
 FILE_CALLS = ("open", "listdir", "stat", "fstat", "mkdir", "fsync", "replace", "unlink", "utime")
-
-
-def failing(code):
-    def fail(*arguments, **options):
-        raise OSError(code, os.strerror(code))
-
-    return fail
 
 
 def leftovers(folder):
@@ -28,8 +29,8 @@ def leftovers(folder):
 
 @pytest.mark.parametrize("code", [errno.ENOENT, errno.ESTALE, errno.EBUSY, errno.EACCES], ids=errno.errorcode.get)
 @pytest.mark.parametrize("state", ["empty", "warm", "full"])
-def test_any_one_file_call_may_fail(folder, monkeypatch, state, code):
-    cubin = fetch(KERNEL, 13).entry.cubin
+def test_any_one_file_call_may_fail(folder, monkeypatch, caplog, state, code):
+    cubin = fetch().cubin
     monkeypatch.setenv("JITGEMM_CACHE_LIMIT", "2500")
 
     def calls_made(victim):
@@ -39,6 +40,7 @@ def test_any_one_file_call_may_fail(folder, monkeypatch, state, code):
         elif state == "full":
             fill(folder, 3)
         calls = []
+        forget(), caplog.clear()
 
         def counted(function):
             def call(*arguments, **options):
@@ -50,9 +52,9 @@ def test_any_one_file_call_may_fail(folder, monkeypatch, state, code):
         with monkeypatch.context() as patch:
             for module, name in ((fcntl, "flock"), *((os, name) for name in FILE_CALLS)):
                 patch.setattr(module, name, counted(getattr(module, name)))
-            fetched = fetch(KERNEL, 13)
-        assert fetched.entry.cubin == cubin
-        assert fetched.unsaved or find(KERNEL, 13)
+            fetched = fetch()
+        assert fetched.cubin == cubin
+        assert "cannot write" in caplog.text or fetch().cached
         assert not list(folder.root.rglob("*.tmp"))
         return len(calls)
 
@@ -80,15 +82,19 @@ def test_a_full_or_failing_disk_costs_one_warning_and_leaves_no_draft(folder, mo
     def open_only_to_read(path, flags, *mode, real=os.open):
         return failing(code)() if flags & os.O_CREAT else real(path, flags, *mode)
 
+    def open_failing(path, mode="r", real=open, **options):
+        return (Failing if str(path).endswith(".tmp") else real)(path, mode, **options)
+
     with monkeypatch.context() as patch:
         if step in ("write", "close"):
-            patch.setattr(files, "open", Failing, raising=False)
+            patch.setattr(builtins, "open", open_failing)
         elif step == "open":
             patch.setattr(os, "open", open_only_to_read)
         else:
             patch.setattr(os, step, failing(code))
-        results = [fetch(kernel, 13) for kernel in (KERNEL, OTHER)]
-    assert all(result.entry.cubin and os.strerror(code) in result.unsaved for result in results)
+        results = [fetch(kernel) for kernel in (KERNEL, OTHER)]
+    assert all(result.cubin for result in results)
+    assert os.strerror(code) in caplog.text
     assert (len(caplog.records), leftovers(folder)) == (1, [])
 
 
@@ -105,22 +111,23 @@ def test_a_file_system_without_fsync_still_keeps_entries(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ESTALE, errno.EINVAL, None])
-def test_locks_may_fail_or_do_nothing(folder, monkeypatch, caplog, code):
-    monkeypatch.setattr(fcntl, "flock", failing(code) if code else lambda *arguments: None)
-    with lock.held_if_possible(folder.lock_path(KERNEL.key[:3]), f"kernel {KERNEL.key}"):
-        first, second = fetch(KERNEL, 13), fetch(KERNEL, 13)
-    assert (first.unsaved, second.compiled, second.entry.cubin) == (None, False, first.entry.cubin)
-    assert not caplog.records
+def test_locks_may_fail_or_do_nothing_with_no_wait_or_warning(folder, monkeypatch, caplog, code):
+    (path := folder.lock_path(key_of())).parent.mkdir(parents=True)
+    with path.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        monkeypatch.setattr(fcntl, "flock", failing(code) if code else lambda *arguments: None)
+        first, second = fetch(), fetch()
+    assert (second.cached, second.cubin, caplog.records) == (True, first.cubin, [])
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("../../outside")])
 def test_what_is_no_file_under_the_locks_name_does_not_stop_a_call(folder, make):
-    folder.lock_path(KERNEL.key[:3]).parent.mkdir(parents=True)
-    make(folder.lock_path(KERNEL.key[:3]))
+    folder.lock_path(key_of()).parent.mkdir(parents=True)
+    make(folder.lock_path(key_of()))
     assert stored(folder).exists()
     assert os.listdir(folder.root.parent) == [folder.root.name]
 
 
 def test_a_file_system_without_locks_neither_waits_nor_warns(folder, monkeypatch, caplog, recwarn):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
-    assert (fetch(KERNEL, 13).unsaved, fetch(KERNEL, 13).compiled, caplog.records) == (None, False, [])
+    assert (fetch().cached, fetch().cached, caplog.records) == (False, True, [])

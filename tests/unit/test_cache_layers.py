@@ -1,43 +1,43 @@
 """Read-only caches under the writable one."""
 
 import os
-from pathlib import Path
 
 import pytest
 
 import jitgemm
 from jitgemm.cli import main
-from jitgemm.jit import toolchain
-from jitgemm.jit.cache import layers
-from jitgemm.jit.cache.entry import Entry
-from jitgemm.jit.cache.fetch import fetch, find, rebuild
-from jitgemm.jit.cache.folder import Folder
-from tests.unit.caches import KERNEL, OTHER, cache_command, fill, snapshot
-from tests.unit.test_cli import report
+from tests.conftest import forget
+from tests.unit.arrays import integers, product
+from tests.unit.caches import (
+    OTHER,
+    Cache,
+    cache_command,
+    fetch,
+    fill,
+    key_of,
+    name_of,
+    snapshot,
+)
+from tests.unit.commands import report
 
 
 @pytest.fixture
-def below(folder, tmp_path, monkeypatch):
-    folders = [Folder(tmp_path / name) for name in ("first", "second")]
+def below(folder, tmp_path, monkeypatch, override):
+    folders = [Cache(tmp_path / name) for name in ("first", "second")]
     for each in folders:
         each.root.mkdir()
     monkeypatch.setenv("JITGEMM_READ_ONLY_CACHES", os.pathsep.join(str(each.root) for each in folders))
-    monkeypatch.setattr(toolchain, "installed_version", lambda: "13.0")
+    override("installed nvrtc", lambda *_: "13.0")
     return folders
 
 
-def put(folder, cubin, nvrtc="13.0"):
-    folder.publish(Entry(KERNEL.key, nvrtc, {}, cubin))
-    return folder.path_of(KERNEL.key, nvrtc)
-
-
 def test_a_hit_in_a_layer_writes_nowhere_and_a_miss_writes_on_top(folder, below):
-    path = put(below[1], b"second")
+    path = below[1].put(key_of(), b"second")
     os.utime(path, (1, 1))
     before = snapshot(below[1].root)
-    assert (fetch(KERNEL, 13).entry.cubin, find(KERNEL, 13).cubin) == (b"second", b"second")
+    assert fetch().cubin == b"second"
     assert (folder.root.exists(), path.stat().st_atime) == (False, 1)
-    assert fetch(OTHER, 13).compiled
+    assert not fetch(OTHER).cached
     assert (len(folder.paths()), snapshot(below[0].root), snapshot(below[1].root)) == (1, {}, before)
 
 
@@ -50,57 +50,69 @@ def test_layers_are_searched_in_order_but_the_installed_compiler_comes_first(fol
         (folder, b"the same, on top", "13.0"),
     ]
     for layer, cubin, nvrtc in steps:
-        put(layer, cubin, nvrtc)
-        assert fetch(KERNEL, 13).entry.cubin == cubin
+        layer.put(key_of(), cubin, nvrtc)
+        assert fetch().cubin == cubin
 
 
-def test_a_bad_entry_in_a_layer_is_passed_over_and_left_alone(below):
-    damaged = put(below[0], b"first")
-    damaged.write_bytes(b"damaged")
-    put(below[1], b"refused by the driver")
-    repairs = jitgemm.stats().repairs
-    assert fetch(KERNEL, 13).entry.cubin == b"refused by the driver"
-    assert rebuild(KERNEL).entry.cubin == fetch(KERNEL, 13).entry.cubin
-    assert (jitgemm.stats().repairs, damaged.read_bytes()) == (repairs + 1, b"damaged")
+def test_a_dry_run_finds_a_layers_entry_and_writes_nothing(folder, below):
+    jitgemm.warm("8x64x64", target="h100", sm_count=128)
+    folder.root.rename(below[1].root)
+    assert jitgemm.warm("8x64x64", target="h100", sm_count=128, dry_run=True).cached == 1
+    assert not folder.root.exists()
+
+
+def test_a_bad_entry_in_a_layer_is_passed_over_and_left_alone(gpu, folder, below):
+    a, b = integers(4, 8), integers(8, 8)
+    jitgemm.gemm(a, b)
+    (own,) = folder.paths()
+    own.unlink()
+    damaged, refused = below[0].write(name_of(own.stem), b"damaged"), below[1].put(own.stem, b"for another driver")
+    for expected in ((2, 1), (0, 0)):
+        forget()
+        assert (jitgemm.gemm(a, b) == product(a, b)).all()
+        assert (jitgemm.stats().repairs, jitgemm.stats().compiles) == expected
+    assert (damaged.read_bytes(), refused.exists()) == (b"damaged", True)
 
 
 def test_layers_serve_a_user_with_no_home(below, monkeypatch):
-    put(below[0], b"first")
+    below[0].put(key_of(), b"first")
     monkeypatch.delenv("JITGEMM_CACHE_DIR")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setattr(os.path, "expanduser", lambda path: path)
-    assert fetch(KERNEL, 13).entry.cubin == b"first"
+    assert fetch().cubin == b"first"
 
 
 def test_a_missing_layer_is_named_once(below, caplog):
     below[0].root.rmdir()
-    assert fetch(KERNEL, 13).compiled
-    assert fetch(OTHER, 13).compiled
+    assert not fetch().cached
+    assert not fetch(OTHER).cached
     assert caplog.messages == [f"JITGEMM_READ_ONLY_CACHES names {below[0].root}, which is not a folder"]
 
 
-def test_the_list_of_layers_may_be_untidy(cache_dir, monkeypatch):
-    monkeypatch.setenv("HOME", "/h")
-    monkeypatch.setenv("JITGEMM_READ_ONLY_CACHES", f":/a b: ~/c ::/a b/:{cache_dir}:")
-    assert layers.roots() == [cache_dir, Path("/a b"), Path("/h/c")]
+def test_the_list_of_layers_may_be_untidy(folder, tmp_path, monkeypatch):
+    paths = [fill(Cache(tmp_path / name), 1)[0] for name in ("cache", "a b", "h/c", "working")]
+    monkeypatch.chdir(tmp_path / "working")
+    monkeypatch.setenv("HOME", str(tmp_path / "h"))
+    monkeypatch.setenv("JITGEMM_READ_ONLY_CACHES", f":{tmp_path}/a b: ~/c ::{tmp_path}/a b/:{folder.root}:")
+    assert [entry["path"] for entry in cache_command("ls")] == list(map(str, paths[:3]))
 
 
 def test_commands_read_every_layer_and_delete_from_the_top_alone(folder, below, tmp_path, capsys):
     fill(folder, 1)
     fill(below[0], 3)[2].write_bytes(b"damaged")
     before = snapshot(below[0].root)
-    assert [entry["read_only"] for entry in cache_command(capsys, "ls")] == [False, True, True, True]
-    assert cache_command(capsys, "verify", "--delete", status=1)["deleted"] == 0
-    assert cache_command(capsys, "export", tmp_path / "bundle.zip")["kernels"] == 2
-    assert cache_command(capsys, "clear")["removed"] == 1
+    assert [entry["read_only"] for entry in cache_command("ls")] == [False, True, True, True]
+    assert cache_command("verify", "--delete", status=1)["deleted"] == 0
+    assert cache_command("export", tmp_path / "bundle.zip")["kernels"] == 2
+    assert cache_command("clear")["removed"] == 1
     assert snapshot(below[0].root) == before
     assert main(["cache", "ls"]) == 0
     assert f"{below[0].root} (read-only): 3 kernels" in capsys.readouterr().out
 
 
-def test_doctor_reports_the_layers_and_the_limit(gpu, folder, below, capsys, monkeypatch):
+def test_doctor_reports_the_layers_and_the_limit(gpu, folder, below, monkeypatch):
     def findings(status):
-        found = report(capsys, "doctor", "--json", status=status)
+        found = report("doctor", status=status)
         return {finding["check"]: f"{finding['status']}: {finding['detail']}" for finding in found}
 
     fill(below[0], 2)

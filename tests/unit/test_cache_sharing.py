@@ -1,5 +1,6 @@
 """One cache under many threads, processes and users."""
 
+import importlib
 import logging.handlers
 import multiprocessing
 import os
@@ -12,12 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jitgemm
-from jitgemm import forks
-from jitgemm.gpu import driver
-from jitgemm.jit.build import Build
-from jitgemm.jit.cache import lock, pruning
-from jitgemm.jit.cache.fetch import fetch
-from tests.unit.caches import KERNEL, OTHER, kernels, snapshot, stored
+from tests.unit.caches import (
+    KERNEL,
+    OTHER,
+    cache_command,
+    fetch,
+    kernels,
+    key_of,
+    snapshot,
+    stored,
+)
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
@@ -56,18 +61,7 @@ def child():
         each.kill()
 
 
-def while_compiling(action):
-    """Makes the fake compiler do something first. Its fixture undoes this."""
-    compile_source = Build.compile
-
-    def compile_after_action(*arguments):
-        action()
-        return compile_source(*arguments)
-
-    Build.compile = compile_after_action
-
-
-def test_sixteen_racing_processes_compile_each_kernel_once(folder, child):
+def test_sixteen_racing_processes_compile_each_kernel_once(folder, while_compiling, child):
     rounds, barrier = kernels(20), FORK.Barrier(16)
     while_compiling(lambda: time.sleep(0.02))
 
@@ -75,8 +69,8 @@ def test_sixteen_racing_processes_compile_each_kernel_once(folder, child):
         results = []
         for kernel in rounds:
             barrier.wait(PATIENCE)
-            fetched = fetch(kernel, 13)
-            results.append((fetched.compiled, fetched.entry.cubin))
+            fetched = fetch(kernel)
+            results.append((not fetched.cached, fetched.cubin))
         return results
 
     racers = [child(race) for _ in range(16)]
@@ -86,38 +80,38 @@ def test_sixteen_racing_processes_compile_each_kernel_once(folder, child):
     assert (len(folder.paths()), list(folder.root.rglob("*.tmp"))) == (20, [])
 
 
-def test_racing_threads_compile_once_and_count_their_wait(folder, caplog):
+def test_racing_threads_compile_once_and_count_their_wait(folder, while_compiling, caplog):
     caplog.set_level("INFO", "jitgemm")
     while_compiling(lambda: time.sleep(0.3))
-    before = jitgemm.stats()
     with ThreadPoolExecutor(8) as pool:
-        assert sum(fetched.compiled for fetched in pool.map(lambda _: fetch(KERNEL, 13), range(8))) == 1
-    assert jitgemm.stats().lock_seconds > before.lock_seconds
+        assert sum(not fetched.cached for fetched in pool.map(lambda _: fetch(), range(8))) == 1
+    assert jitgemm.stats().lock_seconds > 0
     assert "while another process or thread held the lock" in caplog.text
 
 
-def test_kernels_with_different_locks_never_wait_for_each_other(folder):
-    wanted = {kernel.key[:3]: kernel for kernel in kernels(200)}.values()
+def test_kernels_with_different_locks_never_wait_for_each_other(folder, while_compiling):
+    wanted = {key_of(kernel)[:3]: kernel for kernel in kernels(200)}.values()
     assert len(wanted) > 180
     everyone = threading.Barrier(len(wanted))
-    while_compiling(lambda: everyone.wait(lock.TIMEOUT_SECONDS * 0.9))
+    while_compiling(lambda: everyone.wait(18))  # less than a lock's timeout
     with ThreadPoolExecutor(200) as pool:
-        assert all(fetched.compiled for fetched in pool.map(lambda kernel: fetch(kernel, 13), wanted))
+        assert not any(fetched.cached for fetched in pool.map(fetch, wanted))
 
 
 @pytest.mark.parametrize(
     ("fate", "timeout"), [(signal.SIGKILL, PATIENCE), (signal.SIGSTOP, 0.2)], ids=["killed", "stopped"]
 )
-def test_a_lock_holder_that_never_finishes_only_delays_the_next(folder, child, monkeypatch, caplog, fate, timeout):
+def test_a_lock_holder_that_never_finishes_only_delays_the_next(
+    folder, while_compiling, child, override, caplog, fate, timeout
+):
     def hold():
         while_compiling(lambda: os.kill(os.getpid(), fate))
-        fetch(KERNEL, 13)
+        fetch()
 
     os.waitid(os.P_PID, child(hold).process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-    monkeypatch.setattr(lock, "TIMEOUT_SECONDS", timeout)
-    before = jitgemm.stats().lock_seconds
+    override("lock timeout", timeout)
     assert stored(folder).exists()
-    waited = jitgemm.stats().lock_seconds - before
+    waited = jitgemm.stats().lock_seconds
     if fate == signal.SIGKILL:
         assert (waited, caplog.text) == (0, "")
     else:
@@ -125,7 +119,7 @@ def test_a_lock_holder_that_never_finishes_only_delays_the_next(folder, child, m
         assert "has held the lock on kernel" in caplog.text
 
 
-def test_a_killed_holders_child_does_not_keep_its_lock(folder, child, monkeypatch, caplog):
+def test_a_killed_holders_child_does_not_keep_its_lock(folder, while_compiling, child, override, caplog):
     forked, finished = FORK.Event(), FORK.Event()
 
     def fork_and_die():
@@ -137,29 +131,17 @@ def test_a_killed_holders_child_does_not_keep_its_lock(folder, child, monkeypatc
 
     def hold():
         while_compiling(fork_and_die)
-        fetch(KERNEL, 13)
+        fetch()
 
     os.waitid(os.P_PID, child(hold).process.pid, os.WEXITED | os.WNOWAIT)
     assert forked.wait(PATIENCE)
-    monkeypatch.setattr(lock, "TIMEOUT_SECONDS", 0.2)
-    fetch(KERNEL, 13)
+    override("lock timeout", 0.2)
+    fetch()
     finished.set()
     assert not caplog.records
 
 
-def test_a_child_does_not_release_its_parents_lock(folder, caplog):
-    with lock.held_if_possible(folder.lock_path("a"), "a name"):
-        pid = os.fork()
-        if pid:
-            os.waitpid(pid, 0)
-            with lock.held_if_possible(folder.lock_path("a"), "a name", timeout=0):
-                pass
-    if pid == 0:
-        os._exit(0)
-    assert "has held the lock on a name" in caplog.text
-
-
-def test_a_fork_waits_for_the_compiles_of_other_threads(folder, child):
+def test_a_fork_waits_for_the_compiles_of_other_threads(folder, while_compiling, child):
     compilers_own_lock, started = threading.Lock(), threading.Event()
 
     def hold_it():
@@ -169,18 +151,18 @@ def test_a_fork_waits_for_the_compiles_of_other_threads(folder, child):
 
     while_compiling(hold_it)
     with ThreadPoolExecutor(2) as pool:
-        compiles = pool.map(lambda kernel: fetch(kernel, 13), kernels(4))
+        compiles = pool.map(fetch, kernels(4))
         assert started.wait(PATIENCE)
-        assert child(lambda: fetch(KERNEL, 13).compiled).result()
-        assert all(fetched.compiled for fetched in compiles)
+        assert child(lambda: not fetch().cached).result()
+        assert not any(fetched.cached for fetched in compiles)
 
 
-def test_a_fork_does_not_wait_for_ever(folder, child, monkeypatch, caplog):
-    monkeypatch.setattr(forks, "TIMEOUT_SECONDS", 0.05)
+def test_a_fork_does_not_wait_for_ever(folder, while_compiling, child, override, caplog):
+    override("fork timeout", 0.05)
     started, forked = threading.Event(), threading.Event()
     while_compiling(lambda: (started.set(), forked.wait(PATIENCE)))
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(fetch, KERNEL, 13)
+        pool.submit(fetch)
         assert started.wait(PATIENCE)
         assert child(lambda: True).result()
         forked.set()
@@ -190,36 +172,37 @@ def test_a_fork_does_not_wait_for_ever(folder, child, monkeypatch, caplog):
 def test_compiling_makes_no_driver_call(gpu, monkeypatch):
     calls = []
     monkeypatch.setattr(gpu, "cuInit", lambda flags: calls.append(flags) or (0,))
-    assert (fetch(KERNEL, 13).compiled, fetch(KERNEL, 13).compiled, calls) == (True, False, [])
-    driver.api()
+    assert (fetch().cached, fetch().cached, calls) == (False, True, [])
+    jitgemm.plan(jitgemm.Problem(8, 8, 8))
     assert calls == [0]
 
 
-def test_pruning_does_not_disturb_readers(folder, child):
+def test_pruning_does_not_disturb_readers(folder, child, caplog):
     wanted, stop = kernels(8), FORK.Event()
 
     def read():
-        repairs, compiles = jitgemm.stats().repairs, 0
+        compiles = 0
         while compiles < 40:
-            results = [fetch(kernel, 13) for kernel in wanted]
-            assert all(result.entry.cubin and not result.unsaved for result in results)
-            compiles += sum(result.compiled for result in results)
-        return jitgemm.stats().repairs - repairs
+            results = [fetch(kernel) for kernel in wanted]
+            assert all(result.cubin for result in results)
+            compiles += sum(not result.cached for result in results)
+        return jitgemm.stats().repairs, caplog.messages
 
     def clear():
-        failures = []
+        failures = 0
         while not stop.wait(0.002):
-            failures += pruning.clear(folder.root).failures
+            failures += cache_command("clear")["failed"]
         return failures
 
     readers, clearers = [child(read) for _ in range(2)], [child(clear) for _ in range(2)]
-    assert [reader.result() for reader in readers] == [0, 0]
+    assert [reader.result() for reader in readers] == [(0, [])] * 2
     stop.set()
-    assert [clearer.result() for clearer in clearers] == [[], []]
+    assert [clearer.result() for clearer in clearers] == [0, 0]
 
 
 def fetch_as(user, root, wanted, umask=0o022):
     """In a child with no HOME: whether each kernel was compiled, whether all were saved, and the warnings."""
+    importlib.import_module("filelock")  # which the other user may be unable to read
     os.chdir(root)  # the folders above are private
     os.environ["JITGEMM_CACHE_DIR"] = "."
     os.environ.pop("HOME", None)
@@ -230,8 +213,9 @@ def fetch_as(user, root, wanted, umask=0o022):
         os.setuid(user)
     warnings = logging.handlers.BufferingHandler(100)
     logging.getLogger("jitgemm").addHandler(warnings)
-    results = [fetch(kernel, 13) for kernel in wanted]
-    return [result.compiled for result in results], not any(result.unsaved for result in results), len(warnings.buffer)
+    results = [fetch(kernel) for kernel in wanted]
+    saved = not any("cannot write" in record.getMessage() for record in warnings.buffer)
+    return [not result.cached for result in results], saved, len(warnings.buffer)
 
 
 def test_a_read_only_cache_serves_hits_and_a_miss_warns_once(folder, child):

@@ -12,10 +12,6 @@ import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.bench.suites import suites
 from jitgemm.cli import main
-from jitgemm.planning.kernel_set import MAX_KERNELS
-from jitgemm.planning.resolve import resolve
-from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
 from tests.unit.arrays import integers
 
 FRAME = Problem.conv2d((1, 540, 960, 16), (16, 3, 3, 16), "fp16", padding=1)
@@ -171,7 +167,7 @@ def test_a_plan_reads_the_address_of_a_weight_in_the_layout_of_its_problem(gpu, 
 def test_one_warming_serves_every_batch_image_and_cap(gpu, command, monkeypatch, channels):
     status, text = command(f"warm --conv all 8x3x3x{channels} --padding 1 --dtype fp16 --target h100 --json")
     assert status == 0
-    assert json.loads(text)["kernels"] <= MAX_KERNELS
+    assert json.loads(text)["kernels"] <= 32
     compiles = jitgemm.stats().compiles
     for shape, sm_count in (((1, 1, 1), None), ((3, 17, 40), 1), ((2, 90, 70), 100), ((7, 5, 3), None)):
         jitgemm.conv2d(integers(*shape, channels), integers(8, 3, 3, channels), padding=1, sm_count=sm_count)
@@ -211,9 +207,9 @@ def test_the_config_of_a_large_batch_can_be_given_back():
     assert jitgemm.plan(problem, target="h100", config=config).config == config
 
 
-def test_patches_cover_the_image():
-    (launch,) = resolve(FRAME, CARDS["h100"], Options(config=Config(kernel="patch", tile=(128, 16, 16))))
-    assert (launch.kernel.patch, launch.schedule.tiles) == ((8, 16), 68 * 60)
+def test_patches_cover_the_image(fake_compiler):
+    found = jitgemm.explain(FRAME, target="h100", config=Config(kernel="patch", tile=(128, 16, 16)))
+    assert f"{68 * 60:,} tiles of 128x16, each a patch of 8x16 pixels" in str(found)
 
 
 @pytest.mark.parametrize(

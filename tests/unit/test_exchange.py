@@ -1,5 +1,6 @@
 """Arrays that come and go by DLPack and the CUDA array interface."""
 
+import ctypes
 import gc
 import types
 import weakref
@@ -9,7 +10,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jitgemm
-from jitgemm.arrays import dlpack
 from tests.unit.arrays import integers, product
 
 
@@ -23,6 +23,13 @@ class DLPackOnly:
     def __dlpack__(self, stream=None):
         self.streams.append(stream)
         return self.array.__dlpack__(stream=stream)
+
+
+def posing_as_gpu_memory(host):
+    """With the capsules of the host array's own library."""
+    return types.SimpleNamespace(
+        __dlpack_device__=lambda: (2, 0), __dlpack__=lambda stream, **options: host.__dlpack__(**options)
+    )
 
 
 def interface_only(array, **changes):
@@ -66,10 +73,11 @@ def test_a_capsule_keeps_the_array_alive_until_it_is_dropped(gpu):
     assert not alive()
 
 
-def test_numpys_own_versioned_capsules_are_read():
-    array = np.broadcast_to(np.zeros((4, 6), np.float32)[:, 1:4], (2, 4, 3))
-    producer = types.SimpleNamespace(__dlpack__=lambda stream, **options: array.__dlpack__(**options))
-    assert dlpack.read(producer, 1)[:-1] == (array.ctypes.data, (2, 4, 3), (0, 6, 1), "float32", True)
+def test_numpys_own_versioned_capsules_are_read(gpu):
+    a, b = np.broadcast_to(integers(4, 6, dtype="fp32")[:, 1:4], (2, 4, 3)), integers(3, 3, dtype="fp32")
+    assert_array_equal(gpu.read(jitgemm.gemm(posing_as_gpu_memory(a), gpu.array(b))), product(a, b))
+    with pytest.raises(jitgemm.ArgumentError, match="out is read-only"):
+        jitgemm.gemm(gpu.array(a.copy()), gpu.array(b), out=posing_as_gpu_memory(a))
 
 
 def test_what_cannot_be_used_is_refused(gpu):
@@ -85,10 +93,16 @@ def test_what_cannot_be_used_is_refused(gpu):
 
 
 def test_a_negative_stride_that_was_divided_as_unsigned_is_read_as_negative(gpu):
+    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
     class LikeCuPy(DLPackOnly):
         def __dlpack__(self, stream=None):
             capsule = super().__dlpack__(stream)
-            dlpack._open(capsule)[0].strides[1] = 2**62 - 1
+            tensor = open_capsule(capsule, b"dltensor")
+            strides = ctypes.c_void_p.from_address(tensor + 32).value  # after data, device, ndim, dtype and shape
+            ctypes.c_int64.from_address(strides + 8).value = 2**62 - 1
             return capsule
 
     x, weight = integers(4, 8, dtype="fp32"), integers(6, 8, dtype="fp32")[:, ::-1]

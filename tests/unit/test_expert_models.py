@@ -1,18 +1,21 @@
 """Warming the FP8 and mixture-of-experts calls of a model."""
 
+import itertools
 import json
+import re
 
 import pytest
 
 import jitgemm
 from jitgemm.cli import main
-from jitgemm.workloads.sources import requests_from
 from tests.deep_gemm_calls import SERVED, K, N
-from tests.unit.test_models import LLAMA, MODELS
+from tests.unit.commands import listed
+from tests.unit.models import LLAMA, MODELS
 
 DEEPSEEK = MODELS["deepseek-v3"]["config"]
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 FLOAT8 = {"type": "float", "num_bits": 8}
+ONE_CONFIG = "--tile 64x128x128 --cluster 1x1 --split-k 1 --no-swap-ab --max-tokens 1"  # so that planning is quick
 
 
 def compressed(**weights):
@@ -20,9 +23,25 @@ def compressed(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 
-def kinds(requests, name):
-    problems = (request.problem for request in requests if request.layer.name == name)
-    return {(problem.dtype, problem.scaling, problem.grouping) for problem in problems}
+@pytest.fixture
+def calls(cache_dir, tmp_path):
+    """The flags of a model's calls, under the name of each layer."""
+
+    def read(model, *flags):
+        if isinstance(model, dict):
+            (tmp_path / "config.json").write_text(json.dumps(model))
+            model = tmp_path
+        found = {}
+        for names, call in listed(model, *flags, *ONE_CONFIG.split()):
+            for layer in re.findall(r"[\w.]*(?:_proj|router|lm_head)", names):
+                found.setdefault(layer, []).append(dict(itertools.pairwise(call.split())))
+        return found
+
+    return read
+
+
+def kinds(calls):
+    return {(call.get("--dtype", "bf16"), call.get("--scaling"), call.get("--grouping")) for call in calls}
 
 
 @pytest.mark.parametrize(
@@ -38,29 +57,26 @@ def kinds(requests, name):
         (BLOCKS | {"weight_block_size": [1, 32]}, []),
     ],
 )
-def test_the_scheme_says_which_scales_are_warmed_beside_the_plain_layers(scheme, scalings, caplog):
-    requests = requests_from(LLAMA | {"quantization_config": scheme}, {})
-    assert kinds(requests, "down_proj") == {("bf16", None, None), *(("e4m3", scaling, None) for scaling in scalings)}
-    assert kinds(requests, "lm_head") == {("bf16", None, None)}
+def test_the_scheme_says_which_scales_are_warmed_beside_the_plain_layers(calls, scheme, scalings, caplog):
+    layers = calls(LLAMA | {"quantization_config": scheme})
+    assert kinds(layers["down_proj"]) == {("bf16", None, None), *(("e4m3", scaling, None) for scaling in scalings)}
+    assert kinds(layers["lm_head"]) == {("bf16", None, None)}
     assert ("no kernels" in caplog.text) == (not scalings)
 
 
-def test_an_fp8_dtype_narrows_to_fp8_the_layers_that_can_be():
-    requests = requests_from("deepseek-v3", {"dtype": "e4m3"})
-    assert kinds(requests, "experts.down_proj") == {
-        ("e4m3", "block", g) for g in (None, "offsets", "counts", "indices")
-    }
-    assert kinds(requests, "router") == kinds(requests, "eh_proj") == {("bf16", None, None)}
-    assert kinds(requests_from(LLAMA, {"dtype": "e5m2", "scaling": "row"}), "down_proj") == {("e5m2", "row", None)}
+def test_an_fp8_dtype_narrows_to_fp8_the_layers_that_can_be(calls):
+    layers = calls("deepseek-v3", "--dtype", "e4m3")
+    assert kinds(layers["experts.down_proj"]) == {("e4m3", "block", g) for g in (None, "offsets", "counts", "indices")}
+    assert kinds(layers["router"]) == kinds(layers["eh_proj"]) == {("bf16", None, None)}
+    assert kinds(calls(LLAMA, "--dtype", "e5m2", "--scaling", "row")["down_proj"]) == {("e5m2", "row", None)}
 
 
 @pytest.mark.parametrize(
     ("tp", "ep", "groups", "k"), [(8, 1, 256, 256), (8, 8, 32, 2048), (8, 4, 64, 1024), (1, 144, 2, 2048)]
 )
-def test_ep_shares_the_experts_out_and_what_is_left_of_tp_cuts_them(tp, ep, groups, k):
-    requests = requests_from(DEEPSEEK, {}, tp=tp, ep=ep)
-    grouped = [r.problem for r in requests if r.layer.name == "experts.down_proj" and r.problem.grouping]
-    assert {(problem.batch, problem.k) for problem in grouped} == {(groups, k)}
+def test_ep_shares_the_experts_out_and_what_is_left_of_tp_cuts_them(calls, tp, ep, groups, k):
+    grouped = [call for call in calls(DEEPSEEK, "--tp", tp, "--ep", ep)["experts.down_proj"] if "--grouping" in call]
+    assert {(call["--batch"], call["--shape"]) for call in grouped} == {(str(groups), f"1x7168x{k}")}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Moving a launch to new addresses without the driver's help."""
+"""Tensor maps: encoding them, and moving them to new addresses without the driver's help."""
 
 import ctypes
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import jitgemm
 from jitgemm import Config
+from tests.unit import fake_driver
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import OK
 
@@ -51,3 +53,26 @@ def test_with_one_gpu_a_thread_that_has_no_context_borrows_one(gpu, monkeypatch)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(right_at_new_addresses, gpu).result()
         assert pool.submit(lambda: gpu.contexts).result() == []
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "rows", "cleared"),
+    [((10, 0), 13010, 255, True), ((10, 0), 13010, 256, False), ((10, 0), 13020, 8, False), ((9, 0), 13000, 8, False)],
+)
+def test_an_old_drivers_faulty_bit_is_cleared_in_maps_of_small_tensors(
+    gpu, monkeypatch, capability, version, rows, cleared
+):
+    def encode_with_the_bit(*arguments, encode=gpu.cuTensorMapEncodeTiled):
+        status, encoded = encode(*arguments)
+        ctypes.c_uint64.from_address(encoded.getPtr() + 8).value |= 1 << 21
+        return status, encoded
+
+    def read_maps(kernel, maps, fields):
+        second_words.update(struct.unpack("2Q", ctypes.string_at(address, 16)) for address in maps)
+
+    gpu.capability, gpu.version, second_words = capability, version, {}
+    monkeypatch.setenv("JITGEMM_TCGEN05", "1")
+    monkeypatch.setattr(gpu, "cuTensorMapEncodeTiled", encode_with_the_bit)
+    monkeypatch.setattr(fake_driver, "emulate", read_maps)
+    jitgemm.linear(a := gpu.array(integers(rows, 256)), gpu.array(integers(64, 256)))
+    assert second_words[a.pointer] == 256 | (not cleared) << 21

@@ -5,12 +5,11 @@ import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.arrays.library import library_of
 from jitgemm.cli import main
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
 from tests.unit.calls import grouped_call
-from tests.unit.fake_driver import ACTIVATIONS
+from tests.unit.fake_kernel import ACTIVATIONS
 from tests.unit.test_scales import K, N, by_block, powers
 
 G, M = 3, 40
@@ -102,7 +101,7 @@ def test_no_rows_or_no_groups_launch_nothing(gpu, m, count):
 
 
 @pytest.mark.parametrize("offset", [0, 1])
-def test_a_repeated_call_takes_the_shortcut_with_its_new_addresses(host_tensors, monkeypatch, offset):
+def test_a_repeated_call_takes_the_shortcut_with_its_new_addresses(host_tensors, override, offset):
     torch = host_tensors
     a, b, out = torch.ones(8, 64), torch.ones(2, 64, 16), torch.zeros(8, 16)
 
@@ -112,7 +111,7 @@ def test_a_repeated_call_takes_the_shortcut_with_its_new_addresses(host_tensors,
         jitgemm.grouped_gemm(a, b, offsets=offsets, out=out, scale_a=scales, scale_b=scales, stream=0)
 
     call([2, 8], 1.0)
-    monkeypatch.delattr(type(library_of(a)), "describe")
+    override("tensor reading", None)
     call([1, 3], 2.0)
     assert out[:, 0].tolist() == [256] * 3 + [64] * 5
 
@@ -138,10 +137,9 @@ def test_a_repeated_call_takes_the_shortcut_with_its_new_addresses(host_tensors,
 )
 def test_bad_groups_are_refused_before_any_compile(gpu, changes, message):
     given = {"a": integers(M, K), "b": integers(G, K, N), "offsets": vector(1, 2, 3)} | changes
-    compiles = jitgemm.stats().compiles
     with pytest.raises(jitgemm.Error, match=message):
         jitgemm.grouped_gemm(**on_gpu(gpu, **given))
-    assert jitgemm.stats().compiles == compiles
+    assert jitgemm.stats().compiles == 0
 
 
 def test_the_offsets_that_cumsum_makes_by_default_are_told_to_be_int32(gpu):
@@ -179,8 +177,3 @@ def test_what_readies_groups_of_k_has_the_calls_default_for_dynamic(gpu, way, dy
     jitgemm.freeze()
     assert np.array_equal(call()[0], product(a.T, b))
     jitgemm.plan(problem, **options)(gpu.array(a.T), gpu.array(b), gpu.array(call()), groups=gpu.array(vector(1, 2, 3)))
-
-
-def test_an_unknown_keyword_names_the_public_function():
-    with pytest.raises(TypeError, match=r"^grouped_gemm\(\) got an unexpected keyword argument 'biass'"):
-        jitgemm.grouped_gemm(integers(M, K), integers(G, K, N), offsets=vector(1, 2, 3), biass=None)

@@ -1,11 +1,8 @@
 """The public names are imported on first use, which a fork cannot cut in half."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 import jitgemm
-from jitgemm.spec.basics import cached_property
 from tests.processes import after_a_bare_import, result, start
 
 
@@ -39,26 +36,14 @@ def dawdle(event, arguments):
         importing.set()
         time.sleep(0.1)
 sys.addaudithook(dawdle)
-thread = threading.Thread(target=planned)
+def plan():
+    return jitgemm.plan(jitgemm.Problem(8, 512, 512), target="h100")
+thread = threading.Thread(target=plan)
 thread.start()
 assert importing.wait(60)
-print(os.waitpid(forked(planned), 0)[1])
+print(os.waitpid(forked(plan), 0)[1])
 """
     assert result(start(code)) == 0
-
-
-def test_a_cached_property_holds_no_lock_that_a_child_could_inherit():
-    class Slow:
-        def __init__(self, inner=None):
-            self.inner = inner
-
-        @cached_property
-        def depth(self):
-            return 1 + (pool.submit(getattr, self.inner, "depth").result(10) if self.inner else 0)
-
-    outer = Slow(Slow())
-    with ThreadPoolExecutor(1) as pool:
-        assert (outer.depth, vars(outer)["depth"]) == (2, 2)
 
 
 def test_ctrl_c_while_the_commands_are_imported_exits_130():

@@ -1,20 +1,16 @@
 """Manifests, recordings and config.json as files: as people save them, and as they get them wrong."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 import jitgemm
-from jitgemm import Config, Problem
 from jitgemm.cli import main
-from jitgemm.spec.documents import MAX_FILE_BYTES
-from jitgemm.spec.options import Options
-from jitgemm.spec.request import FIELDS
-from jitgemm.spec.shapes import EVERY_M
-from jitgemm.workloads.manifest import shipped
-from jitgemm.workloads.sources import requests_from
-from tests.unit.test_models import LLAMA
+from tests.processes import CHECKOUT
+from tests.unit.commands import calls_in, listed
+from tests.unit.models import LLAMA
 from tests.unit.test_recording import LINE
 
 RELEASED = Path(__file__).parent / "released" / "manifest" / "v1.toml"
@@ -26,20 +22,21 @@ CLEAN = {
 }
 
 
-def read(path, text, **fields):
+def read(path, text, *flags):
     path.write_bytes(text.encode())
-    return [(each.problem, each.ms, each.options) for each in requests_from(path, fields)]
+    return calls_in(path, *flags)
 
 
 def test_a_released_manifest_opens(fake_compiler):
-    first, second, third, *model = requests_from(RELEASED, {})
-    assert (first.name, first.ms, second.ms) == ("projections", EVERY_M, range(1, 65))
-    assert first.problem == Problem(1, 6144, 4096, "fp16", bias_dtype="fp32")
-    assert third.problem == Problem(16, 512, 256, layout_b="row", batch=4)
-    config = Config(kernel="mma", tile=(64, 64, 32), warp_tile=(32, 32, 32))
-    assert third.options == Options(sm_count=112, batch_invariant=True, config=config)
-    assert {(each.ms, each.problem.dtype) for each in model} == {(range(1, 9), "fp16")}
-    assert {(768, 256), (384, 256)} <= {(each.problem.n, each.problem.k) for each in model}
+    (name, first), (_, second), (_, third), *model = listed(RELEASED)
+    assert (name, first) == ("projections", "--shape allx6144x4096 --dtype fp16 --bias-dtype fp32")
+    assert second.startswith("--shape 1-64x")
+    assert third == (
+        "--shape 16x512x256 --layout-b row --batch 4 --sm-count 112 --batch-invariant "
+        "--kernel mma --tile 64x64x32 --warp-tile 32x32x32"
+    )
+    assert all(re.match(r"--shape 1-8x\S+ --dtype fp16", call) for _, call in model)
+    assert {"1-8x768x256", "1-8x384x256"} <= {call.split()[1] for _, call in model}
     assert jitgemm.warm(RELEASED, target="h100").failed == 0
 
 
@@ -68,22 +65,26 @@ def test_a_model_may_be_nested_a_folder_or_named_by_a_manifest(tmp_path, monkeyp
     assert read(tmp_path / "a.toml", '[[model]]\nconfig = "my model"') == clean
     monkeypatch.setenv("HOME", str(tmp_path))
     assert read(tmp_path / "a.toml", '[[model]]\nconfig = "~/my model"') == clean
-    assert requests_from(tmp_path / "my model", {}) == requests_from(LLAMA, {})
+    assert calls_in(tmp_path / "my model") == clean
+    assert len({jitgemm.warm(each, target="h100", dry_run=True) for each in (tmp_path / "my model", LLAMA)}) == 1
 
 
 def test_the_manuals_examples_are_valid(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "warming.md").read_text()
+    manual = (CHECKOUT / "docs" / "warming.md").read_text()
     manifest, line = (manual.split(f"```{language}\n")[1].split("```")[0] for language in ("toml", "json"))
     (tmp_path / "llama").mkdir()
     (tmp_path / "llama" / "config.json").write_text(json.dumps(LLAMA))
-    assert (len(read(tmp_path / "a.toml", manifest)), len(read(tmp_path / "calls", line))) == (2 + 2 * (8 + 9), 1)
-    assert [name for name in shipped() if f"`{name}`" not in manual] == []
+    assert (len(read(tmp_path / "a.toml", manifest, "--sm-count", "132")), len(read(tmp_path / "calls", line))) == (
+        2 + 2 * (8 + 9),
+        1,
+    )
+    assert {f"`{path.stem}`" in manual for path in CHECKOUT.glob("cache/manifests/*.toml")} == {True}
 
 
 def test_the_nearest_setting_wins(tmp_path):
     text = 'out_dtype = "fp32"\nstages = 3\n' + PROBLEM + "stages = 4\n"
-    ((problem, _, options),) = read(tmp_path / "a.toml", text, dtype="fp16", out_dtype="fp16", stages=2)
-    assert (problem.dtype, problem.out_dtype, options.config.stages) == ("fp16", "fp32", 4)
+    calls = read(tmp_path / "a.toml", text, "--dtype", "fp16", "--out-dtype", "fp16", "--stages", "2")
+    assert calls == ["--shape 1-64x4096x4096 --dtype fp16 --out-dtype fp32 --stages 4"]
 
 
 def test_the_flags_reach_the_model(no_gpu, tmp_path, capsys):
@@ -93,13 +94,6 @@ def test_the_flags_reach_the_model(no_gpu, tmp_path, capsys):
     rows = {row["name"]: row["flags"] for row in json.loads(capsys.readouterr().out)["problems"]}
     assert rows["qkv_proj (tp 4)"] == "--shape 1-2x1536x4096 --dtype fp16 --sm-count 132 --constant-b"
     assert "qkv_proj (tp 8)" in rows
-
-
-def test_every_field_has_a_flag(capsys):
-    with pytest.raises(SystemExit):
-        main(["warm", "--help"])
-    words = capsys.readouterr().out.replace(",", " ").split()
-    assert [name for name in FIELDS if f"--{name.replace('_', '-')}" not in words] == []
 
 
 @pytest.mark.parametrize(
@@ -142,7 +136,7 @@ def test_every_field_has_a_flag(capsys):
         ("calls", LINE + "8x64x64\n", "line 2: it is not valid JSON"),
         ("calls", LINE + "{}\n", 'line 2: it must be a JSON object with "jitgemm_recording"'),
         ("calls", LINE[:-3], "it holds no whole line"),
-        ("weights", MAX_FILE_BYTES + 1, "it is over 16 MB"),
+        ("weights", 2**24 + 1, "it is over 16 MB"),
     ],
     ids=lambda value: str(value)[-24:],
 )

@@ -10,8 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jitgemm
-from jitgemm import Config, process
-from jitgemm.dispatch import forms
+from jitgemm import Config
 from tests.conftest import forget
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import INVALID, RESIDENT_CLUSTERS
@@ -170,25 +169,23 @@ def test_a_kernel_is_compiled_once_then_read_from_disk_then_from_memory(gpu, wid
     assert counts_after_a_call() == (0, 1)
 
 
-def test_a_warm_call_does_no_planning_hashing_or_file_access(gpu, wide, monkeypatch):
+def test_a_warm_call_does_no_planning_hashing_or_file_access(gpu, wide, monkeypatch, override):
     jitgemm.gemm(*wide)
+    override("planning", None)
     with monkeypatch.context() as patch:
-        for owner, name in ((forms, "resolve"), (hashlib, "sha256"), (builtins, "open"), (os, "listdir")):
+        for owner, name in ((hashlib, "sha256"), (builtins, "open"), (os, "listdir")):
             patch.setattr(owner, name, None)
         jitgemm.gemm(*wide)
     assert len(gpu.launches) == 2
 
 
-def test_memory_is_bounded_however_many_shapes_pass_and_a_hot_one_stays(gpu, monkeypatch):
-    monkeypatch.setattr(process, "GENERATION", 5)
-    planned, resolve = [], forms.resolve
-    monkeypatch.setattr(forms, "resolve", lambda problem, *rest: planned.append(problem.m) or resolve(problem, *rest))
-    b = gpu.array(integers(8, 8))
-    for m in range(2, 40):
+def test_a_cold_shape_is_forgotten_however_many_pass_and_a_hot_one_stays(gpu, override, calls_to):
+    override("recent calls", 5)
+    planned, b, sizes = calls_to("planning"), gpu.array(integers(8, 8)), [*range(2, 40), *range(29, 1, -1)]
+    for m in sizes:
         jitgemm.gemm(gpu.array(integers(1, 8)), b)
         jitgemm.gemm(gpu.array(integers(m, 8)), b)
-    assert len(process.current.calls.recent | process.current.calls.older) <= 10
-    assert planned == list(range(1, 40))
+    assert [problem.m for problem, *_ in planned] == [1, *sizes]
 
 
 def test_an_sm_count_that_changes_in_place_is_read_on_each_call(gpu, wide):

@@ -10,7 +10,6 @@ from numpy.testing import assert_array_equal
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.gpu.lifetimes import keeper
 from tests.unit.arrays import integers, product
 from tests.unit.test_exchange import DLPackOnly, interface_only
 
@@ -29,10 +28,14 @@ def call(gpu, way, wrap):
     return [weakref.ref(each.array.owner if hasattr(each, "array") else each.owner) for each in (a, b, out)]
 
 
-def alive(references):
-    keeper.release_finished()
-    gc.collect()
-    return [reference() is not None for reference in references]
+@pytest.fixture
+def alive(release_finished):
+    def check(references):
+        release_finished()
+        gc.collect()
+        return [reference() is not None for reference in references]
+
+    return check
 
 
 @pytest.fixture
@@ -48,7 +51,7 @@ def unowned(gpu, monkeypatch):
 
 @pytest.mark.parametrize("wrap", [lambda array: array, DLPackOnly, interface_only], ids=["own", "dlpack", "interface"])
 @pytest.mark.parametrize("way", ["gemm", "plan"])
-def test_dropped_operands_live_until_the_launch_is_done(unowned, way, wrap):
+def test_dropped_operands_live_until_the_launch_is_done(unowned, alive, way, wrap):
     unowned.busy.add(SIDE)
     references = call(unowned, way, wrap)
     assert alive(references) == [True] * 3
@@ -63,7 +66,7 @@ def test_they_are_released_with_no_further_call(unowned):
         time.sleep(0.01)
 
 
-def test_what_a_capture_borrows_lives_as_long_as_the_graph(unowned):
+def test_what_a_capture_borrows_lives_as_long_as_the_graph(unowned, alive):
     unowned.capturing.add(SIDE)
     references = call(unowned, "gemm", DLPackOnly)
     unowned.capturing.clear()
@@ -73,17 +76,17 @@ def test_what_a_capture_borrows_lives_as_long_as_the_graph(unowned):
     assert unowned.spoilt_by == []
 
 
-def test_a_gpu_without_memory_pools_gets_a_workspace_that_outlives_the_launch(gpu):
+def test_a_gpu_without_memory_pools_gets_a_workspace_that_outlives_the_launch(gpu, release_finished):
     gpu.has_memory_pools = False
     gpu.busy.add(SIDE)
     a, b = integers(8, 1024), integers(1024, 8)
     result = jitgemm.gemm(gpu.array(a), gpu.array(b), config=IN_A_WORKSPACE, stream=SIDE)
     assert_array_equal(gpu.read(result), product(a, b))
     workspace = gpu.launches[0].fields.workspace
-    keeper.release_finished()
+    release_finished()
     assert workspace in gpu._memory
     gpu.busy.clear()
-    keeper.release_finished()
+    release_finished()
     assert workspace not in gpu._memory
 
 

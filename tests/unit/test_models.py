@@ -1,7 +1,4 @@
-"""A config.json's layers. models.json holds what transformers builds; tools/list_model_weights.py refreshes it."""
-
-import json
-from pathlib import Path
+"""The layers that are read from a config.json."""
 
 import pytest
 
@@ -11,9 +8,7 @@ from jitgemm.workloads.manifest import shipped
 from jitgemm.workloads.models.architectures import ARCHITECTURES, describe
 from jitgemm.workloads.sources import requests_from
 from tests.unit.arrays import integers
-
-MODELS = json.loads((Path(__file__).parent / "models.json").read_text())
-LLAMA = MODELS["llama-3-8b"]["config"]
+from tests.unit.models import LLAMA, MODELS
 
 # What servers run, and transformers has no weight for.
 SERVERS_OWN = ("qkv", "absorbed", "padded", "eh_proj")
@@ -119,7 +114,7 @@ def test_an_activation_adds_the_gates_and_changes_no_other_layer(name, activatio
 
 def test_a_models_activation_is_checked():
     with pytest.raises(jitgemm.ArgumentError, match=r"activation must be.*swiglu"):
-        requests_from(LLAMA, {"activation": "geglu"})
+        requests_from(LLAMA, {"activation": "tanh"})
 
 
 def test_a_warmed_model_serves_interleaved_heads_frozen(gpu):

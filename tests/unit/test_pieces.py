@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from jitgemm import Config, Problem
 from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.arguments import pack_arguments
-from jitgemm.planning.resolve import resolve
-from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
+from tests.configs import launches_for
 
 HARNESS = """
 {% include "common/arguments.cuh.j2" %}
@@ -46,7 +44,7 @@ extern "C" int walk(const char* packed, u32 ctas, int* row) {
 def test_each_tiles_pieces_cover_k_once_and_are_summed_in_order(on_host, sharing, m, n, k, batch, sm_count):
     config = Config(kernel="mma", tile=(64, 64, 32), warp_tile=(32, 32, 32), **sharing)
     problem = Problem(m, n, k, batch=batch, align_a=16, align_b=16, align_out=2)
-    launches = resolve(problem, CARDS["h100"], Options(config=config, sm_count=sm_count, dynamic="mnk"))
+    launches = launches_for(problem, config=config, sm_count=sm_count, dynamic="mnk")
     launch, sizes = launches[0], {"dynamic_m": m, "dynamic_n": n, "dynamic_k": k}
     ctas = clusters_to_launch(launch.units, 132, 1, launch.sm_cap)
     rows = np.zeros((5 * launch.units, 7), np.int32)

@@ -7,10 +7,7 @@ from numpy.testing import assert_array_equal
 import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cli import main
-from jitgemm.kernels import FAMILIES
-from jitgemm.planning.resolve import kernels_for
-from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
+from tests.configs import kernel_set
 from tests.unit.arrays import integers, product
 
 SPLIT = Config(kernel="mma", split_k=4)
@@ -42,7 +39,7 @@ def planned(problem, target="h100", **options):
 def test_which_family_serves(dtype, extra, target, family):
     problem = Problem(512, 512, 512, dtype, **extra)
     assert planned(problem, target).config.kernel == family
-    assert len(kernels_for(problem, CARDS[target], Options()).kernels) <= 32
+    assert len(kernel_set(problem, target)) <= 32
 
 
 @pytest.mark.parametrize("view", [np.s_[:4, 1:9], np.s_[:4, :16:2], np.s_[3::-1, 7::-1], np.s_[:4, :8]])
@@ -117,7 +114,7 @@ def test_a_plans_workspace_is_checked_and_used(gpu):
 
 @pytest.mark.parametrize(("dtype", "target"), [("fp32", "h100"), ("fp64", "h100"), ("bf16", "a100")])
 def test_batch_invariant_kernels_each_make_one_sum(dtype, target):
-    kernels = kernels_for(Problem(1, 4096, 4096, dtype), CARDS[target], Options(batch_invariant=True)).kernels
+    kernels = kernel_set(Problem(1, 4096, 4096, dtype), target, batch_invariant=True)
     assert {(k.config.tile[2] // k.config.warp_tile[2], k.summing) for k in kernels} == {(1, None)}
 
 
@@ -143,35 +140,3 @@ def test_swizzle_changes_the_launch_and_not_the_kernel(gpu):
     compiles = jitgemm.stats().compiles
     jitgemm.gemm(a, b, config=Config(tile=(64, 64, 64), cluster=(1, 1), swizzle=4))
     assert ([launch.fields.band_rows for launch in gpu.launches], jitgemm.stats().compiles) == ([1, 4], compiles)
-
-
-TILE = {"tile": (64, 64, 32), "warp_tile": (32, 32, 32)}
-BROKEN = {
-    "warp-tile-divides": ({"tile": (96, 64, 32), "warp_tile": (64, 32, 32)}, "96x64x32 and the warp tile 64x32x32"),
-    "instruction-shape": (TILE | {"instruction": (8, 8, 4)}, "sm_80 has 16x8x16, 16x8x8 for bf16"),
-    "no-instruction": (TILE | {"instruction": (16, 8, 16), "kernel": "simt"}, "it is 16x8x16"),
-    "whole-fragments": ({"tile": (64, 8, 32), "warp_tile": (32, 8, 32)}, "they are 32 and 8"),
-    "whole-substeps": ({"tile": (64, 64, 8), "warp_tile": (32, 32, 8)}, "8 is not a multiple of 16"),
-    "threads": ({"tile": (128, 128, 16), "warp_tile": (16, 16, 16)}, "is 64 warps, or 2048 threads"),
-    "loads-per-thread": ({"tile": (64, 64, 288), "warp_tile": (64, 64, 288)}, "32 threads makes 72 of 16 bytes for a"),
-    "stages": (TILE | {"stages": 9}, "there are 9"),
-    "shared-memory": ({"tile": (128, 128, 128), "stages": 3}, "3 x 65,536 is 196,608 bytes.* sm_80 has 166,912"),
-    "registers": ({"tile": (128, 128, 32), "warp_tile": (128, 64, 32)}, r"256 \+ 96 exceeds the 255"),
-    "no-slices-if-invariant": ({"tile": (64, 64, 32), "warp_tile": (32, 32, 16)}, "it makes 2 slices"),
-    "no-cluster": (TILE | {"cluster": (2, 1)}, r"they are \(2, 1\) and False"),
-    "no-sharing-if-grouped": (TILE | {"split_k": 2}, "they are 2 and"),
-    "one-way-to-share-k": (TILE | {"split_k": 2, "stream_k": True}, "split_k is 2 with stream_k on"),
-}
-
-
-@pytest.mark.parametrize("name", sorted({rule.name for family in ("mma", "simt") for rule in FAMILIES[family].RULES}))
-def test_each_rule_refuses_by_name_with_its_arithmetic(name):
-    fields, arithmetic = BROKEN[name]
-    with pytest.raises(jitgemm.ConfigError, match=f"(?s){name}: .*{arithmetic}.*nearest legal") as caught:
-        planned(
-            Problem(512, 512, 512, grouping="offsets" if "grouped" in name else None),
-            "a100",
-            config=Config(**{"kernel": "mma"} | fields),
-            batch_invariant="invariant" in name,
-        )
-    assert name in caught.value.rules

@@ -5,12 +5,10 @@ from copy import deepcopy
 import pytest
 
 from jitgemm import Config, Problem
-from jitgemm.spec.target import CARDS
-from tests.configs import SPREAD
+from tests.configs import SPREAD, kernel_for
 from tests.unit.protocol import Violation
 from tests.unit.protocol.blackwell import Blackwell
 from tests.unit.protocol.hopper import Hopper
-from tests.unit.test_planning import kernel_for
 
 SEEDS = 40
 HOPPER_SEEDS = 6  # its clusters take longer, and a GPU tests them too
@@ -26,7 +24,7 @@ def hopper(stages=2, problem=None, **fields):
 
 def blackwell(ctas, stages=2, **fields):
     config = Config(kernel="tcgen05", tile=(128, 128, 64), cluster=(ctas, 1), stages=stages, swap_ab=False)
-    return Blackwell, kernel_for(Problem(512, 512, 512, **fields), CARDS["b200"], config=config).build.constants
+    return Blackwell, kernel_for(Problem(512, 512, 512, **fields), "b200", config=config).build.constants
 
 
 KERNELS = {

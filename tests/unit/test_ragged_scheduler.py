@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 from jitgemm import Config, Problem
 from jitgemm.kernels.arguments import pack_arguments
 from jitgemm.kernels.cluster import roles
-from jitgemm.planning.resolve import resolve
-from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
 from jitgemm.testing.groups import groups_of
+from tests.configs import launches_for
 
 HARNESS = """
 #include <ucontext.h>
@@ -125,7 +123,7 @@ def test_every_live_tile_is_visited_once_and_nothing_else_is(on_host, grouping, 
     m, k = (100, extent) if grouping == "k" else (extent, 100)
     config = Config(tile=TILE, warp_tile=TILE, cluster=cluster, split_k=1, stages=4, swap_ab=False, swizzle=swizzle)
     problem = Problem(m, n, k, batch=count, grouping=grouping, align_a=16, align_b=16, align_out=2)
-    (launch,) = resolve(problem, CARDS["h100"], Options(config=config, dynamic="mnk"))
+    (launch,) = launches_for(problem, config=config, dynamic="mnk")
     groups = np.array(vector, np.int32).repeat(step := data.draw(st.sampled_from((1, 2))))
     fields = {"dynamic_m": m, "dynamic_n": n, "dynamic_k": k, "group_alignment": alignment}
     packed = pack_arguments(launch.schedule.fields() | fields | {"groups": groups.ctypes.data, "groups_stride": step})

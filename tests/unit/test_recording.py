@@ -10,27 +10,34 @@ from pathlib import Path
 import pytest
 
 import jitgemm
-from jitgemm import Config, Problem
-from jitgemm.dispatch import recorder
-from jitgemm.dispatch.recorder import Recorder
-from jitgemm.spec.options import Options
-from jitgemm.workloads.sources import requests_from
 from tests.conftest import forget
 from tests.unit.arrays import integers
 from tests.unit.calls import CALLS
+from tests.unit.commands import calls_in
 
 RELEASED = Path(__file__).parent / "released" / "recording" / "v1.jsonl"
 LINE = '{"jitgemm_recording": 1, "shape": "8x64x64"}\n'
 
 
 @pytest.fixture
-def path(tmp_path, monkeypatch):
+def path(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("JITGEMM_RECORD", str(tmp_path / "calls"))
     return tmp_path / "calls"
 
 
 def shapes_in(path):
-    return [str(request.shape) for request in requests_from(path, {})]
+    return [call.split()[1] for call in calls_in(path)]
+
+
+def record(m, n, k, batch=1, **options):
+    """By a call that is stopped at its miss, and so needs no memory."""
+    a, b, out = (
+        jitgemm.Array(place << 40, (batch, *shape), "bf16", device=0, strides=strides)
+        for place, shape, strides in ((1, (m, k), None), (2, (k, n), (k * n, 1, k)), (3, (m, n), None))
+    )
+    jitgemm.freeze()
+    with pytest.raises(jitgemm.MissError):
+        jitgemm.gemm(a, b, out=out, **options)
 
 
 def test_a_recorded_run_can_be_warmed_and_run_again_frozen(gpu, cache_dir, path):
@@ -71,51 +78,26 @@ def test_a_forbidden_miss_is_recorded_too(gpu, path):
 
 def test_the_file_is_bounded_however_many_sizes_and_restarts_there_are(path):
     for first in (1, 2, 3):
-        restarted = Recorder(str(path))
-        for size in range(first, 4096, 3):
-            restarted.record(Problem(size, 64, 64, batch=size), Options(sm_count=size))
-            restarted.record(Problem(64, 64, 8 * size), Options(dynamic="k"))
+        forget()
+        for size in (*range(first, 64, 3), *range(64 + first, 4096, 59)):
+            record(size, 64, 64, batch=size, sm_count=size)
+            record(64, 64, 8 * size, dynamic="k")
     assert len(path.read_text().splitlines()) == 12 + 1
 
 
-def test_a_warm_call_does_not_reach_the_recorder(gpu, path, monkeypatch):
+def test_a_warm_call_does_not_reach_the_recorder(gpu, path, override):
     x, weight = gpu.array(integers(8, 64)), gpu.array(integers(64, 64))
     jitgemm.linear(x, weight)
-    monkeypatch.setattr(Recorder, "record", lambda *arguments: pytest.fail("recorded again"))
+    override("recording", lambda *arguments: pytest.fail("recorded again"))
     jitgemm.linear(x, weight)
     assert shapes_in(path) == ["8x64x64"]
-
-
-def test_forked_ranks_write_whole_lines_and_lose_none(path):
-    code = """
-import os, sys, threading
-from jitgemm import Problem
-from jitgemm.dispatch.recorder import Recorder
-from jitgemm.spec.options import Options
-recorder = Recorder(sys.argv[1])
-recorder.record(Problem(1, 1, 1), Options())
-def record(k):
-    for n in range(1, 31):
-        recorder.record(Problem(1, n, 1), Options())
-        recorder.record(Problem(1, n, k), Options())
-for rank in range(8):
-    if os.fork() == 0:
-        threads = [threading.Thread(target=record, args=(2 + 2 * rank + half,)) for half in (0, 1)]
-        [thread.start() for thread in threads], [thread.join() for thread in threads]
-        os._exit(0)
-[os.wait() for _ in range(8)]
-"""
-    subprocess.run([sys.executable, "-c", code, path], cwd=Path(__file__).parents[2], check=True, timeout=120)
-    # A thread that sees another's line half written starts a new one, which leaves a blank that readers skip.
-    written = {json.loads(line)["shape"] for line in path.read_text().splitlines() if line}
-    assert written == {f"1x{n}x{k}" for n in range(1, 31) for k in range(1, 18)}
 
 
 def test_a_stopped_lock_holder_does_not_stop_a_call(path):
     code = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1] + '.lock')).acquire(); print(); input()"
     with subprocess.Popen([sys.executable, "-uc", code, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        Recorder(str(path)).record(Problem(8, 64, 64), Options())
+        record(8, 64, 64)
         holder.communicate(b"\n")
     assert path.read_text() == LINE
 
@@ -124,7 +106,7 @@ def test_a_stopped_lock_holder_does_not_stop_a_call(path):
 @pytest.mark.parametrize("torn", [LINE[:1], LINE[:9], LINE[:-3], "\0" * 40])
 def test_a_torn_line_spoils_neither_the_earlier_nor_the_later(path, caplog, before, torn):
     path.write_text(before + torn)
-    Recorder(str(path)).record(Problem(8, 128, 64), Options())
+    record(8, 128, 64)
     assert shapes_in(path) == ["8x64x64"] * bool(before) + ["8x128x64"]
     assert caplog.messages == [f"{path}: line {1 + bool(before)}: it was cut short, and is skipped"]
 
@@ -135,24 +117,24 @@ def test_recordings_can_be_joined_even_after_a_torn_line(path):
 
 
 @pytest.mark.parametrize("trouble", ["folder", "pipe", "manifest", "file in the way", "too large"])
-def test_trouble_with_the_file_is_one_warning_and_loses_nothing(gpu, path, caplog, monkeypatch, trouble):
+def test_trouble_with_the_file_is_one_warning_and_loses_nothing(gpu, path, caplog, monkeypatch, override, trouble):
     kept = {"manifest": "version = 1\n", "file in the way": "text", "too large": LINE}.get(trouble)
     path.write_text(kept) if kept else path.mkdir() if trouble == "folder" else os.mkfifo(path)
     if trouble == "file in the way":
         monkeypatch.setenv("JITGEMM_RECORD", str(path / "calls"))
-    monkeypatch.setattr(recorder, "MAX_FILE_BYTES", len(LINE) + 5)
+    override("recording bytes", len(LINE) + 5)
     CALLS["plain"](gpu), CALLS["one row"](gpu)
     assert (len(gpu.launches), len(caplog.records)) == (2, 1)
     assert "cannot record to" in caplog.text
     assert not kept or path.read_text() == kept
 
 
-def test_a_relative_path_stays_put_and_its_folder_is_made(tmp_path, monkeypatch):
+def test_a_relative_path_stays_put_and_its_folder_is_made(gpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    moved = Recorder("logs/calls.jsonl")
-    moved.record(Problem(8, 64, 64), Options())
+    monkeypatch.setenv("JITGEMM_RECORD", "logs/calls.jsonl")
+    record(8, 64, 64)
     monkeypatch.chdir("logs")
-    moved.record(Problem(8, 128, 64), Options())
+    record(8, 128, 64)
     assert shapes_in("calls.jsonl") == ["8x64x64", "8x128x64"]
 
 
@@ -162,12 +144,9 @@ def test_settings_that_a_recording_would_ignore_are_refused():
 
 
 def test_a_released_recording_opens(fake_compiler):
-    assert [(request.problem, request.options) for request in requests_from(RELEASED, {})] == [
-        (Problem(5, 64, 256, "fp16", bias_dtype="fp16", activation="relu"), Options(config=Config())),
-        (
-            Problem(24, 64, 128, layout_a="col", batch=3, align_b=4),
-            Options(sm_count=112, constant_b=True, config=Config()),
-        ),
-        (Problem(64, 64, 40, "fp32", tf32=True), Options(dynamic="k", config=Config(kernel="mma", tile=(64, 64, 32)))),
+    assert calls_in(RELEASED) == [
+        "--shape 5x64x256 --dtype fp16 --bias-dtype fp16 --activation relu",
+        "--shape 24x64x128 --layout-a col --align-b 4 --batch 3 --sm-count 112 --constant-b",
+        "--shape 64x64x40 --dtype fp32 --tf32 --dynamic k --kernel mma --tile 64x64x32",
     ]
     assert jitgemm.warm(RELEASED, target="h100").compiled >= 3

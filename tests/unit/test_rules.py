@@ -4,6 +4,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
+from jitgemm.kernels import FAMILIES
 from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.wgmma.layout import REGISTER_SPLITS, Layout, smem_limit
 from jitgemm.kernels.wgmma.rules import RULES
@@ -76,3 +77,35 @@ def test_the_buffers_of_a_legal_config_are_aligned_apart_and_within_the_sm():
         assert all(offset % 1024 == 0 for offset in swizzled)
         assert offsets.end <= smem_limit(layout.ctas_per_sm)
         assert staging.buffers >= 2
+
+
+TILE = {"tile": (64, 64, 32), "warp_tile": (32, 32, 32)}
+BROKEN_PORTABLE = {
+    "warp-tile-divides": ({"tile": (96, 64, 32), "warp_tile": (64, 32, 32)}, "96x64x32 and the warp tile 64x32x32"),
+    "instruction-shape": (TILE | {"instruction": (8, 8, 4)}, "sm_80 has 16x8x16, 16x8x8 for bf16"),
+    "no-instruction": (TILE | {"instruction": (16, 8, 16), "kernel": "simt"}, "it is 16x8x16"),
+    "whole-fragments": ({"tile": (64, 8, 32), "warp_tile": (32, 8, 32)}, "they are 32 and 8"),
+    "whole-substeps": ({"tile": (64, 64, 8), "warp_tile": (32, 32, 8)}, "8 is not a multiple of 16"),
+    "threads": ({"tile": (128, 128, 16), "warp_tile": (16, 16, 16)}, "is 64 warps, or 2048 threads"),
+    "loads-per-thread": ({"tile": (64, 64, 288), "warp_tile": (64, 64, 288)}, "32 threads makes 72 of 16 bytes for a"),
+    "stages": (TILE | {"stages": 9}, "there are 9"),
+    "shared-memory": ({"tile": (128, 128, 128), "stages": 3}, "3 x 65,536 is 196,608 bytes.* sm_80 has 166,912"),
+    "registers": ({"tile": (128, 128, 32), "warp_tile": (128, 64, 32)}, r"256 \+ 96 exceeds the 255"),
+    "no-slices-if-invariant": ({"tile": (64, 64, 32), "warp_tile": (32, 32, 16)}, "it makes 2 slices"),
+    "no-cluster": (TILE | {"cluster": (2, 1)}, r"they are \(2, 1\) and False"),
+    "no-sharing-if-grouped": (TILE | {"split_k": 2}, "they are 2 and"),
+    "one-way-to-share-k": (TILE | {"split_k": 2, "stream_k": True}, "split_k is 2 with stream_k on"),
+}
+
+
+@pytest.mark.parametrize("name", sorted({rule.name for family in ("mma", "simt") for rule in FAMILIES[family].RULES}))
+def test_each_portable_rule_refuses_by_name_with_its_arithmetic(name):
+    fields, arithmetic = BROKEN_PORTABLE[name]
+    with pytest.raises(jitgemm.ConfigError, match=f"(?s){name}: .*{arithmetic}.*nearest legal") as caught:
+        jitgemm.plan(
+            Problem(512, 512, 512, grouping="offsets" if "grouped" in name else None),
+            target="a100",
+            config=Config(**{"kernel": "mma"} | fields),
+            batch_invariant="invariant" in name,
+        )
+    assert name in caught.value.rules

@@ -1,14 +1,12 @@
 """FP8 and scales, through the fake driver."""
 
-import types
-
 import numpy as np
 import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.arrays import dlpack
 from tests.unit.arrays import integers, product
+from tests.unit.test_exchange import DLPackOnly, posing_as_gpu_memory
 
 M, N, K = 5, 144, 272
 
@@ -124,10 +122,9 @@ def test_a_plan_refuses_what_its_problem_does_not_say(gpu, fields, names, messag
 def test_bad_scales_are_refused_before_any_compile(gpu, changes, message):
     a, b = operands()
     given = {"a": a, "b": b, "scale_a": powers(M, 3), "scale_b": powers(3, 2), "scaling": "block"} | changes
-    compiles = jitgemm.stats().compiles
     with pytest.raises(jitgemm.Error, match=message):
         jitgemm.gemm(**{name: gpu.array(x) if isinstance(x, np.ndarray) else x for name, x in given.items()})
-    assert jitgemm.stats().compiles == compiles
+    assert jitgemm.stats().compiles == 0
 
 
 def test_out_may_not_overlap_a_scale(gpu):
@@ -139,8 +136,8 @@ def test_out_may_not_overlap_a_scale(gpu):
 @pytest.mark.parametrize(("name", "dtype"), [("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2")])
 def test_fp8_has_the_dlpack_codes_that_torch_gives_it(gpu, name, dtype):
     torch = pytest.importorskip("torch")
-    tensor = torch.zeros(4, 16).to(getattr(torch, dtype))
-    array = gpu.array(integers(4, 16, dtype=name))
-    for producer in (types.SimpleNamespace(__dlpack__=lambda **_: tensor.__dlpack__()), array):
-        assert dlpack.read(producer, 1)[1:4] == ((4, 16), (16, 1), name)
+    values = integers(4, 16, dtype=name)
+    tensor, array = torch.from_numpy(values.astype(np.float32)).to(getattr(torch, dtype)), gpu.array(values)
+    found = jitgemm.linear(posing_as_gpu_memory(tensor), DLPackOnly(array), out_dtype="fp32")
+    assert (gpu.read(found) == product(values, values.T)).all()
     assert not hasattr(array, "__cuda_array_interface__")

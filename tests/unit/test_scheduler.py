@@ -12,9 +12,7 @@ from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.arguments import divisor, pack_arguments
 from jitgemm.kernels.cluster import roles
 from jitgemm.planning.grid import schedule
-from jitgemm.planning.resolve import resolve
-from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
+from tests.configs import launches_for, sampled
 from tests.unit.fake_driver import RESIDENT_CLUSTERS
 
 HARNESS = """
@@ -43,7 +41,7 @@ TILE = (64, 128, 64)
 def walk(on_host, problem, cluster, split_k, sm_count):
     """One row of (CTA, group, m0, n0, first step, end step, is last) for each tile that a CTA visits."""
     config = Config(tile=TILE, cluster=cluster, split_k=split_k, stages=4, swap_ab=False, warp_tile=TILE)
-    (launch,) = resolve(problem, CARDS["h100"], Options(config=config, sm_count=sm_count, dynamic="mnk"))
+    (launch,) = launches_for(problem, config=config, sm_count=sm_count, dynamic="mnk")
     size = launch.kernel.cluster_size
     clusters = clusters_to_launch(launch.schedule.tiles, RESIDENT_CLUSTERS[size], size, launch.sm_cap)
     sizes = {"dynamic_m": problem.m, "dynamic_n": problem.n, "dynamic_k": problem.k}
@@ -56,12 +54,13 @@ def walk(on_host, problem, cluster, split_k, sm_count):
 
 
 @pytest.mark.parametrize(("cluster", "split_k"), SHAPES)
+@pytest.mark.parametrize("step", sampled([11, 1], quick=[11]))
 @settings(max_examples=12)
 @given(m=st.integers(1, 2500), n=st.integers(1, 2500), k=st.integers(1, 600), batch=st.integers(1, 3))
-def test_every_tile_and_step_is_covered_once_for_every_sm_count(on_host, cluster, split_k, m, n, k, batch):
+def test_every_tile_and_step_is_covered_once_for_every_sm_count(on_host, cluster, split_k, step, m, n, k, batch):
     size = cluster[0] * cluster[1] * split_k
     grid = (batch, -(-m // TILE[0]), -(-n // TILE[1]), -(-k // TILE[2]))
-    for sm_count in range(size, 133):
+    for sm_count in (*range(size, 132, step), 132):
         visits, ctas = walk(on_host, Problem(m, n, k, batch=batch, align_a=16, align_b=16), cluster, split_k, sm_count)
         assert ctas <= sm_count
 

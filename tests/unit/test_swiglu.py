@@ -1,10 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
 import jitgemm
 from jitgemm import Problem
-from jitgemm.spec.options import Options
-from jitgemm.spec.request import flat_fields, request_for_call
 from tests.unit.arrays import integers
 
 
@@ -33,6 +33,7 @@ def test_an_odd_n_and_a_full_width_out_are_refused():
         jitgemm.linear(integers(2, 8), integers(8, 8), activation="swiglu", out=integers(2, 8))
 
 
-def test_a_result_dtype_that_the_epilogue_needs_is_kept_when_a_call_is_written_down():
-    problem = Problem(8, 16, 16, "int8", out_dtype="fp32", activation="swiglu")
-    assert flat_fields(request_for_call(problem, Options()))["out_dtype"] == "fp32"
+def test_a_result_dtype_that_the_epilogue_needs_is_recorded(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("JITGEMM_RECORD", str(tmp_path / "calls"))
+    jitgemm.linear(integers(8, 16, dtype="int8"), integers(16, 16, dtype="int8"), out_dtype="fp32", activation="swiglu")
+    assert json.loads((tmp_path / "calls").read_text())["out_dtype"] == "fp32"

@@ -11,10 +11,8 @@ from jitgemm import Config, Problem
 from jitgemm.kernels import tcgen05
 from jitgemm.kernels.tcgen05 import descriptors
 from jitgemm.kernels.tcgen05.layout import Layout
-from jitgemm.planning.resolve import kernels_for
-from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
-from tests.unit.test_planning import kernel_for
+from tests.configs import kernel_for, kernel_set
 
 B200, FORCED = CARDS["b200"], Config(kernel="tcgen05")
 
@@ -60,12 +58,12 @@ def test_matrix_descriptors(layouts, operand, k, start, leading):
     config = replace(FORCED, tile=(128, 256, 128), cluster=(1, 1), swap_ab=False)
     # The swizzle, zeros, the offset's mode, the base offset, a constant, and then the three offsets over 16.
     expected = f"010 00000000 0 000 001 {1024 // 16:014b} 00 {leading // 16:014b} 00 {start // 16:014b}"
-    assert kernel_for(problem, B200, config=config).constants["descriptors"][k // 16][operand] == bits(expected)
+    assert kernel_for(problem, "b200", config=config).constants["descriptors"][k // 16][operand] == bits(expected)
 
 
 def test_swapping_exchanges_the_descriptors_and_their_transposes():
     config = replace(FORCED, tile=(32, 128, 64), cluster=(1, 2), swap_ab=True)
-    constants = kernel_for(Problem(32, 512, 512, layout_b="row"), B200, config=config).constants
+    constants = kernel_for(Problem(32, 512, 512, layout_b="row"), "b200", config=config).constants
     assert constants["instruction"] == bits("00 0 10000 0 000100 0 1 0 0 001 001 0 01 0 000")
     assert constants["descriptors"][0] == (0x4000_4040_0200_0080, 0x4000_4040_0001_0000)  # each CTA has 16 rows of a
 
@@ -91,7 +89,7 @@ def test_each_rule_refuses_by_name_with_its_arithmetic(name):
     assert caught.value.rules == (name,)
 
 
-def test_every_config_on_a_menu_is_aligned_and_has_an_sm_to_itself():
+def test_every_config_in_a_search_space_is_aligned_and_has_an_sm_to_itself():
     for a, b, out, out_dtype in product(*[("row", "col")] * 3, ("bf16", "fp32")):
         traits = Problem(512, 512, 512, out_dtype=out_dtype, layout_a=a, layout_b=b, layout_out=out).traits
         space = tcgen05.search_space(traits, B200, FORCED)
@@ -107,17 +105,17 @@ def test_every_config_on_a_menu_is_aligned_and_has_an_sm_to_itself():
 
 
 def test_small_m_is_swapped_and_deep_and_large_m_takes_a_pair():
-    small, large = (kernel_for(Problem(m, 28672, 4096), B200, config=FORCED) for m in (8, 8192))
+    small, large = (kernel_for(Problem(m, 28672, 4096), "b200", config=FORCED) for m in (8, 8192))
     assert (small.config.swap_ab, small.config.tile[2]) == (True, 128)
     assert small.config.tile[0] <= 32
     assert (large.cluster_tile, large.cluster_size) == ((256, 256), 2)
 
 
 def test_one_bounded_set_serves_every_size_and_cap():
-    kernels = kernels_for(Problem(1, 6144, 4096), B200, Options(config=FORCED)).kernels
+    kernels = kernel_set(Problem(1, 6144, 4096), "b200", config=FORCED)
     assert len(kernels) <= 32
     for m, sm_count in product((1, 100, 70000), (1, 2, 3, 147, None)):
-        kernel = kernel_for(Problem(m, 6144, 4096), B200, config=FORCED, sm_count=sm_count)
+        kernel = kernel_for(Problem(m, 6144, 4096), "b200", config=FORCED, sm_count=sm_count)
         assert kernel in kernels
         assert kernel.cluster_size <= (sm_count or 148)
 

@@ -52,7 +52,7 @@ def fault_of(b200, case):
 @pytest.mark.parametrize(
     "drawn", [slice(2, 3), pytest.param(slice(1, None), marks=pytest.mark.lengthy)], ids=["one", "all"]
 )
-@pytest.mark.parametrize("subject", tcgen05_trial())
+@pytest.mark.parametrize("subject", tcgen05_trial(quick_variants=(1, 2, 4, 8)))
 def test_the_self_tests_kernels_are_exact(b200, request, subject, drawn):
     cases = trial_cases(subject, 148, Random(request.node.name))
     for case in (cases[0], *cases[drawn]):

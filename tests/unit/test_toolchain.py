@@ -1,4 +1,4 @@
-"""Which NVRTC is chosen, and what is read from its log."""
+"""Which NVRTC is chosen, how many compiles run at once, and what is read from its log."""
 
 import functools
 import os
@@ -10,6 +10,7 @@ import pytest
 import jitgemm
 from jitgemm.jit import toolchain
 from jitgemm.jit.nvrtc import Compiled
+from jitgemm.jit.parallel import default_jobs
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,30 @@ def test_spills_and_notes_are_flaws():
     note = "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized"
     flawed = read_report(clean.replace("0 bytes spill stores", "24 bytes spill stores") + note)
     assert flawed.flaws == ("24 bytes of stack and spills", note)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "jobs"),
+    [
+        ("0::/", {}, 12),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 12),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/pod/app", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "200000 100000"}, 2),
+        ("0::/", {"memory.max": str(512 << 20)}, 4),
+        ("0::/", {"memory.max": str(100 << 20)}, 1),
+        ("4:cpu,cpuacct:/docker/1", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
+        ("7:memory:/job\n4:cpu:/", {"memory/job/memory.limit_in_bytes": str(384 << 20)}, 2),
+        ("7:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 12),
+        ("nonsense", {"cpu.max": "junk"}, 12),
+    ],
+)
+def test_jobs_keep_within_the_containers_limits(tmp_path, monkeypatch, membership, files, jobs):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr("jitgemm.jit.parallel._MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("jitgemm.jit.parallel._CGROUPS", tmp_path)
+    for cpus, expected in ((12, jobs), (2, min(2, jobs))):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid, cpus=cpus: set(range(cpus)))
+        assert default_jobs() == expected

@@ -7,28 +7,13 @@ import pytest
 
 import jitgemm
 from tests import torch_reference as reference
+from tests.unit.caches import RELEASED
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
-from jitgemm.arrays import library  # noqa: E402
-from jitgemm.arrays import torch as adapter  # noqa: E402
 from jitgemm.integrations.torch import Linear, convert  # noqa: E402
 from tests.unit.test_torch_ops import gpu_autocast  # noqa: E402
-
-
-@pytest.fixture
-def cuda(gpu, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_cpu), raising=False)
-    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
-    monkeypatch.setattr(torch.cuda, "synchronize", gpu.synchronized.append)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
-    monkeypatch.setattr(adapter._guards, "_empty_strided_cuda", lambda shape, _, dtype: torch.empty(shape, dtype=dtype))
-    for kind in (torch.Tensor, nn.Parameter):
-        monkeypatch.setitem(library.LIBRARIES, kind, adapter.Torch())
-    torch.manual_seed(0)
-    return gpu
 
 
 def mlp(dtype=torch.float16):
@@ -67,6 +52,15 @@ def test_options_survive_pickling_and_copying():
         assert type(twin) is Linear
         assert torch.equal(twin.weight, layer.weight)
         assert repr(twin).endswith("bias=True, activation='silu', sm_count=7, batch_invariant=True)")
+
+
+def test_a_layer_that_the_first_release_pickled_opens_with_its_options(cuda):
+    layer = pickle.loads((RELEASED / "linear-v0.1.pickle").read_bytes())
+    assert type(layer) is Linear
+    assert (layer.activation, layer.sm_count, layer.constant_b, layer.batch_invariant) == ("relu", 7, True, True)
+    with torch.no_grad():
+        assert layer(torch.ones(1, 2)).tolist() == [[3.5, 0]]
+    assert cuda.launches[-1].fields.constant_b
 
 
 @pytest.mark.parametrize("options", [{"sm_count": 0}, {"activation": "tanh"}, {"constant_b": "yes"}], ids=str)

@@ -1,6 +1,7 @@
 """The torch operators on CPU tensors, with plain torch in place of the launch."""
 
 import contextlib
+import inspect
 import subprocess
 import sys
 import types
@@ -8,7 +9,6 @@ import types
 import pytest
 
 import jitgemm
-from jitgemm.spec.options import Options
 from tests import torch_reference as reference
 
 torch = pytest.importorskip("torch")
@@ -24,10 +24,11 @@ ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 def launches(monkeypatch):
     """Each call that reached jitgemm."""
     seen = []
+    defaults = {name: each.default for name, each in inspect.signature(jitgemm.gemm).parameters.items()}
 
     def stand_in(compute):
         def call(*operands, **options):
-            seen.append(types.SimpleNamespace(operands=operands, **vars(Options()) | options))
+            seen.append(types.SimpleNamespace(operands=operands, **defaults | options))
             with torch.no_grad():
                 return compute(*operands, **options)
 

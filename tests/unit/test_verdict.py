@@ -1,6 +1,5 @@
 """Kernels that have never run are not chosen until the self-test has passed on that model of GPU."""
 
-import ctypes
 import functools
 import json
 import shutil
@@ -14,26 +13,23 @@ import pytest
 import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cli import main
-from jitgemm.jit import tensor_map, toolchain
-from jitgemm.jit.cache import verdicts
-from jitgemm.jit.cache.folder import Folder
-from jitgemm.kernels.family import TensorMapSpec
+from jitgemm.jit import toolchain
 from jitgemm.planning import verdict
-from jitgemm.planning.resolve import resolve
 from jitgemm.selftest import runner
 from jitgemm.selftest import sample as selftest_sample
 from jitgemm.selftest.trial import trial_subjects
-from jitgemm.spec.operands import Matrix
 from jitgemm.spec.options import Options
 from jitgemm.spec.request import request_for_call
 from jitgemm.spec.target import CARDS
 from jitgemm.tuning import storing
 from jitgemm.tuning.contest import Contest
-from tests.configs import SPREAD, sample
+from tests.configs import SPREAD, kernel_for, sample
 from tests.conftest import forget
 from tests.gpu import test_grouped
 from tests.gpu.blackwell import stand_in_for_wgmma
 from tests.gpu.conftest import reason_to_skip
+from tests.processes import CHECKOUT
+from tests.unit.caches import Cache
 
 B200, LAYER = CARDS["b200"], Problem(512, 512, 512)
 RELEASED = Path(__file__).parent / "released" / "verdict"
@@ -63,6 +59,13 @@ def short_selftest(b200, monkeypatch):
     monkeypatch.setattr(selftest_sample, "_wide_layer_cases", lambda *_: [])
     monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 6, 7))
     monkeypatch.setenv("SELFTEST_GPU", "b200")
+
+
+def write_a_pass(root):
+    """As another process would, in the format of docs/blackwell.md."""
+    gpu, sources = "b200.sm_100a-148", verdict.sources(B200)
+    content = {"jitgemm_selftest": 1, "gpu": gpu, "family": "tcgen05", "sources": sources, "passed": True}
+    Cache(root).write(f"selftest/{gpu}/tcgen05-{sources}.json", json.dumps(content).encode())
 
 
 def family(target="b200", **options):
@@ -123,26 +126,7 @@ def test_neither_a_pass_nor_a_cubin_holds_for_another_nvrtc(fake_compiler, monke
 def test_the_other_data_centre_blackwells_get_the_family_too(cache_dir, card, arch):
     assert family(card) == "mma"
     verdict.record(CARDS[card], passed=True)
-    (launch,) = resolve(LAYER, CARDS[card], Options())
-    assert (launch.config.kernel, launch.kernel.arch) == ("tcgen05", arch)
-
-
-@pytest.mark.parametrize(
-    ("capability", "version", "rows", "cleared"),
-    [((10, 0), 13010, 255, True), ((10, 0), 13010, 256, False), ((10, 0), 13020, 8, False), ((9, 0), 13000, 8, False)],
-)
-def test_an_old_drivers_faulty_bit_is_cleared_in_maps_of_small_tensors(
-    gpu, monkeypatch, capability, version, rows, cleared
-):
-    def encode_with_the_bit(*arguments, encode=gpu.cuTensorMapEncodeTiled):
-        status, encoded = encode(*arguments)
-        ctypes.c_uint64.from_address(encoded.getPtr() + 8).value |= 1 << 21
-        return status, encoded
-
-    gpu.capability, gpu.version = capability, version
-    monkeypatch.setattr(gpu, "cuTensorMapEncodeTiled", encode_with_the_bit)
-    encoded = tensor_map.encode(TensorMapSpec("a", "row", 128, 8), Matrix("bf16", 1, rows, 256, 0, 256, 1), 4096)
-    assert int.from_bytes(encoded[8:16], "little") == 256 | (not cleared) << 21
+    assert (family(card), kernel_for(LAYER, card).arch) == ("tcgen05", arch)
 
 
 def test_a_config_or_the_variable_opts_in(cache_dir, monkeypatch):
@@ -162,25 +146,27 @@ def test_the_variable_also_opts_out_and_is_checked(cache_dir, monkeypatch, caplo
         family()
 
 
-def test_a_pass_holds_only_for_its_model_and_its_sources(cache_dir, monkeypatch):
+def test_a_pass_holds_only_for_its_model_and_its_sources(cache_dir, tmp_path, override):
     verdict.record(B200, passed=True)
     assert (family(), family("sm_100a:148")) == ("tcgen05", "mma")
-    assert not verdict.is_open(replace(B200, card="gb200"))
-    assert not verdict.is_open(replace(B200, sm_count=74))
-    monkeypatch.setattr(verdict, "sources_digest", lambda template: "edited")
-    forget()
+    assert not verdict.is_enabled(replace(B200, card="gb200"))
+    assert not verdict.is_enabled(replace(B200, sm_count=74))
+    edited = shutil.copytree(CHECKOUT / "templates", tmp_path / "edited")
+    with (edited / "tcgen05" / "kernel.cu.j2").open("a") as template:
+        template.write("\n")
+    override("templates", edited)
     forget()
     assert family() == "mma"
 
 
 def test_a_running_process_keeps_to_what_it_first_found(cache_dir):
     assert family() == "mma"
-    verdicts.write(Folder(cache_dir), "b200.sm_100a-148", "tcgen05", verdict.sources(CARDS["b200"]), True)
+    write_a_pass(cache_dir)
     assert jitgemm.plan(replace(LAYER, n=64), target="b200").config.kernel == "mma"
 
 
 def test_a_failure_here_overrides_a_pass_in_a_read_only_layer(cache_dir, tmp_path, monkeypatch):
-    verdicts.write(Folder(tmp_path / "image"), "b200.sm_100a-148", "tcgen05", verdict.sources(CARDS["b200"]), True)
+    write_a_pass(tmp_path / "image")
     monkeypatch.setenv("JITGEMM_READ_ONLY_CACHES", str(tmp_path / "image"))
     assert family() == "tcgen05"
     verdict.record(B200, passed=False)

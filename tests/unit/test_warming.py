@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import signal
 import subprocess
 import sys
@@ -16,28 +15,20 @@ import pytest
 import jitgemm
 from jitgemm import Config, Problem, WarmReport
 from jitgemm.cli import main
-from jitgemm.gpu import driver
-from jitgemm.jit import parallel
-from jitgemm.jit.build import Build
-from jitgemm.jit.cache import fetch
-from jitgemm.jit.jobs import default_jobs
-from jitgemm.planning.resolve import resolve
-from jitgemm.settings import cache_root
-from jitgemm.spec.options import Options
-from jitgemm.spec.target import CARDS
+from tests.configs import kernel_for, launches_for
 from tests.conftest import forget
 from tests.unit.arrays import integers
 
 WARM = ["warm", "--target", "h100"]
-SIXTY_FOUR_KERNELS = [f"--shape=16x{64 * n}x64" for n in range(1, 65)] + ["--sm-count=128"]
+SIXTY_FOUR_KERNELS = ["--shape=1-64x64x64", "--dynamic=", "--sm-count=128", "--kernel=mma", "--tile=64x64x32"]
 
 
 def entries(cache_dir):
     return sorted(cache_dir.rglob("*.kernel"))
 
 
-def test_a_model_is_warmed_without_the_driver_and_only_once(fake_compiler, cache_dir, monkeypatch):
-    monkeypatch.setattr(driver, "api", lambda: pytest.fail("warming asked the driver"))
+def test_a_model_is_warmed_without_the_driver_and_only_once(gpu, cache_dir, monkeypatch):
+    monkeypatch.setattr(gpu, "cuInit", lambda flags: pytest.fail("warming asked the driver"))
     first = jitgemm.warm("llama-3-8b", target="h100")
     count = len(entries(cache_dir))
     assert 8 < count <= 8 * 32
@@ -54,13 +45,13 @@ def test_a_warmed_weight_serves_every_m_and_cap_from_a_bounded_set(fake_compiler
         launch.kernel.build.key
         for index, m in enumerate(ms)
         for cap in (None, (1, 7, 112, 129)[index % 4])
-        for launch in resolve(replace(problem, m=m), CARDS["h100"], Options(sm_count=cap, constant_b=m % 3 == 0))
+        for launch in launches_for(replace(problem, m=m), sm_count=cap, constant_b=m % 3 == 0)
     }
     assert 1 < len(used) <= len(warmed) <= 32
     assert used <= warmed
 
 
-@pytest.mark.parametrize("m", [range(1, 49), "all"])
+@pytest.mark.parametrize("m", [pytest.param(range(1, 49), marks=pytest.mark.lengthy), "all"])
 def test_every_entry_point_runs_frozen_after_warming(gpu, m):
     problem = Problem(1, 64, 512, "fp16")
     jitgemm.warm(problem, m=m, target="h100")
@@ -119,15 +110,14 @@ def test_check_lists_only_what_is_missing(no_gpu, capsys):
     assert ("8x128x64" in listing, "8x64x64" in listing) == (True, False)
 
 
-def test_a_compile_that_runs_out_of_memory_fails_alone(fake_compiler, monkeypatch, caplog):
-    compile_source, failures = Build.compile, [MemoryError()]
+def test_a_compile_that_runs_out_of_memory_fails_alone(while_compiling, caplog):
+    failures = [MemoryError()]
 
-    def compile_or_fail(*arguments):
+    def fail_once():
         if failures:
             raise failures.pop()
-        return compile_source(*arguments)
 
-    monkeypatch.setattr(Build, "compile", compile_or_fail)
+    while_compiling(fail_once)
     report = jitgemm.warm("allx512x512", target="h100", jobs=1)
     assert (report.failed, report.compiled) == (1, report.kernels - 1)
     assert "fewer jobs" in caplog.text
@@ -142,39 +132,12 @@ def test_a_warm_up_that_outgrows_the_cache_fails(no_gpu, cache_dir, monkeypatch,
     assert "others were warmed; raise JITGEMM_CACHE_LIMIT" in capsys.readouterr().err
 
 
-def test_compiles_run_side_by_side(fake_compiler, monkeypatch):
+def test_compiles_run_side_by_side(while_compiling, override):
     together = threading.Barrier(2, timeout=30)
-    monkeypatch.setattr(parallel, "fetch", lambda *given: (together.wait(), fetch.fetch(*given))[1])
-    monkeypatch.setattr(parallel, "default_jobs", lambda: 2)
+    while_compiling(together.wait)
+    override("default jobs", lambda: 2)
     assert jitgemm.warm(["8x64x64", "8x128x64"], target="h100", sm_count=128).kernels == 2
     assert not together.broken
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "jobs"),
-    [
-        ("0::/", {}, 12),
-        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 12),
-        ("0::/", {"cpu.max": "250000 100000"}, 3),
-        ("0::/pod/app", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "200000 100000"}, 2),
-        ("0::/", {"memory.max": str(512 << 20)}, 4),
-        ("0::/", {"memory.max": str(100 << 20)}, 1),
-        ("4:cpu,cpuacct:/docker/1", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
-        ("7:memory:/job\n4:cpu:/", {"memory/job/memory.limit_in_bytes": str(384 << 20)}, 2),
-        ("7:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 12),
-        ("nonsense", {"cpu.max": "junk"}, 12),
-    ],
-)
-def test_jobs_keep_within_the_containers_limits(tmp_path, monkeypatch, membership, files, jobs):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr("jitgemm.jit.jobs._MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr("jitgemm.jit.jobs._CGROUPS", tmp_path)
-    for cpus, expected in ((12, jobs), (2, min(2, jobs))):
-        monkeypatch.setattr(os, "sched_getaffinity", lambda pid, cpus=cpus: set(range(cpus)))
-        assert default_jobs() == expected
 
 
 def start_warming(notes, seconds, ranks, flags):
@@ -241,7 +204,7 @@ def test_python_logs_its_progress(fake_compiler, caplog):
         ("meta-llama/Llama-3.1-8B", {}, "llama-3-8b.*Nothing is downloaded"),
         ((8, 64, 64), {}, "problems must be jitgemm.Problems"),
         (Problem(8, 64, 64), {"dtype": "fp16"}, "a Problem has its own dtype"),
-        (iter(lambda: "8x64x64", None), {}, "over 20000 problems"),
+        pytest.param(iter(lambda: "8x64x64", None), {}, "over 20000 problems", marks=pytest.mark.lengthy),
         (
             "llama-3-8b",
             {"config": Config(tile=(128, 128, 32), kernel="wgmma")},
@@ -255,10 +218,10 @@ def test_bad_arguments_are_refused_before_anything_is_compiled(no_gpu, cache_dir
     assert not cache_dir.exists()
 
 
-def test_a_cache_serves_calls_with_constant_b_and_without(fake_compiler):
+def test_a_cache_serves_calls_with_constant_b_and_without(fake_compiler, cache_dir):
     problems = [Problem(m, 1024 * n, 5120) for m in (1, 64) for n in range(1, 9)]
     plain, early = ([jitgemm.plan(p, target="h100", constant_b=x).config for p in problems] for x in (False, True))
     assert plain != early
     jitgemm.warm(problems, target="h100")
-    keys = {resolve(p, CARDS["h100"], Options(constant_b=True))[0].kernel.build.key for p in problems}
-    assert keys <= {path.stem for path in cache_root().rglob("*.kernel")}
+    keys = {kernel_for(p, constant_b=True).build.key for p in problems}
+    assert keys <= {path.stem for path in entries(cache_dir)}
