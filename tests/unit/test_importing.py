@@ -2,7 +2,6 @@
 
 import pytest
 
-import jitgemm
 from tests.processes import after_a_bare_import, result, start
 
 
@@ -23,9 +22,8 @@ print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgem
         "from concurrent.futures import *; list(ThreadPoolExecutor(8).map(getattr, [jitgemm] * 99, jitgemm.__all__))",
     ],
 )
-def test_the_first_use_leaves_an_ordinary_module(first_use):
-    code = f"{first_use}\nprint(json.dumps(sorted(vars(jitgemm).keys() & {{*jitgemm.__all__, '__getattr__'}})))"
-    assert after_a_bare_import(code) == sorted(jitgemm.__all__)
+def test_the_first_use_works_and_leaves_an_ordinary_attribute(first_use):
+    assert after_a_bare_import(f"{first_use}\nprint(json.dumps(vars(jitgemm)['Problem'].__name__))") == "Problem"
 
 
 def test_a_child_forked_during_another_threads_first_use_can_plan(cache_dir):

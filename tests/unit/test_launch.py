@@ -12,13 +12,15 @@ from numpy.testing import assert_array_equal
 import jitgemm
 from jitgemm import Config
 from tests.conftest import forget
+from tests.unit import fake_driver
 from tests.unit.arrays import integers, product
 from tests.unit.fake_driver import INVALID, RESIDENT_CLUSTERS
 
 
 @pytest.fixture
-def wide(gpu):
-    """Operands with more tiles than a GPU has SMs."""
+def wide(gpu, monkeypatch):
+    """Operands with more tiles than a GPU has SMs. Their product is not worked out."""
+    monkeypatch.setattr(fake_driver, "emulate", lambda *arguments: None)
     return gpu.array(integers(1024, 8)), gpu.array(integers(8, 2048))
 
 

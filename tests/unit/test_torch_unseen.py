@@ -45,10 +45,11 @@ def test_a_tangent_is_refused(square):
     ids=["make_fx", "pre-dispatch", "jit"],
 )
 def test_a_trace_is_refused_and_the_integration_is_traced(square, trace):
-    with FlopCounterMode(display=False):
-        assert (square(torch.ones(8, 8)) == 8).all()
-    with pytest.raises(jitgemm.ArgumentError, match="tracing a graph"):
-        trace(square, torch.ones(8, 8))
+    for _ in range(2):  # on the warm path, and after a call under another mode
+        with pytest.raises(jitgemm.ArgumentError, match="tracing a graph"):
+            trace(square, torch.ones(8, 8))
+        with FlopCounterMode(display=False):
+            assert (square(torch.ones(8, 8)) == 8).all()
     traced = trace(lambda x: integration.gemm(x, x), torch.ones(8, 8))
     assert (traced(torch.full((8, 8), 2.0)) == 32).all()
 
