@@ -96,11 +96,9 @@ def conv2d(
     """
     if groups != 1:
         raise UnsupportedError(grouped_advice(checks.integer("groups", groups, 1)))
-    if bias is not None:
-        options["bias"] = bias
+    options["bias"], options["weight_layout"] = bias, weight_layout
     # The keywords are a key, so they must be hashable, and 1.0 must not pass for 1.
     options["stride"] = stride if type(stride) is int else pair("stride", stride, 1)
     options["padding"] = padding if type(padding) is int else pair("padding", padding, 0)
     options["dilation"] = dilation if type(dilation) is int else pair("dilation", dilation, 1)
-    options["weight_layout"] = weight_layout
     return execute(CONV2D, x, weight, out, options)

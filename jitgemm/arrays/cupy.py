@@ -24,7 +24,7 @@ class CuPy(PooledLibrary):
         memory = array.data
         pointer = memory.ptr
         if stream is not None:
-            self.lend_to_stream(array, memory.device_id, stream, loans)
+            self.lend_to_stream([array], memory.device_id, stream, loans)
         return pointer, (array.shape, array.strides, array.dtype, memory.device_id, pointer & 15, BYTE_STRIDES)
 
     def memory_of(self, array: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jitgemm.arrays.library import Library, Loan
@@ -37,10 +37,10 @@ class PooledLibrary(Library, ABC):
         loans.append(Loan(self.memory_of(array), own if joins and stream is None else None))
         return address, signature
 
-    def lend_to_stream(self, array: Any, device: int, stream: int, loans: list[Loan]) -> None:
-        """For this library's array, in a call of its own that names a stream."""
+    def lend_to_stream(self, arrays: Sequence[Any], device: int, stream: int, loans: list[Loan]) -> None:
+        """For this library's arrays, in a call of its own that names a stream."""
         if stream != self.current_stream(device):
-            loans.append(Loan(self.memory_of(array)))
+            loans += [Loan(self.memory_of(array)) for array in arrays]
 
     def lend_result(self, result: Any, stream: int | None, loans: list[Loan]) -> None:
         if stream == streams.PER_THREAD_STREAM:  # a pool may take every thread's for one stream

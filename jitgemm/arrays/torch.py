@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,16 @@ from torch.autograd import forward_ad
 from jitgemm.arrays.library import Loan, not_on_gpu
 from jitgemm.arrays.pooled import PooledLibrary
 from jitgemm.arrays.view import FROM_TORCH, Signature, View
-from jitgemm.errors import ArgumentError, ArgumentTypeError
+from jitgemm.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from jitgemm.gpu import streams
 from jitgemm.spec.formats import DTYPES
 
 _Tensor = torch.Tensor
 _DTYPES = {name: getattr(torch, dtype.long_name) for name, dtype in DTYPES.items()}
 
+
+if torch.__version__ < "2.5":
+    raise UnsupportedError(f"jitgemm takes the tensors of torch 2.5 and later, not {torch.__version__}; upgrade torch")
 
 # The shortcuts that torch.compile's own output takes. Each public equivalent costs about as much as a launch.
 _guards = torch._C._dynamo.guards
@@ -32,6 +35,7 @@ class Torch(PooledLibrary):
 
     has_guards = True
     changed = staticmethod(torch._C._increment_version)
+    modes = staticmethod(torch._C._len_torch_dispatch_stack)  # make_fx is one, which newer guards do not see
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +54,7 @@ class Torch(PooledLibrary):
         if array.is_neg():  # the imaginary part of a conjugate, negated only in name
             raise ArgumentTypeError(f"{name} is lazily negated; call .resolve_neg() on it first")
         if stream is not None:
-            self.lend_to_stream(array, device, stream, loans)
+            self.lend_to_stream([array], device, stream, loans)
         return pointer, (array.shape, strides, array.dtype, device, pointer & 15, FROM_TORCH)
 
     def device_of(self, array: Any, name: str) -> int:
@@ -61,19 +65,20 @@ class Torch(PooledLibrary):
     def memory_of(self, array: Any) -> Any:
         return array.untyped_storage()
 
-    def lend_to_stream(self, array: Any, device: int, stream: int, loans: list[Loan]) -> None:
+    def lend_to_stream(self, arrays: Sequence[Any], device: int, stream: int, loans: list[Loan]) -> None:
         # The allocator can wait for a stream by itself, which lets it take memory back when it runs short. That needs
         # memory that is its own, and a stream that will still exist when the tensor is freed.
         if stream == self.current_stream(device):
             return
-        memory, lasting = array.untyped_storage(), streams.torch_streams().get(stream)
-        if lasting is not None and memory.resizable() and not streams.is_capturing(device, stream):
-            array.record_stream(lasting)
-        else:
-            loans.append(Loan(memory))
+        lasting = None if streams.is_capturing(device, stream) else streams.torch_streams().get(stream)
+        for array in arrays:
+            if (memory := array.untyped_storage()).resizable() and lasting is not None:
+                array.record_stream(lasting)
+            else:
+                loans.append(Loan(memory))
 
     def pool_is_capturing(self) -> bool:
-        if torch.__version__ < "2.11":  # which cannot say, so the keeper holds the memory
+        if not hasattr(torch._C._CUDAGraph, "get_currently_capturing_graph"):  # as in 2.11; the keeper holds the memory
             return False
         try:
             return bool(torch._C._CUDAGraph.get_currently_capturing_graph())
@@ -82,8 +87,8 @@ class Torch(PooledLibrary):
 
     def guard(self, arrays: list[Any]) -> Callable[..., bool] | None:
         # It compares type, dispatch keys (so also lazy negation), dtype, device, requires_grad, sizes and strides.
-        # The keys include the thread's own, so a guard that is made outside any mode fails under a tracer.
-        if not all(isinstance(array, _Tensor) for array in arrays) or torch._C._len_torch_dispatch_stack():
+        # The keys include the thread's own, so a guard fails under a tracer that is not a dispatch mode.
+        if not all(isinstance(array, _Tensor) for array in arrays) or self.modes():
             return None
         if len(set(map(id, arrays))) < len(arrays):  # it refuses a tensor that comes twice, as with c=out
             guards = [self.guard([array]) for array in arrays]

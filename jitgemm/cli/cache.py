@@ -9,10 +9,9 @@ from typing import Any
 
 from jitgemm import settings
 from jitgemm.cli import output
-from jitgemm.errors import Error
 from jitgemm.jit.cache import pruning
 from jitgemm.jit.cache.bundle import export_bundle, import_bundle
-from jitgemm.jit.cache.folder import Folder, cache_roots, warn_of_missing
+from jitgemm.jit.cache.folder import Folder, cache_roots, warn_of_missing, writable_folder
 from jitgemm.jit.cache.kinds import KERNELS, KINDS, TUNED, Surveyed, survey
 from jitgemm.settings import cache_root
 from jitgemm.text import clipped, counted, format_size
@@ -89,11 +88,11 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 def _prune(arguments: argparse.Namespace) -> int:
     most = settings.cache_limit() if arguments.limit is None else settings.parse_limit("--limit", arguments.limit)
-    return _report_pruned(arguments, pruning.prune(_writable_root(), most, dry_run=arguments.dry_run))
+    return _report_pruned(arguments, pruning.prune(writable_folder().root, most, dry_run=arguments.dry_run))
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    root = _writable_root()
+    root = writable_folder().root
     names = TUNED.names_in(Folder(root)) if arguments.tuned else []
     results = [name for name in names if pruning.is_behind_no_link(root, name)]
     for name in [] if arguments.dry_run else results:
@@ -111,7 +110,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 
 def _import(arguments: argparse.Namespace) -> int:
-    root = _writable_root()
+    root = writable_folder().root
     counts, added, present = import_bundle(arguments.bundle, root)
     text = f"{_contents(counts)} in {arguments.bundle}: {added:,} added to {root}, {present:,} present"
     _report(arguments, counts | {"added": added, "present": present}, text)
@@ -126,14 +125,7 @@ def _contents(counts: dict[str, int]) -> str:
 
 def _roots() -> list[Path]:
     warn_of_missing()
-    return cache_roots() or [_writable_root()]
-
-
-def _writable_root() -> Path:
-    root = cache_root()
-    if root is None:
-        raise Error("there is no home folder for the kernel cache; set JITGEMM_CACHE_DIR")
-    return root
+    return cache_roots() or [writable_folder().root]
 
 
 def _facts(entry: Surveyed) -> dict[str, Any]:

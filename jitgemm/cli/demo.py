@@ -30,10 +30,6 @@ _WARM_CALLS = 200
 _MEANINGS = {"compiled": "rendered and compiled", "disk": "read from the disk cache", "memory": "already loaded"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
 def run(arguments: argparse.Namespace) -> int:
     gpu, why_not = _usable_gpu()
     target = gpu.target if gpu else CARDS["h100"]

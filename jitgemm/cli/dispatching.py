@@ -28,7 +28,8 @@ def dispatch(argv: Sequence[str] | None) -> int:
         name = module.__name__.rpartition(".")[2]
         # An abbreviation that works today would break when a later flag shares its prefix.
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.add_arguments(command)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print JSON instead of text")
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)

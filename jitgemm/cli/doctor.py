@@ -37,10 +37,6 @@ class Finding(NamedTuple):
     detail: str
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
 def run(arguments: argparse.Namespace) -> int:
     findings = [
         Finding("jitgemm", "ok", f"{jitgemm.__version__} on Python {platform.python_version()}"),

@@ -9,7 +9,6 @@ from typing import Any
 from jitgemm.cli import output, parsing
 from jitgemm.errors import ArgumentError
 from jitgemm.gpu import driver
-from jitgemm.jit.cache import tuned
 from jitgemm.planning import results
 from jitgemm.settings import cache_root
 from jitgemm.spec.config import Config, brief
@@ -107,8 +106,9 @@ def _list(arguments: argparse.Namespace) -> int:
     if arguments.shape or arguments.conv or arguments.model or arguments.manifest or arguments.target:
         raise ArgumentError("--list shows every stored result, and takes no problems or target")
     facts, rows = [], []
-    for root, name, result in sorted(results.stored(), key=_listing_order):
-        card, flags = tuned.card_in(name), flags_of(request_for_call(result.problem, result.options))
+    for each in sorted(results.stored(), key=_listing_order):
+        root, name, result = each
+        card, flags = each.card, flags_of(request_for_call(result.problem, result.options))
         facts.append({"gpu": card, "path": str(root / name), "read_only": root != cache_root()} | result.content())
         day = time.strftime("%Y-%m-%d", time.localtime(result.tuned_at))
         rows.append((card, _label(flags), _us(result.untuned_us), _us(result.us), brief(result.config), day))
@@ -123,7 +123,7 @@ def _list(arguments: argparse.Namespace) -> int:
 
 def _listing_order(each: results.Stored) -> tuple[object, ...]:
     problem = each.result.problem
-    return tuned.card_in(each.name), problem.n, problem.k, problem.m, each.result.tuned_at
+    return each.card, problem.n, problem.k, problem.m, each.result.tuned_at
 
 
 def _label(flags: str) -> str:

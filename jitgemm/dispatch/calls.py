@@ -8,68 +8,58 @@ from jitgemm.dispatch.forms import PER_CALL, Form
 from jitgemm.dispatch.host_arrays import on_copies
 from jitgemm.dispatch.layouts import Scattered
 from jitgemm.dispatch.prepared import NO_EXTRAS, ONE
-from jitgemm.dispatch.shortcut import shortcut_for
+from jitgemm.dispatch.shortcut import never, shortcut_for
 from jitgemm.gpu.streams import stream_handle
 from jitgemm.spec import checks
-from jitgemm.spec.operands import EXTRAS
+from jitgemm.spec.operands import EXTRAS, OPERANDS
 
-NOTHING: dict[str, Any] = {}  # never written
+# For calls whose operands have as many elements, but other layouts or keywords.
+_MOST_SHORTCUTS = 8
 
 
-def per_call(keywords: dict[str, Any]) -> tuple[dict[str, Any], Any, Any, int | None]:
-    """Takes the optional operands, alpha, beta and the stream out of a call's keywords."""
-    extras = {}
-    for name in EXTRAS:
-        if name in keywords and (array := keywords.pop(name)) is not None:
-            extras[name] = array
-    if not keywords:
-        return extras, ONE, ONE, None
-    stream = keywords.pop("stream", None)
-    return (
-        extras,
-        keywords.pop("alpha", ONE),
-        keywords.pop("beta", ONE),
-        stream if stream is None else stream_handle(stream),
-    )
+def split(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any, Any, int | None]:
+    """A call's options, its optional operands, alpha, beta and its stream."""
+    options, extras, stream = {}, {}, keywords.get("stream")
+    for name, value in keywords.items():
+        if name not in PER_CALL:
+            options[name] = value
+        elif value is not None and name in OPERANDS:
+            extras[name] = value
+    if (sm_count := options.get("sm_count")) is not None and type(sm_count) is not int:
+        options["sm_count"] = checks.integer("sm_count", sm_count, 1)  # a tensor, say, whose value can change
+    alpha, beta = keywords.get("alpha", ONE), keywords.get("beta", ONE)
+    return options, extras, alpha, beta, None if stream is None else stream_handle(stream)
 
 
 def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> Any:
-    """`keywords` are the call's own dict, which this changes."""
     library = LIBRARIES.get(type(a)) or library_of(a)
-    extras, alpha, beta, stream = NOTHING, ONE, ONE, None
-    kind: Any = form
-    if keywords:
-        if not PER_CALL.isdisjoint(keywords):
-            extras, alpha, beta, stream = per_call(keywords)
-        if (sm_count := keywords.get("sm_count")) is not None and type(sm_count) is not int:
-            keywords["sm_count"] = checks.integer("sm_count", sm_count, 1)  # a tensor, say, whose value can change
-        kind = (form, *extras, *keywords, *keywords.values())
-
     calls, guess = process.current.calls, None
     if library.has_guards:
         try:
-            guess = (a.numel(), b.numel(), out is None, kind)
-            repeat = calls.recent[guess]
+            guess = (a.numel(), b.numel(), out is None, form, len(keywords), keywords.get("sm_count"))
+            shortcuts = calls.recent[guess]
         except (KeyError, TypeError, AttributeError):
-            pass
-        else:
-            if (result := repeat(a, b, out, extras, alpha, beta, stream)) is not None:
+            shortcuts = ()
+        for repeat in shortcuts:
+            if (result := repeat(a, b, out, keywords)) is not None:
                 return result
-    elif library.on_host:
-        again = keywords | {"alpha": alpha, "beta": beta, "stream": stream}
-        return on_copies(execute, form, {"a": a, "b": b, "out": out, **extras}, again)
 
+    options, extras, alpha, beta, stream = split(keywords) if keywords else (keywords, keywords, ONE, ONE, None)
+    if library.on_host:
+        again = options | {"alpha": alpha, "beta": beta, "stream": stream}
+        return on_copies(execute, form, {"a": a, "b": b, "out": out, **extras}, again)
     loans: list[Loan] = []
     describe = library.describe
     a_address, a_signature = describe(a, "x" if form.is_linear else "a", stream, loans)
     b_address, b_signature = describe(b, "weight" if form.is_linear else "b", stream, loans)
     out_address, out_signature = (0, None) if out is None else describe(out, "out", stream, loans)
+    kind = (form, *extras, *options.items()) if keywords else form
     key: tuple[Any, ...] = (kind, a_signature, b_signature, out_signature)
     addresses: Any = NO_EXTRAS
     if extras:
         addresses = list(NO_EXTRAS)
         for name, array in extras.items():
-            addresses[EXTRAS.index(name)], signature = describe(array, form.name_of(name, keywords), stream, loans)
+            addresses[EXTRAS.index(name)], signature = describe(array, form.name_of(name, options), stream, loans)
             key += (signature,)
     try:
         prepared = calls.recent[key]
@@ -78,10 +68,10 @@ def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> A
     if prepared is None:
         signatures = {name: each for name, each in zip(("a", "b", "out", *extras), key[1:], strict=True) if each}
         try:
-            prepared = calls.get(key, form.prepare, signatures, keywords)
+            prepared = calls.get(key, form.prepare, signatures, options)
         except Scattered as refusal:
-            a, b = _repacked(refusal, library, a, b, stream, keywords, loans)
-            return execute(form, a, b, out, keywords | extras | {"alpha": alpha, "beta": beta, "stream": stream})
+            a, b = _repacked(refusal, library, a, b, stream, keywords := dict(keywords), loans)
+            return execute(form, a, b, out, keywords)
 
     result = out
     if out is None:
@@ -90,8 +80,8 @@ def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> A
     used = prepared.run(library, a_address, b_address, out_address, addresses, alpha, beta, stream)
     if loans and used is not None:
         settle(loans, prepared.out.device, used)
-    if guess:
-        calls.keep(guess, shortcut_for(prepared, library, a, b, out, extras))
+    if guess and (repeat := shortcut_for(prepared, library, a, b, out, keywords)) is not never:
+        calls.keep(guess, (repeat, *shortcuts[: _MOST_SHORTCUTS - 1]))
     if out is None:
         return library.deliver(result, used)
     (LIBRARIES.get(type(out)) or library_of(out)).wrote(out, used)

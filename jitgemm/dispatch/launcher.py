@@ -39,10 +39,11 @@ class GemmFrame(Frame):
                     maps[index].append(offset // 8)
                 else:
                     self.is_reusable = False
-        # An input that has a map is read through it alone. Edges of the output may be stored through its pointer.
-        # So `places` are one word for each of a and b, and two for out. `more_places` are (word, operand) for others.
-        pointers = range(maps_bytes // 8, maps_bytes // 8 + len(_MATRICES))
-        self.places = (*((words or [pointer])[0] for words, pointer in zip(maps, pointers, strict=True)), pointers[-1])
+        # An operand that has a map is reached through it alone, but the ends of a group are stored through a pointer.
+        for index, words in enumerate(maps):
+            if not words or (_MATRICES[index] == "out" and launcher.kernel.traits.ragged):
+                words.append(maps_bytes // 8 + index)
+        self.places = tuple(words[0] for words in maps)
         self.more_places = tuple((word, index) for index, words in enumerate(maps) for word in words[1:])
 
 
@@ -82,16 +83,18 @@ class GemmLauncher(Launcher):
             with driver.on_device(self.device):
                 frame = GemmFrame(self, a, b, out)
         words = frame.words
-        of_a, of_b, of_out, out_pointer = frame.places
+        of_a, of_b, of_out = frame.places
         words[of_a] = a
         words[of_b] = b
-        words[of_out] = words[out_pointer] = out
+        words[of_out] = out
         if frame.more_places:
             for word, operand in frame.more_places:
                 words[word] = (a, b, out)[operand]
         if terms is not frame.terms:
             frame.terms_memory[:] = frame.terms = terms
-        self.submit(frame, stream)
+        # A launch that fails has done nothing, and `submit` finds out why.
+        if stream != frame.stream or frame.depends_on_context or frame.launch():
+            self.submit(frame, stream)
         if frame.is_reusable:
             frames.append(frame)
 

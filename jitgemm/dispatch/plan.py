@@ -5,11 +5,11 @@ from typing import Any
 
 from jitgemm.arrays.library import LIBRARIES, Library, Loan, library_of, settle
 from jitgemm.arrays.view import Signature, View, packed_bytes, packed_strides
-from jitgemm.dispatch.calls import NOTHING, per_call
+from jitgemm.dispatch.calls import split
 from jitgemm.dispatch.forms import PER_CALL, views_of
 from jitgemm.dispatch.images import as_gemm, convolution_of
 from jitgemm.dispatch.layouts import alignment_as
-from jitgemm.dispatch.prepared import ONE, Prepared
+from jitgemm.dispatch.prepared import Prepared
 from jitgemm.dispatch.product import Product, product_of, readings
 from jitgemm.dispatch.shortcut import Shortcut, never, shortcut_for
 from jitgemm.errors import ArgumentError, ArgumentTypeError
@@ -37,7 +37,7 @@ class Plan:
         self._problem, self._target, self._options = problem, target, options
         self._launches = resolve(problem, target, options)
         self._prepared = RecentCalls()
-        self._shortcuts: dict[tuple[str, ...], Shortcut] = {}  # by the names of the optional operands
+        self._shortcuts: dict[tuple[str, ...], Shortcut] = {}  # by the names of a call's keywords
         self._repeat: Shortcut = never  # for a call with none
 
     @property
@@ -68,16 +68,12 @@ class Plan:
         `groups` is the offsets or counts that the problem's `grouping` names. Scales that are given by address are
         row-major, with a set for each matrix; a bias given so is shared.
         """
-        if not keywords and self._repeat(a, b, out, NOTHING, ONE, ONE, None) is not None:
+        repeat = self._shortcuts.get(tuple(keywords), never) if keywords else self._repeat
+        if repeat(a, b, out, keywords) is not None:
             return out
-        workspace = keywords.pop("workspace", None)
-        extras, alpha, beta, stream = per_call(keywords)
-        if keywords:
-            checks.keywords("Plan", keywords, (*PER_CALL, "workspace"))
-        repeat = self._shortcuts.get(tuple(extras), never) if workspace is None else never
-        if repeat(a, b, out, extras, alpha, beta, stream) is not None:
-            return out
-
+        others, extras, alpha, beta, stream = split(keywords)
+        workspace = others.pop("workspace", None)
+        checks.keywords("Plan", others, (*PER_CALL, "workspace"))
         library = LIBRARIES.get(type(a)) or library_of(a)
         loans: list[Loan] = []
         addresses, signatures = dict.fromkeys(OPERANDS, 0), {}
@@ -88,14 +84,14 @@ class Plan:
         scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream, loans)
         if scratch:
             prepared.check_workspace(scratch, list(addresses.values()))
-        a_address, b_address, out_address, *others = addresses.values()
-        used = prepared.run(library, a_address, b_address, out_address, others, alpha, beta, stream, scratch)
+        a_address, b_address, out_address, *rest = addresses.values()
+        used = prepared.run(library, a_address, b_address, out_address, rest, alpha, beta, stream, scratch)
         if loans and used is not None:
             settle(loans, device, used)
         for written in (out, workspace) if scratch else (out,):
             (LIBRARIES.get(type(written)) or library_of(written)).wrote(written, used)
         if library.has_guards and workspace is None:
-            self._shortcuts[tuple(extras)] = shortcut_for(prepared, library, a, b, out, extras)
+            self._shortcuts[tuple(keywords)] = shortcut_for(prepared, library, a, b, out, keywords)
             self._repeat = self._shortcuts.get((), never)
         return out
 

@@ -1,6 +1,5 @@
 """A call whose checks and planning are done, kept so that the next one like it only launches."""
 
-import contextlib
 import math
 import numbers
 from collections.abc import Sequence
@@ -129,12 +128,14 @@ def scalar(name: str, value: Any, arithmetic: str) -> float:
     # A tensor would convert too, but by synchronising, and a graph would freeze its value.
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a real number on the host, not a {type(value).__name__}")
-    with contextlib.suppress(OverflowError):
+    try:
         number = float(value)
         if arithmetic == "int32":
             if number.is_integer() and abs(number) <= _LARGEST[arithmetic]:
                 return number
         elif not _LARGEST[arithmetic] < abs(number) < math.inf:
             return number
+    except OverflowError:  # not contextlib.suppress, which would add a twentieth to the call
+        pass
     hint = "; to scale by a fraction, ask for a floating-point out_dtype" if arithmetic == "int32" else ""
     raise ArgumentError(f"{name} must fit in {arithmetic}, which this result's epilogue computes in{hint}")

@@ -3,50 +3,73 @@
 Every frame and look-up here costs a fiftieth of a launch, so the plainest call is written out in one function.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from jitgemm.arrays.library import Loan, settle
+from jitgemm.dispatch.forms import PER_CALL
 from jitgemm.dispatch.prepared import NO_EXTRAS, ONE, PLAIN_TERMS, Prepared
+from jitgemm.gpu.streams import stream_handle
 from jitgemm.spec.operands import EXTRAS
 
-# Takes (a, b, out, extras, alpha, beta, stream), where `extras` has the names that it had in the first call.
-# Returns the result, or None, having done nothing, for a call that is not like that one.
-Shortcut = Callable[[Any, Any, Any, Mapping[str, Any], Any, Any, int | None], Any]
+# Takes (a, b, out, keywords). Returns the result, or None, having done nothing, for a call that is not like the one
+# that it was made from.
+Shortcut = Callable[[Any, Any, Any, dict[str, Any]], Any]
 
 
 def never(*arguments: Any) -> None:
     return None
 
 
-def shortcut_for(prepared: Prepared, library: Any, a: Any, b: Any, out: Any, extras: Mapping[str, Any]) -> Shortcut:
+def shortcut_for(prepared: Prepared, library: Any, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> Shortcut:
     """For a torch call that has just run. A guard does not see addresses, so a, b and out must be fully aligned."""
+    extras = {name: keywords[name] for name in EXTRAS if keywords.get(name) is not None}
+    options = {name: value for name, value in keywords.items() if name not in PER_CALL and value is not None}
     arrays = [array for array in (a, b, out, *extras.values()) if array is not None]
     guard = library.guard(arrays) if prepared.is_aligned and prepared.launchers else None
-    if not guard or not prepared.launchers:
+    if not guard or not prepared.launchers or type(options.get("sm_count", 0)) is not int:
         return never
     allocates, packed, (a_low, a_high, b_low, b_high) = out is None, prepared.out, prepared.zones
     tracked, forward_ad = any(array.requires_grad for array in arrays), library.forward_ad
     # Kernels read the other operands element by element, so those need only an element's alignment.
     places = [(name, EXTRAS.index(name), array.itemsize - 1) for name, array in extras.items()]
+    names = tuple(extras)  # and not the arrays, which this must not keep alive
+    absent = [name for name, value in keywords.items() if value is None and name != "stream"]
+    spelling, has_only_options = tuple(keywords), len(options) == len(keywords)
+    has_scalars = not keywords.keys().isdisjoint(("alpha", "beta", "stream"))
     is_plain = not extras and not prepared.workspace_bytes
     launch, device = prepared.launchers[0].launch, packed.device
-    current_stream, changed = library.current_stream, library.changed
+    current_stream, changed, modes = library.current_stream, library.changed, library.modes
 
-    def repeat(a: Any, b: Any, out: Any, extras: Mapping[str, Any], alpha: Any, beta: Any, stream: int | None) -> Any:
-        addresses: Any = NO_EXTRAS
-        if not extras:
-            if not (guard(a, b) if allocates else guard(a, b, out)):
+    def repeat(a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> Any:
+        alpha = beta = ONE
+        stream = None
+        if has_only_options:
+            if keywords != options:
                 return None
-        elif guard(a, b, *extras.values()) if allocates else guard(a, b, out, *extras.values()):
-            addresses = list(NO_EXTRAS)
+        else:
+            if tuple(keywords) != spelling or (options and not options.items() <= keywords.items()):
+                return None
+            for name in absent:
+                if keywords[name] is not None:
+                    return None
+            if has_scalars:
+                alpha, beta = keywords.get("alpha", ONE), keywords.get("beta", ONE)
+                if (stream := keywords.get("stream")) is not None:
+                    stream = stream_handle(stream)
+        given: Any = ()
+        addresses: Any = NO_EXTRAS
+        if places:
+            given, addresses = list(map(keywords.get, names)), list(NO_EXTRAS)
+            if not (guard(a, b, *given) if allocates else guard(a, b, out, *given)):
+                return None
             for name, index, mask in places:
-                addresses[index] = address = extras[name].data_ptr()
+                addresses[index] = address = keywords[name].data_ptr()
                 if address & mask:
                     return None
-        else:
+        elif not (guard(a, b) if allocates else guard(a, b, out)):
             return None
-        if forward_ad._current_level >= 0 or (tracked and library.records_gradients()):
+        if modes() or forward_ad._current_level >= 0 or (tracked and library.records_gradients()):
             return None
         a_address, b_address = a.data_ptr(), b.data_ptr()
         if allocates:
@@ -69,19 +92,14 @@ def shortcut_for(prepared: Prepared, library: Any, a: Any, b: Any, out: Any, ext
         else:
             prepared.run(library, a_address, b_address, address, addresses, alpha, beta, stream)
         if stream is not None and stream != current_stream(device):
-            _lend(library, device, stream, (a, b, *extras.values()), out, allocates)
+            loans: list[Loan] = []
+            library.lend_to_stream((a, b, *given, *[out] * (not allocates)), device, stream, loans)
+            if allocates:
+                library.lend_result(out, stream, loans)
+            if loans:
+                settle(loans, device, stream)
         if not allocates:
             changed((out,))
         return out
 
     return repeat
-
-
-def _lend(library: Any, device: int, stream: int, inputs: tuple[Any, ...], out: Any, allocates: bool) -> None:
-    loans: list[Loan] = []
-    for array in inputs if allocates else (*inputs, out):
-        library.lend_to_stream(array, device, stream, loans)
-    if allocates:
-        library.lend_result(out, stream, loans)
-    if loans:
-        settle(loans, device, stream)

@@ -55,7 +55,7 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def failure(function: str, status: Any) -> DriverError:
-    _, meaning = api().cuGetErrorString(status)
+    _, meaning = api().cuGetErrorString(status := api().CUresult(status))
     return DriverError(f"{function} failed with {status.name}: {(meaning or b'').decode()}")
 
 

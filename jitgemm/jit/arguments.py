@@ -1,5 +1,6 @@
 """The arguments of one launch of a `Program`: checked, packed, and kept alive."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ _HOST_VALUES = (int, float, bytes, type(None), numbers.Number)
 class Arguments:
     def __init__(self, entry: str, values: Sequence[Any], stream: int | None) -> None:
         self._entry, self._values, self._is_streamless = entry, values, stream is None
+        self._names = _names(entry, len(values))
         self._arrays = {
             index: value.array if type(value) is TensorMap else value
             for index, value in enumerate(values)
@@ -25,7 +27,7 @@ class Arguments:
         library = library_of(next(iter(self._arrays.values()), None))
         self._loans: list[Loan] = []
         self._described = {
-            index: library.describe(array, self._name(index), stream, self._loans)
+            index: library.describe(array, self._names[index], stream, self._loans)
             for index, array in self._arrays.items()
         }
         devices = {signature[3] for _, signature in self._described.values()}
@@ -45,14 +47,17 @@ class Arguments:
     def launched(self, parameters: Sequence[Parameter]) -> None:
         if self._loans:
             settle(self._loans, self.device, self.stream)
-        for index, array in self._arrays.items():
-            if parameters[index].access != "read":  # a tensor map does not say, so it counts as written
-                library_of(array).wrote(array, self.stream)
-        if self._is_streamless and any(signature[5] & FOREIGN for _, signature in self._described.values()):
-            streams.synchronize(self.device, self.stream)  # that library may read the memory as soon as we return
+        # A tensor map does not say whether it is written, so it counts as such.
+        written = [index for index in self._arrays if parameters[index].access != "read"]
+        for index in written:
+            library_of(self._arrays[index]).wrote(self._arrays[index], self.stream)
+        # As for a GEMM: a library that does not know the stream may read the result as soon as we return.
+        deciding = [*self._arrays][:1] + written
+        if self._is_streamless and any(self._described[index][1][5] & FOREIGN for index in deciding):
+            streams.synchronize(self.device, self.stream)
 
     def _packed(self, index: int, parameter: Parameter) -> bytes:
-        name, value, is_pointer = self._name(index), self._values[index], parameter.access != "value"
+        name, value, is_pointer = self._names[index], self._values[index], parameter.access != "value"
         if index not in self._described:
             return parameter.pack(name, 0 if value is None and is_pointer else value)
         address, signature = self._described[index]
@@ -70,5 +75,7 @@ class Arguments:
             raise ArgumentError(f"{name} is read-only, but the kernel's pointer is not const")
         return parameter.pack(name, address)
 
-    def _name(self, index: int) -> str:
-        return f"argument {index} of {self._entry}"
+
+@functools.cache
+def _names(entry: str, count: int) -> list[str]:
+    return [f"argument {index} of {entry}" for index in range(count)]

@@ -34,6 +34,7 @@ class Frame:
         # The stream and the thread's context that the config was last set up for.
         self.stream: int | None = None
         self.context: int | None = None
+        self.depends_on_context = True
         self.thread_context = ctypes.c_void_p()
         self.read_context = driver.bound_context_reader(self.thread_context)
 
@@ -67,7 +68,7 @@ class Launcher:
                 driver.call("cuCtxGetDevice")  # raises if the context is dead, where trying again would never end
                 self.submit(frame, stream)
         elif status := frame.launch():
-            raise driver.failure("cuLaunchKernelEx", driver.api().CUresult(status))
+            raise driver.failure("cuLaunchKernelEx", status)
 
     def _aim(self, frame: Frame, stream: int) -> bool:
         """Sets the stream, and a grid that suits its context. False if the thread is not on the kernel's device."""
@@ -82,6 +83,8 @@ class Launcher:
         if not self._grid:
             clusters = clusters_to_launch(self._work, resident, prod(function.cluster), self.sm_cap)
             frame.config.gridDimX = clusters * function.cluster[0]
+            # With a cluster for each piece of work, the grid suits any context, if that cannot be another GPU's.
+            frame.depends_on_context = clusters < self._work or driver.call("cuDeviceGetCount") > 1
         frame.config.hStream = frame.stream = stream
         frame.context = frame.thread_context.value
         return True

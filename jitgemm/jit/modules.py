@@ -1,5 +1,6 @@
 """The memory cache: kernels loaded into the driver. None is ever unloaded, since a CUDA graph may still use it."""
 
+import threading
 from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class _Loaded:
         self.modules: dict[str, Module] = {}  # by key, since builds that were planned apart can turn out the same
         self.kernels: dict[tuple[str, str, int], Any] = {}  # by key, symbol and device
         self.shared_limits: dict[tuple[str, str, int], int] = {}
+        self.lock = threading.Lock()
         self.resident: dict[tuple[Any, ...], int] = {}
 
 
@@ -64,15 +66,15 @@ def load(
     loaded, place = _loaded(), (function.build.key, function.symbol, device)
     if function.shared_bytes > loaded.shared_limits.get(place, -1):
         library = module_of(function.build, device, before_compile, fetched).library
+        limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with driver.on_device(device):
-            kernel = loaded.kernels.setdefault(
-                place, driver.call("cuLibraryGetKernel", library, function.symbol.encode())
-            )
-            limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.call(
-                "cuKernelSetAttribute", limit, function.shared_bytes, kernel, driver.call("cuDeviceGet", device)
-            )
-            loaded.shared_limits[place] = function.shared_bytes
+            with loaded.lock:  # so that no thread lowers the limit that another has raised
+                kernel = loaded.kernels.get(place) or driver.call(
+                    "cuLibraryGetKernel", library, function.symbol.encode()
+                )
+                most = max(function.shared_bytes, loaded.shared_limits.get(place, 0))
+                driver.call("cuKernelSetAttribute", limit, most, kernel, driver.call("cuDeviceGet", device))
+                loaded.kernels[place], loaded.shared_limits[place] = kernel, most
             resident_clusters(function, driver.call("cuCtxGetCurrent"), device)  # which loads the code now
     return loaded.kernels[place]
 

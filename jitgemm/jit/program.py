@@ -145,7 +145,8 @@ class Program:
 
 
 def _extents(name: str, value: Extents, least: int) -> Triple:
-    given = value if isinstance(value, (tuple, list)) else (value,)
+    if not isinstance(given := value, (tuple, list)):
+        return checks.integer(name, value, least, 2**31 - 1), 1, 1
     if not 1 <= len(given) <= 3:
         raise ArgumentError(f"{name} must be one to three integers, not {shown(value)}")
     x, y, z, *_ = *[checks.integer(name, extent, least, 2**31 - 1) for extent in given], 1, 1
@@ -165,4 +166,6 @@ def _plain(name: str, value: Any) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, numbers.Real):  # such as NumPy's
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    raise ArgumentTypeError(f"the constant {name} holds a {type(value).__name__}; use numbers, text, lists and dicts")
+    raise ArgumentTypeError(
+        f"the constant {name} holds a value of type {type(value).__name__}; use numbers, text, lists and dicts"
+    )

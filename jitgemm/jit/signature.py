@@ -80,9 +80,11 @@ class Parameter(NamedTuple):
 
     def check_dtype(self, name: str, dtype: Any) -> None:
         """Unsigned integers, structs and void stand for bits, as they must for the types that C lacks."""
+        if self.kind in ("struct", "uint"):
+            return
         given = str(dtype).removeprefix("torch.")
         given = DTYPES[given].long_name if given in DTYPES else given
-        if self.kind not in ("struct", "uint") and given != self.element:
+        if given != self.element:
             raise ArgumentTypeError(f"{name} points to {self.element}, but the array is {given}; convert it")
 
 

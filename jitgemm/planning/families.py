@@ -58,7 +58,7 @@ def _first_to_complete(traits: Traits, target: Target, wanted: Config, on_offer:
     advice = "\nThe nearest legal configs:" * bool(nearest) + "".join(f"\n  {config}" for config in nearest)
     refusals = [family.refusal(traits, target) for family in on_offer]
     if _is_held_back(traits, target, wanted):
-        refusals.append(f"the {verdict.FAMILY} kernels could complete it, but {verdict.why_closed(target)}")
+        refusals.append(f"the {verdict.FAMILY} kernels could complete it, but {verdict.why_disabled(target)}")
     others = "".join(f"\nNote that {refusal}." for refusal in refusals if refusal)
     raise ConfigError(f"{closest}{others}{advice}", closest.rules)
 
@@ -72,7 +72,7 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
         if name == verdict.FAMILY and not verdict.applies_to(target):
             continue
         if name == verdict.FAMILY and _is_held_back(traits, target, wanted):
-            reasons.append((name, verdict.why_closed(target)))
+            reasons.append((name, verdict.why_disabled(target)))
             continue
         if refusal := family.refusal(traits, target):
             reasons.append((name, refusal))
@@ -87,12 +87,12 @@ def passed_over(traits: Traits, target: Target, wanted: Config) -> list[tuple[st
 def _on_offer(traits: Traits, target: Target) -> tuple[Family, ...]:
     """To a config that names none."""
     families = families_for(traits)
-    return tuple(family for name, family in families.items() if name != verdict.FAMILY or verdict.is_open(target))
+    return tuple(family for name, family in families.items() if name != verdict.FAMILY or verdict.is_enabled(target))
 
 
 def _is_held_back(traits: Traits, target: Target, wanted: Config) -> bool:
     """Whether only the lack of a self-test keeps its family from serving."""
-    if wanted.kernel or not verdict.applies_to(target) or verdict.is_open(target):
+    if wanted.kernel or not verdict.applies_to(target) or verdict.is_enabled(target):
         return False
     family = EVERY_FAMILY[verdict.FAMILY]
     return not family.refusal(traits, target) and can_complete(family, traits, target, wanted)

@@ -16,12 +16,8 @@ def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, f
     """Estimated microseconds for each config in the able families' search spaces, fastest first."""
     if problem.is_empty:
         return {}
-    traits, wanted, workload = (
-        traits_of(problem, options),
-        constraints_of(options),
-        workload_of(problem, target, options),
-    )
-    settings = launch_fields(options.config)
+    traits, wanted = traits_of(problem, options), constraints_of(options)
+    workload, settings = workload_of(problem, target, options), launch_fields(options.config)
     announce_if_held_back(traits, target, wanted)
     timed = []
     for family in able_families(traits, target, wanted):

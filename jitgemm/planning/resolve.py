@@ -148,11 +148,8 @@ def _with_results(
     for problem, options, config, us, untuned_us, _ in results:
         try:
             if (traits_of(problem, options), constraints_of(options)) == (traits, wanted):
-                workload, kernel = (
-                    workload_of(problem, target, options),
-                    _tuned_kernel(problem, target, options, config),
-                )
-                winners[workload] = Winner(workload, kernel, us, untuned_us)
+                workload = workload_of(problem, target, options)
+                winners[workload] = Winner(workload, _tuned_kernel(problem, target, options, config), us, untuned_us)
         except (ConfigError, UnsupportedError) as error:
             warn_once(f"ignoring the tuned config for {problem.m}x{problem.n}x{problem.k}; tune it again. {error}")
     return TunedSet(untuned, winners.values()) if winners else untuned
@@ -162,8 +159,8 @@ def _tuned_kernel(problem: Problem, target: Target, options: Options, config: Co
     """Raises unless this release could give such a call that config."""
     traits, wanted = traits_of(problem, options), constraints_of(options)
     config = replace(config, **chosen_fields(wanted), **launch_fields(None))
-    if config.kernel == verdict.FAMILY and not wanted.kernel and not verdict.is_open(target):
-        raise ConfigError(f"It is one of the {verdict.FAMILY} kernels, and {verdict.why_closed(target)}")
+    if config.kernel == verdict.FAMILY and not wanted.kernel and not verdict.is_enabled(target):
+        raise ConfigError(f"It is one of the {verdict.FAMILY} kernels, and {verdict.why_disabled(target)}")
     family = able_families(traits, target, config)[0]
     if options.batch_invariant and family is not choose_family(traits, target, wanted):
         raise ConfigError(f"batch_invariant keeps to one family, and {config} is of another")

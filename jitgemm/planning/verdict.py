@@ -7,7 +7,6 @@ import hashlib
 from pathlib import Path
 
 from jitgemm import process, settings
-from jitgemm.errors import Error
 from jitgemm.jit import toolchain
 from jitgemm.jit.cache.entry import DamagedEntry
 from jitgemm.jit.cache.folder import Folder, cache_roots
@@ -16,7 +15,6 @@ from jitgemm.kernels import tcgen05
 from jitgemm.kernels.family import template_named
 from jitgemm.planning.results import gpu_name
 from jitgemm.process import warn_once
-from jitgemm.settings import cache_root
 from jitgemm.spec.target import Target
 
 FAMILY = "tcgen05"
@@ -29,13 +27,13 @@ def applies_to(target: Target) -> bool:
     return target.capability in tcgen05.ARCHS
 
 
-def is_open(target: Target) -> bool:
+def is_enabled(target: Target) -> bool:
     if not applies_to(target):
         return False
     return bool(_verdict(_name_for(target))) if settings.tcgen05() is None else bool(settings.tcgen05())
 
 
-def why_closed(target: Target) -> str:
+def why_disabled(target: Target) -> str:
     if settings.tcgen05() is False:
         return "JITGEMM_TCGEN05 turns them off"
     if _verdict(_name_for(target)) is False:
@@ -49,19 +47,11 @@ def why_closed(target: Target) -> str:
 def announce(target: Target) -> None:
     """For a call that the family could have served. Whoever has set the variable needs no telling."""
     if settings.tcgen05() is None:
-        warn_once(f"using the portable kernels instead of the {FAMILY} ones: {why_closed(target)}")
+        warn_once(f"using the portable kernels instead of the {FAMILY} ones: {why_disabled(target)}")
 
 
 def record(target: Target, passed: bool) -> None:
-    root = cache_root()
-    if root is None:
-        raise Error("there is no home folder for the self-test's verdict; set JITGEMM_CACHE_DIR")
-    try:
-        VERDICTS.write(
-            Folder(root), {"gpu": gpu_name(target), "family": FAMILY, "sources": sources(target), "passed": passed}
-        )
-    except OSError as error:
-        raise Error(f"cannot write the verdict to {root}: {error.strerror}; set JITGEMM_CACHE_DIR") from error
+    VERDICTS.write({"gpu": gpu_name(target), "family": FAMILY, "sources": sources(target), "passed": passed})
     _verdict.forget()
 
 

@@ -13,7 +13,7 @@ EVERY_M = range(1, MAX_EXTENT + 1)
 _NUMBER = r"\s*([0-9]{1,40})\s*"
 _TIMES = "[x\N{MULTIPLICATION SIGN}]"
 # A call with K = 0 still needs a kernel, for its epilogue. It is spelled out, since a 0 is most often a mistake.
-_SHAPE = rf"(?:\s*all\s*|{_NUMBER}(?:[-\N{{EN DASH}}]{_NUMBER})?){_TIMES}{_NUMBER}{_TIMES}(?:{_NUMBER}|\s*empty\s*)"
+_SHAPE = rf"(?:\s*all\s*|{_NUMBER}(?:[-\u2013]{_NUMBER})?){_TIMES}{_NUMBER}{_TIMES}(?:{_NUMBER}|\s*empty\s*)"
 
 
 class Shape(NamedTuple):

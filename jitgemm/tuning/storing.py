@@ -3,9 +3,8 @@
 import contextlib
 import time
 
-from jitgemm.errors import Error
-from jitgemm.jit.cache import pruning, tuned
-from jitgemm.jit.cache.folder import Folder
+from jitgemm.jit.cache import pruning
+from jitgemm.jit.cache.kinds import TUNED
 from jitgemm.planning import results
 from jitgemm.planning.resolve import constraints_of, sizes_of, traits_of, workload_of
 from jitgemm.settings import cache_root
@@ -16,9 +15,6 @@ from jitgemm.tuning.report import Tuned
 
 def store(request: Request, outcome: Tuned, target: Target) -> None:
     """Replaces the earlier results for the same call. Of two tuners that do so at once, the later one's holds."""
-    root = cache_root()
-    if root is None:
-        raise Error("there is no home folder for tuning results; set JITGEMM_CACHE_DIR")
 
     def call_of(each: Request | results.Result) -> object:
         problem, options = each.problem, each.options
@@ -30,11 +26,8 @@ def store(request: Request, outcome: Tuned, target: Target) -> None:
     now = max([time.time(), *(each.result.tuned_at + 0.01 for each in earlier)])
     numbers = (round(number, 3) for number in (outcome.us, outcome.untuned_us, now))
     result = results.Result(request.problem, request.options, outcome.config, *numbers)
-    try:
-        tuned.write(Folder(root), gpu, results.sizes_name(sizes), result.content())
-    except OSError as error:
-        raise Error(f"cannot write tuning results to {root}: {error.strerror}; set JITGEMM_CACHE_DIR") from error
+    TUNED.write(result.content(), f"{gpu}/{results.sizes_name(sizes)}-")
     for each in earlier:
-        if each.root == root:
+        if each.root == cache_root():
             with contextlib.suppress(OSError):  # it is outdated all the same
-                pruning.remove(root, each.name)
+                pruning.remove(each.root, each.name)

@@ -142,7 +142,7 @@ def test_a_mistake_in_the_source_is_named(tmp_path, monkeypatch, source, message
         (("kernel.cu", "k"), None, "give a file as a pathlib.Path"),
         ((CHECKOUT / "absent.cu", "k"), None, "cannot read .*No such file"),
         ((FILL, "fill); int x = (1"), None, "entry must be the name"),
-        ((FILL, "fill"), {"value": [object()]}, "constant value holds a object"),
+        ((FILL, "fill"), {"value": [object()]}, "constant value holds a value of type object"),
         ((FILL, "fill"), [1], "constants must map names"),
     ],
 )

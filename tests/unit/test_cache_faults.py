@@ -110,7 +110,7 @@ def test_a_file_system_without_fsync_still_keeps_entries(folder, monkeypatch):
     assert stored(folder).exists()
 
 
-@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ESTALE, errno.EINVAL, None])
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ESTALE, errno.EINVAL, None])
 def test_locks_may_fail_or_do_nothing_with_no_wait_or_warning(folder, monkeypatch, caplog, code):
     (path := folder.lock_path(key_of())).parent.mkdir(parents=True)
     with path.open("w") as held:

@@ -1,7 +1,11 @@
 """The public names are imported on first use, which a fork cannot cut in half."""
 
+import ast
+from pathlib import Path
+
 import pytest
 
+import jitgemm
 from tests.processes import after_a_bare_import, result, start
 
 
@@ -24,6 +28,14 @@ print(json.dumps(sorted(name for name in sys.modules if name.startswith(("jitgem
 )
 def test_the_first_use_works_and_leaves_an_ordinary_attribute(first_use):
     assert after_a_bare_import(f"{first_use}\nprint(json.dumps(vars(jitgemm)['Problem'].__name__))") == "Problem"
+
+
+def test_type_checkers_see_each_public_name_where_it_is_defined():
+    imports = [node for node in ast.walk(ast.parse(Path(jitgemm.__file__).read_text())) if type(node) is ast.ImportFrom]
+    seen = {alias.name: node.module for node in imports for alias in node.names}
+    assert {name: seen.get(name, seen["*"]) for name in jitgemm.__all__} == {
+        name: getattr(jitgemm, name).__module__ for name in jitgemm.__all__
+    }
 
 
 def test_a_child_forked_during_another_threads_first_use_can_plan(cache_dir):

@@ -1,6 +1,5 @@
 """DeepGEMM's GEMMs. Each writes `d`, on torch's current stream. FP8 operands are (values, scales)."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -155,8 +154,10 @@ def _run(form: Form, compiled_dims: str, a: Tensor, b: Tensor, d: Tensor, **opti
     if d is None:  # the result would be allocated, and lost
         raise ArgumentTypeError("d must be the tensor to write the result to, not None")
     options.update(settings.chosen().options, dynamic=_dynamic(compiled_dims))
-    # DeepGEMM's calls take parameters, and autograd never sees them.
-    with torch.set_grad_enabled(False) if torch.is_grad_enabled() else contextlib.nullcontext():
+    if torch.is_grad_enabled():  # DeepGEMM's calls take parameters, and autograd never sees them
+        with torch.set_grad_enabled(False):
+            execute(form, a, b, d, options)
+    else:
         execute(form, a, b, d, options)
 
 

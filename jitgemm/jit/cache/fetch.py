@@ -92,8 +92,7 @@ def _compile(build: Build) -> Entry:
 
 
 def _save(entry: Entry) -> str | None:
-    root = cache_root()
-    if root is None:
+    if (root := cache_root()) is None:
         return "there is no home folder for the kernel cache"
     folder = Folder(root)
     try:

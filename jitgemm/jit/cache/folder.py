@@ -7,6 +7,7 @@ import stat
 import time
 from pathlib import Path
 
+from jitgemm.errors import Error
 from jitgemm.jit import toolchain
 from jitgemm.jit.cache import files
 from jitgemm.jit.cache.entry import FORMAT_VERSION, MAX_BYTES, DamagedEntry, Entry, decode, encode
@@ -156,3 +157,9 @@ def warn_of_missing() -> None:
     for root in read_only_roots():
         if not os.path.isdir(root):
             warn_once(f"JITGEMM_READ_ONLY_CACHES names {root}, which is not a folder")
+
+
+def writable_folder() -> Folder:
+    if (root := cache_root()) is None:
+        raise Error("there is no home folder for the kernel cache; set JITGEMM_CACHE_DIR")
+    return Folder(root)

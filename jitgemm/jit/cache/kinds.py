@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitgemm.errors import Error
 from jitgemm.jit.cache import entry, pruning
 from jitgemm.jit.cache.entry import DamagedEntry, Entry, NewerFormat
-from jitgemm.jit.cache.folder import ENTRY_NAME, Folder, UntrustedEntry, decode_as, listing
+from jitgemm.jit.cache.folder import ENTRY_NAME, Folder, UntrustedEntry, decode_as, listing, writable_folder
 
 _GPU = r"[a-z0-9-]{1,64}\.sm_[0-9]{2,3}a?-[0-9]{1,4}"
 
@@ -34,7 +35,7 @@ class Records:
         self.pattern = re.compile(rf"{top}/{_GPU}/[a-z0-9]{{1,32}}-[0-9a-f]{{16}}\.json")
 
     def gpus_in(self, folder: Folder) -> list[str]:
-        """Raises `OSError`, as `names_in` and `write` do."""
+        """Raises `OSError`, as `names_in` does."""
         return [gpu for gpu in listing(folder.root / self.top) if re.fullmatch(_GPU, gpu)]
 
     def names_in(self, folder: Folder, gpus: list[str] | None = None) -> list[str]:
@@ -42,9 +43,13 @@ class Records:
         names = (f"{each}/{item}" for each in folders for item in listing(folder.root / each))
         return list(filter(self.pattern.fullmatch, names))
 
-    def write(self, folder: Folder, content: dict[str, Any], start: str = "") -> None:
-        content = {self.mark: self.version, **content}
-        folder.write(f"{self.top}/{start}{self._ending(content)}", f"{json.dumps(content, indent=2)}\n".encode())
+    def write(self, content: dict[str, Any], start: str = "") -> None:
+        folder, content = writable_folder(), {self.mark: self.version, **content}
+        try:
+            folder.write(f"{self.top}/{start}{self._ending(content)}", f"{json.dumps(content, indent=2)}\n".encode())
+        except OSError as error:
+            reason = f"cannot write a {self.noun} to {folder.root}: {error.strerror}"
+            raise Error(f"{reason}; set JITGEMM_CACHE_DIR") from error
 
     def decode(self, name: str, data: bytes) -> dict[str, Any]:
         """Raises `DamagedEntry` unless `data` is the whole record that belongs under `name`."""

@@ -19,12 +19,13 @@ def held_if_possible(path: Path, purpose: str, timeout: float | None = None) -> 
     with forks.postponed():
         import filelock  # here, since it is slow to import and a hit takes no lock
 
-    lock, start = filelock.FileLock(path), time.monotonic()
+    # A soft lock is held by its file's existence, and these files are never deleted.
+    lock, start = filelock.FileLock(path, fallback_to_soft=False), time.monotonic()
     try:
         lock.acquire(TIMEOUT_SECONDS if timeout is None else timeout, _POLL_SECONDS)
     except filelock.Timeout:
         log.warning("another process or thread has held the lock on %s for too long; going on without it", purpose)
-    except (OSError, NotImplementedError) as error:
+    except OSError as error:
         log.debug("cannot lock %s in %s (%s); going on without the lock", purpose, path, error)
     try:
         if (seconds := time.monotonic() - start) >= _POLL_SECONDS:

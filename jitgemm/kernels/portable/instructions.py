@@ -19,7 +19,7 @@ _SHAPES: dict[str, dict[Triple, int]] = {
 
 
 def available(dtype: str, target: Target) -> list[Triple]:
-    return [shape for shape, oldest in _SHAPES[dtype].items() if target.capability >= oldest]
+    return [shape for shape, oldest in _SHAPES.get(dtype, {}).items() if target.capability >= oldest]
 
 
 def unit_k(dtype: str) -> int:
