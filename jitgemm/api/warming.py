@@ -84,12 +84,10 @@ def tune(
     with forks.postponed():
         from jitgemm.tuning.tuner import Tuner  # only now, so that no other call waits for its imports
 
-    requests, flags = (
-        _requests(problems, **options),
-        (checks.flag("exhaustive", exhaustive), checks.flag("store", store)),
-    )
+    requests = _requests(problems, **options)
+    exhaustive, store = checks.flag("exhaustive", exhaustive), checks.flag("store", store)
     budget, jobs = checked_budget("budget", budget), checked_jobs("jobs", jobs)
-    tuner = Tuner(requests, _ordinal_of(device), budget=budget, exhaustive=flags[0], stores=flags[1], jobs=jobs)
+    tuner = Tuner(requests, _ordinal_of(device), budget=budget, exhaustive=exhaustive, stores=store, jobs=jobs)
     for stage in tuner.stages():
         for done, _ in enumerate(stage.steps, 1):
             log.info("%s %d/%d", stage.label, done, stage.total)

@@ -76,7 +76,7 @@ def _usable_gpu() -> tuple[driver.Device | None, str]:
 
 
 def _only_compile(kernel: Kernel) -> list[dict[str, Any]]:
-    return [_timed(name, lambda: fetch(kernel.build, toolchain.chosen_major())) for name in ("cold", "disk")]
+    return [_timed(name, lambda: fetch(kernel.build)) for name in ("cold", "disk")]
 
 
 def _launch(gpu: driver.Device) -> tuple[list[dict[str, Any]], bool]:

@@ -5,7 +5,6 @@ import dataclasses
 
 from jitgemm.cli import output, parsing
 from jitgemm.explaining.explanation import explanation_of, launches_of
-from jitgemm.jit import toolchain
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.sass import disassemble
@@ -36,4 +35,4 @@ def _code(build: Build, form: str) -> str:
         return build.render()
     if form == "ptx":
         return build.compile("PTX").code.rstrip(b"\0").decode()
-    return disassemble(fetch(build, toolchain.chosen_major(build.arch)).entry.cubin)
+    return disassemble(fetch(build).entry.cubin)

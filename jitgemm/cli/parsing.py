@@ -41,6 +41,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     inputs.add_argument("--tp", action="append", type=int, help="the models' tensor-parallel size (default: 1)")
     inputs.add_argument("--ep", action="append", type=int, help="the models' expert-parallel size (default: 1)")
     inputs.add_argument("--max-tokens", type=int, metavar="M", help="narrow every M to those up to this")
+    parser.add_argument("--jobs", type=int, help="compiles at a time (default: as CPUs and memory allow, up to 16)")
     _add_call_flags(parser, "cover this cap alone (default: any)")
 
 

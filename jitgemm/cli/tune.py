@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--exhaustive", action="store_true", help="race every legal config, not the likeliest")
     parser.add_argument("--show-all", action="store_true", help="show the time of every config that raced")
     parser.add_argument("--no-store", action="store_true", help="race and report, and change no call's config")
-    parser.add_argument("--jobs", type=int, help="compiles at a time (default: as CPUs and memory allow, up to 16)")
     parser.add_argument("--list", action="store_true", help="list the stored results of every GPU; needs none")
 
 

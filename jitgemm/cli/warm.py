@@ -20,7 +20,6 @@ from jitgemm.workloads.warming import checked_jobs, kernels_to_warm, report_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parsing.add_input_flags(parser)
     parser.add_argument("--cuda", choices=settings.CUDA_MAJORS, help="the NVRTC to compile with")
-    parser.add_argument("--jobs", type=int, help="compiles at a time (default: as CPUs and memory allow, up to 16)")
     parser.add_argument("--dry-run", action="store_true", help="list what is needed and missing; compile nothing")
     parser.add_argument("--check", action="store_true", help="compile nothing, and exit 1 if a kernel is missing")
 

@@ -158,22 +158,12 @@ def _describe(library: Library, operand: Any, name: str, stream: int | None, loa
 
 def _packed(problem: Problem, name: str) -> tuple[Shape, Shape, str | None]:
     """The shape, the strides and the dtype that a raw pointer stands for."""
-    shape, dtype = problem.shape_of(name), problem.traits.dtype_of(name)
+    shape, dtype = problem.array_shape(name), problem.traits.dtype_of(name)
     is_column_major = getattr(problem, f"layout_{'out' if name == 'c' else name}", "row") == "col"
-    if (window := problem.convolution) and problem.image and len(shape) > 1:
-        if name == "b":
-            shape = (problem.n, *window.size, window.channels)
-            return (
-                shape,
-                packed_strides(shape) if is_column_major else (1, *packed_strides((*shape[1:], problem.n))[:3]),
-                dtype,
-            )
-        shape = (
-            (problem.images, *problem.image, window.channels)
-            if name == "a"
-            else (problem.images, *problem.results, shape[-1])
-        )
-    elif problem.batch == 1 and not problem.grouping:
+    if problem.window and name == "b":
+        rsck = (1, *packed_strides((*shape[1:], problem.n))[:3])
+        return shape, packed_strides(shape) if is_column_major else rsck, dtype
+    if problem.batch == 1 and not (problem.grouping or problem.window):
         shape = shape[-2:]
     strides = packed_strides(shape)
     return shape, (*strides[:-2], 1, shape[-2]) if is_column_major else strides, dtype

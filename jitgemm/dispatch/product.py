@@ -10,7 +10,7 @@ from jitgemm.dispatch.scales import read_scale, scaling_of
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
 from jitgemm.spec.epilogues import is_gated
-from jitgemm.spec.formats import FP8, Shape, dtype_name, result_dtype, scale_shapes
+from jitgemm.spec.formats import FP8, Shape, dtype_name, result_dtype, scale_shapes, varies_along_k
 from jitgemm.spec.operands import Matrix, Operands
 from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS
 from jitgemm.spec.window import Window
@@ -65,7 +65,7 @@ def product_of(given: Mapping[str, View], linear: bool, fields: Mapping[str, Any
     scaling = scaling_of(fields.get("scaling"), scale_a, scale_b)
     if scaling and scale_a and scale_b:
         of_a, of_b = scale_shapes(scaling, a.shape[:-1] if linear else a.shape[-2:-1], sums[-1], a.shape[-1])
-        cuts_k = grouping == "k" and scaling == "block"
+        cuts_k = grouping == "k" and varies_along_k(scaling)
         views["scale_a"] = read_scale(scale_a, scaling, of_a, batch, -1, cuts_k or "G" not in ROW_LAYOUTS[grouping].out)
         views["scale_b"] = read_scale(
             scale_b, scaling, of_b[::-1] if linear else of_b, batch, -1 if linear else -2, cuts_k
@@ -105,11 +105,7 @@ def _grouped_shape(a: View, b: View, groups: View | None, grouping: str) -> tupl
             raise ArgumentError(
                 f"with {way}, {view.name} must be [{', '.join(axes)}], but has shape {list(view.shape)}"
             )
-    if a.shape[-1] != b.shape[-2]:
-        hint = "; for weights stored as [G, N, K], swap their last two axes" if a.shape[-1] == b.shape[-1] else ""
-        raise ArgumentError(
-            f"a {list(a.shape)} has K = {a.shape[-1]} but b {list(b.shape)} has K = {b.shape[-2]}{hint}"
-        )
+    _check_k(a, b, "for weights stored as [G, N, K], swap their last two axes")
     (entries,) = groups.shape
     if grouping == "k":
         return entries, a.shape[0], b.shape[1]
@@ -126,17 +122,19 @@ def _gemm_shape(a: View, b: View) -> tuple[int, ...]:
     for view, form in ((a, "[M, K] or [batch, M, K]"), (b, "[K, N] or [batch, K, N]")):
         if len(view.shape) not in (2, 3):
             raise ArgumentError(f"{view.name} must be {form}, but has shape {list(view.shape)}")
-    if a.shape[-1] != b.shape[-2]:
-        hint = "; for a weight stored as [N, K], pass b.T or use linear" if a.shape[-1] == b.shape[-1] else ""
-        raise ArgumentError(
-            f"a {list(a.shape)} has K = {a.shape[-1]} but b {list(b.shape)} has K = {b.shape[-2]}{hint}"
-        )
+    _check_k(a, b, "for a weight stored as [N, K], pass b.T or use linear")
     batches = {view.shape[0] for view in (a, b) if len(view.shape) == 3}
     if len(batches - {1}) > 1:
         raise ArgumentError(
             f"a has a batch of {a.shape[0]} but b of {b.shape[0]}; they must be equal, or one must be 1"
         )
     return (*(batches - {1} or batches), a.shape[-2], b.shape[-1])
+
+
+def _check_k(a: View, b: View, if_transposed: str) -> None:
+    if (k := a.shape[-1]) != b.shape[-2]:
+        hint = f"; {if_transposed}" * (k == b.shape[-1])
+        raise ArgumentError(f"a {list(a.shape)} has K = {k} but b {list(b.shape)} has K = {b.shape[-2]}{hint}")
 
 
 def _linear_shape(x: View, weight: View) -> tuple[int, ...]:

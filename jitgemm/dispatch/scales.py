@@ -7,7 +7,7 @@ from typing import Any
 from jitgemm.arrays.view import View, packed_strides
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
-from jitgemm.spec.formats import SCALINGS, Shape
+from jitgemm.spec.formats import SCALINGS, Shape, varies_along_k
 
 
 def scaling_of(scaling: Any, scale_a: View | None, scale_b: View | None) -> str | None:
@@ -37,7 +37,7 @@ def read_scale(view: View, scaling: str, shape: Shape, batch: Shape, lone_axis: 
     for given, full in _forms(scaling, shape, batch, lone_axis, cut):
         if view.shape == given:
             return view._replace(shape=full, strides=_strides_as(view, full))
-    if scaling != "block" and math.prod(view.shape) == 1:
+    if not varies_along_k(scaling) and math.prod(view.shape) == 1:
         rank = len(batch + shape)
         return view._replace(shape=(1,) * rank, strides=(0,) * rank)
     forms = dict.fromkeys(str(list(given)) for given, _ in _forms(scaling, shape, batch, lone_axis, cut))
@@ -51,7 +51,7 @@ def _forms(scaling: str, shape: Shape, batch: Shape, lone_axis: int, cut: bool) 
     shapes = [shape]
     if len(shape) > 2:
         shapes.append((math.prod(shape[:-1]), shape[-1]))
-    if scaling != "block":
+    if not varies_along_k(scaling):
         shapes += [() if scaling == "tensor" else each[:-1] if lone_axis == -1 else each[1:] for each in shapes]
     shared = (1,) * len(batch)
     for given in shapes:

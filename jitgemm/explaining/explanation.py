@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from jitgemm.errors import ArgumentError
 from jitgemm.explaining import choice
 from jitgemm.explaining.occupancy import ctas_by_resource
-from jitgemm.jit import toolchain
 from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.cluster import Role, roles
@@ -64,7 +63,7 @@ def launches_of(problem: Problem, target: Target, options: Options) -> tuple[Lau
 def explanation_of(problem: Problem, target: Target, options: Options) -> Explanation:
     launch, *later = launches_of(problem, target, options)
     kernel = launch.kernel
-    registers = int(fetch(kernel.build, toolchain.chosen_major(kernel.arch)).entry.about["registers"])
+    registers = int(fetch(kernel.build).entry.about["registers"])
     allowed = ctas_by_resource(target, kernel.threads, registers, kernel.smem_bytes)
     ctas_per_sm = min(allowed.values())
     limits = tuple(resource for resource, count in allowed.items() if count == ctas_per_sm)
@@ -137,8 +136,8 @@ def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
     batch = f"{problem.batch} of " * (problem.batch > 1)
     if problem.grouping:
         batch = f"{counted(problem.batch, 'group')} {problem.rows.wording} "
-    if (window := problem.convolution) and problem.image:
-        x, weight = (problem.images, *problem.image, window.channels), (problem.n, *window.size, window.channels)
+    if window := problem.convolution:
+        x, weight = map(problem.array_shape, "ab")
         steps = ", ".join(f"{name} {times(getattr(window, name))}" for name in ("stride", "padding", "dilation"))
         batch = f"{times(x)} convolved with {times(weight)} ({steps}), as "
     dtype = "tf32" if problem.traits.tf32 else " by ".join(filter(None, (problem.dtype, problem.b_dtype)))

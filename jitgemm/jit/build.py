@@ -13,6 +13,8 @@ from jitgemm.jit.nvrtc import Compiled
 from jitgemm.jit.template import Template
 from jitgemm.spec.basics import cached_property
 
+_OF_THE_PROBE = re.compile("jitgemm_signature|in parsing name expression|errors detected")
+
 
 @dataclass(frozen=True, eq=False)
 class Build:
@@ -44,8 +46,9 @@ class Build:
         except CompileError as error:
             if not error.source:
                 raise
-            log = self._with_origins(error.log, source)
-            raise CompileError(f"{error}:\n{log}{self._advice(log)}", log, source) from None
+            own = (each for each in error.log.split("\n\n") if not _OF_THE_PROBE.search(each))
+            log = self._with_origins("\n\n".join(own), source)
+            raise CompileError(f"{error}:\n{log}{self._advice(error.log)}", log, source) from None
 
     def _with_origins(self, log: str, source: str) -> str:
         """The log with the template's lines in place of the rendered ones."""
@@ -60,4 +63,4 @@ class Build:
             return "\nOnly headers beside the source can be included. NVRTC has none of the CUDA toolkit's."
         if log.startswith("__nv_name_map"):
             return f"\nThe entry, {self.entry}, must name one __global__ function of the source."
-        return ""
+        return "\nA kernel's parameters must be values or pointers." * ("pointer to reference" in log)

@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
 from jitgemm.errors import CompileError
-from jitgemm.jit import toolchain
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import fetch, find
 
@@ -26,26 +25,21 @@ class Outcome(NamedTuple):
 
 def fetch_all(builds: Collection[Build], jobs: int | None = None) -> Iterator[Outcome]:
     """Outcomes as they arrive. Each kernel is saved as soon as it is built, so a run that is cut short resumes."""
-    majors = _majors(builds)
-    return in_parallel(lambda build: _fetch(build, majors[build.arch]), builds, jobs)
+    return in_parallel(_fetch, builds, jobs)
 
 
 def find_all(builds: Collection[Build]) -> Iterator[Outcome]:
     """Compiles and writes nothing."""
-    majors = _majors(builds)
-    return (Outcome(build, "cached" if find(build, majors[build.arch]) else "missing") for build in builds)
+    return (Outcome(build, "cached" if find(build) else "missing") for build in builds)
 
 
 def confirmed(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Fails the kernels that later ones pushed out of the cache, so that success means that all are there."""
     if not any(outcome.state == "compiled" for outcome in outcomes):
         return list(outcomes)
-    majors = _majors([outcome.build for outcome in outcomes])
     reason = "kernels were pruned as others were warmed; raise JITGEMM_CACHE_LIMIT"
     return [
-        outcome
-        if outcome.reason or find(outcome.build, majors[outcome.build.arch])
-        else Outcome(outcome.build, "failed", reason)
+        outcome if outcome.reason or find(outcome.build) else Outcome(outcome.build, "failed", reason)
         for outcome in outcomes
     ]
 
@@ -64,13 +58,9 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-def _majors(builds: Collection[Build]) -> dict[str, int]:
-    return {arch: toolchain.chosen_major(arch) for arch in {build.arch for build in builds}}
-
-
-def _fetch(build: Build, major: int) -> Outcome:
+def _fetch(build: Build) -> Outcome:
     try:
-        fetched = fetch(build, major)
+        fetched = fetch(build)
     except CompileError as error:
         return Outcome(build, "failed", str(error))
     except MemoryError:

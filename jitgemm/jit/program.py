@@ -13,7 +13,7 @@ from typing import Any
 from jitgemm import process
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver, streams
-from jitgemm.jit import modules, toolchain
+from jitgemm.jit import modules
 from jitgemm.jit.arguments import Arguments
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import fetch, missed
@@ -75,8 +75,9 @@ class Program:
 
     def compile(self, target: str | None = None) -> CompiledProgram:
         """Puts the kernel in the disk cache, even after `freeze`. With a `target`, such as "h100", no GPU is needed."""
-        build = self.build_for(driver.target_named(target).arch)
-        entry, compiled, _ = fetch(build, toolchain.chosen_major(build.arch))
+        is_arch = isinstance(target, str) and re.fullmatch("sm_[0-9]+a?", target)  # no count of SMs is compiled in
+        build = self.build_for(driver.target_named(f"{target}:1" if is_arch else target).arch)
+        entry, compiled, _ = fetch(build)
         registers = entry.about["registers"]
         return CompiledProgram(
             key=build.key, arch=build.arch, registers=registers, cached=not compiled, cubin=entry.cubin

@@ -84,6 +84,8 @@ class Template:
             if isinstance(error, jinja2.TemplateNotFound):
                 advice = "write its whole name in quotes" if self._folder else "give the source as a Path"
                 reason = f"there is no file {shown(error.name)} to include; if it exists, {advice}"
+            elif isinstance(error, jinja2.TemplateSyntaxError):
+                reason += "; if a `{{`, `{%` or `{#` is meant for CUDA, put a space after its brace"
             elif isinstance(error, jinja2.UndefinedError):
                 reason += f"; the constants are {clipped(str(list(constants)))}"
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in self._files]
@@ -116,6 +118,7 @@ class Template:
         return Environment(
             loader=jinja2.FunctionLoader(lambda name: (files[name], name, None) if name in files else None),
             extensions=[LineMarks] * marks_lines,
+            finalize=lambda value: str(value).lower() if type(value) is bool else value,
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,

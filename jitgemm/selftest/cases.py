@@ -140,14 +140,6 @@ def case_of(subject: Subject, problem: Problem, sm_count: int, random: Random) -
     )
 
 
-def shape_in_call(problem: Problem, name: str) -> Shape:
-    shape, window = problem.shape_of(name), problem.convolution
-    if not (window and problem.image and len(shape) > 1):
-        return shape
-    inputs = {"a": (problem.images, *problem.image, window.channels), "b": (problem.n, *window.size, window.channels)}
-    return inputs.get(name, (problem.images, *problem.results, shape[-1]))
-
-
 def _groups(problem: Problem, random: Random) -> tuple[int, ...]:
     """Uneven, often with empty groups, and now and then with an entry that is out of range."""
     if not problem.grouping:
@@ -200,6 +192,6 @@ def _placed_images(problem: Problem, name: str, random: Random) -> Placement:
     gap = FULL_ALIGNMENT // DTYPES[str(problem.traits.dtype_of(name))].bytes
     strides, gaps_after = [1], {"a": (2, 3), "b": (1,)}.get(name, (3,))
     for axis in (3, 2, 1):
-        length = strides[0] * shape_in_call(problem, name)[axis]
+        length = strides[0] * problem.array_shape(name)[axis]
         strides.insert(0, length + random.choice((0, 0, gap)) * (axis in gaps_after))
     return Placement(0, tuple(strides))

@@ -13,7 +13,7 @@ from jitgemm.dispatch.plan import Plan
 from jitgemm.errors import DriverError, Error
 from jitgemm.gpu import driver
 from jitgemm.gpu.streams import LEGACY_STREAM
-from jitgemm.selftest.cases import Case, Placement, shape_in_call
+from jitgemm.selftest.cases import Case, Placement
 from jitgemm.spec.formats import DTYPES, Shape
 from jitgemm.spec.operands import OPERANDS
 from jitgemm.testing.reference import Reference
@@ -74,7 +74,7 @@ def fault_in(case: Case, device: int) -> str | None:
     values = {}
     for name in filter(traits.dtype_of, OPERANDS):
         placement = getattr(case, name) if len(OPERANDS[name].axes) == 2 else _VECTOR
-        shape, dtype, poison = shape_in_call(problem, name), traits.dtype_of(name), _UNWRITTEN if name == "out" else NAN
+        shape, dtype, poison = problem.array_shape(name), traits.dtype_of(name), _UNWRITTEN if name == "out" else NAN
         buffer = buffers[name] = Buffer(shape, str(dtype), placement, poison, device) if placement else buffers["out"]
         if name == "groups":
             buffer.fill(np.array(case.groups))

@@ -89,6 +89,11 @@ SCALINGS = {
 }
 
 
+def varies_along_k(scaling: str | None) -> bool:
+    """Whether a main loop must apply the scales, where otherwise the epilogue does."""
+    return SCALINGS[scaling or "tensor"].k is not None
+
+
 def scale_shapes(scaling: str | None, rows: Shape, n: int, k: int) -> tuple[Shape, Shape]:
     """Those of one matrix's scale_a and scale_b. `rows` is M, which may be spread over several dimensions."""
 

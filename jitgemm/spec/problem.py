@@ -6,20 +6,10 @@ from math import gcd, prod
 from typing import Any, Self, TypeVar
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec import checks
+from jitgemm.spec import checks, formats
 from jitgemm.spec.epilogues import EPILOGUES, Epilogue, is_gated
 from jitgemm.spec.fields import between, check_fields, chosen_fields, fields_of, option
-from jitgemm.spec.formats import (
-    DTYPES,
-    FORMATS,
-    FP8,
-    SCALINGS,
-    TERM_DTYPES,
-    dtype_name,
-    epilogue_dtype,
-    result_dtype,
-    scale_shapes,
-)
+from jitgemm.spec.formats import DTYPES, FORMATS, FP8, SCALINGS, TERM_DTYPES, dtype_name, result_dtype
 from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
 from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS, RowLayout
 from jitgemm.spec.window import MAX_IMAGE_SIDE, MAX_WINDOW_FIELD, Pair, Window, pair, window_of
@@ -198,7 +188,7 @@ class Problem(_SharedFields):
             raise ArgumentTypeError(
                 f"a is {self.dtype} but b is {self.b_dtype}; only the two kinds of FP8 can be mixed"
             )
-        self._check_epilogue(epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
+        self._check_epilogue(formats.epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
         self._settle_convolution()
 
     def _settle_convolution(self) -> None:
@@ -249,10 +239,10 @@ class Problem(_SharedFields):
                 f"scales are fp32, and cannot go into an {arithmetic} result; ask for another out_dtype"
             )
         if self.scaling not in (None, *FORMATS[self.dtype].scalings):
-            formats = " and ".join(name for name, format in FORMATS.items() if self.scaling in format.scalings)
+            having = " and ".join(name for name, format in FORMATS.items() if self.scaling in format.scalings)
             others = " or ".join(map(repr, FORMATS[self.dtype].scalings))
-            raise ArgumentError(f"{self.scaling} scales are for {formats}, not {self.dtype}; use scaling {others}")
-        if self.scaling == "block" and self.fast_accumulation:
+            raise ArgumentError(f"{self.scaling} scales are for {having}, not {self.dtype}; use scaling {others}")
+        if formats.varies_along_k(self.scaling) and self.fast_accumulation:
             raise ArgumentError("block scales are applied as sums are promoted, which fast_accumulation skips; drop it")
 
     @property
@@ -269,9 +259,17 @@ class Problem(_SharedFields):
         shape = tuple(sizes[axis] for axis in operand.axes) or (self.m if self.rows.groups == "M" else self.batch,)
         is_batched = operand.batched_like and "G" in getattr(self.rows, operand.batched_like)
         if operand.needs == "scaling":
-            shape = scale_shapes(self.scaling, (self.m,), self.n, self.k)[name == "scale_b"]
-            is_batched = is_batched or (self.grouping == "k" and self.scaling != "block")
+            shape = formats.scale_shapes(self.scaling, (self.m,), self.n, self.k)[name == "scale_b"]
+            is_batched = is_batched or (self.grouping == "k" and not formats.varies_along_k(self.scaling))
         return (self.batch, *shape) if is_batched else shape
+
+    def array_shape(self, name: str) -> tuple[int, ...]:
+        """`shape_of`, but a convolution's operands are NHWC and KRSC."""
+        shape, window = self.shape_of(name), self.convolution
+        if not (window and self.image and len(shape) > 1):
+            return shape
+        inputs = {"a": (self.images, *self.image, window.channels), "b": (self.n, *window.size, window.channels)}
+        return inputs.get(name, (self.images, *self.results, shape[-1]))
 
     @property
     def traits(self) -> Traits:

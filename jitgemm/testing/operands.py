@@ -124,9 +124,8 @@ class RandomOperands:
         problem, images = self._problem, None
         matrices = Operands(**{name: array.matrix for name, array in self.arrays.items()})
         if (window := problem.convolution) and problem.image:
-            shape = (problem.images, *problem.image)
-            image, line, pixel, _ = packed_strides((*shape, window.channels))
-            images = Images(window, shape, (image, line, pixel))
+            image, line, pixel, _ = packed_strides(problem.array_shape("a"))
+            images = Images(window, (problem.images, *problem.image), (image, line, pixel))
             matrices = matrices._replace(a=Matrix(problem.dtype, 1, problem.m, problem.k, 0, 0, 1))
         launchers = [
             GemmLauncher(launch, matrices, self._device, images, group_alignment=self._alignment) for launch in launches

@@ -247,3 +247,23 @@ def test_the_tutorial_quotes_a_kernel_that_compiles_without_spills(caplog):
     quoted = "".join(re.findall(r"```cuda\n(.*?)```", tutorial, re.DOTALL)).splitlines()
     assert len(quoted) > 5
     assert set(quoted) <= set((CHECKOUT / "examples/rmsnorm.cu.j2").read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        ("__global__ void other() {}", "must name one __global__ function"),
+        ("__global__ void k(Unknown x) {}", r'<source>\(1\): error: identifier "Unknown"'),
+        ("__global__ void k(int& x) {}", "must be values or pointers"),
+        ('__global__ void k() { asm("mov.b64 %0, {%1, %2};"); }', "put a space after its brace"),
+    ],
+)
+def test_an_error_is_about_the_users_source_alone(cache_dir, source, advice):
+    with pytest.raises(jitgemm.CompileError, match=advice) as caught:
+        Program(source, "k").compile("h100")
+    assert "jitgemm_signature" not in str(caught.value)
+
+
+def test_a_bool_renders_as_cuda_spells_it_and_an_architecture_is_a_target(cache_dir):
+    assert "= true;" in fill(True).render()
+    assert fill(True).compile("sm_90a").key == fill(True).compile("h100").key

@@ -23,7 +23,7 @@ IM2COL_MAP = struct.Struct("8Q6q")  # address, four extents, three strides, two 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x * np.vectorize(math.erfc)(-x * 0.5**0.5) / 2,
-    "gelu_tanh": lambda x: x / (1 + np.exp(-1.5957691216 * x - 0.0713548163 * x**3)),
+    "gelu_tanh": lambda x: x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
     "swiglu": lambda x: ACTIVATIONS["silu"](np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
 }

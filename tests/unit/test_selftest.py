@@ -33,7 +33,7 @@ def run(gpu, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(600, marks=pytest.mark.lengthy)])
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.lengthy)])
 def test_right_kernels_pass(run, count):
     status, report = run("--cases", str(count))
     assert (status, report["failures"], report["states"]) == (0, [], {"right": count})

@@ -18,6 +18,7 @@ from jitgemm.jit.cache import files, limit
 from jitgemm.jit.cache.entry import DamagedEntry
 from jitgemm.jit.cache.folder import Folder
 from jitgemm.jit.cache.kinds import KERNELS, KINDS, Kind
+from jitgemm.spec.documents import check_version
 from jitgemm.text import format_size
 
 VERSION = 1
@@ -127,10 +128,6 @@ _BAD_ARCHIVE = (
 _RECORD_MARK = b"PK\1\2"
 
 
-class _Refused(Exception):
-    pass
-
-
 class Member(NamedTuple):
     kind: Kind
     name: str
@@ -142,7 +139,7 @@ class _BoundedFile(io.FileIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > MAX_INDEX_BYTES:
-            raise _Refused(f"its index is larger than the limit of {MAX_INDEX_BYTES >> 20} MiB")
+            raise ArgumentError(f"its index is larger than the limit of {MAX_INDEX_BYTES >> 20} MiB")
         return super().read(size)
 
 
@@ -154,7 +151,7 @@ class Bundle:
         with self._explaining_refusals(), contextlib.ExitStack() as cleanup:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
-                raise _Refused("it is not a regular file")
+                raise ArgumentError("it is not a regular file")
             self._archive = zipfile.ZipFile(cleanup.enter_context(_BoundedFile(path)))
             self._check_version()
             self.members = self._index(status.st_size)
@@ -167,19 +164,15 @@ class Bundle:
             try:
                 member.kind.decode(member.name, data)
             except DamagedEntry as error:
-                raise _Refused(f"{member.name} is damaged ({error}); export the bundle again") from None
+                raise ArgumentError(f"{member.name} is damaged ({error}); export the bundle again") from None
         return data
 
     def _check_version(self) -> None:
         if HEADER_NAME not in self._archive.namelist():
-            raise _Refused(f"it has no {HEADER_NAME}, so `jitgemm cache export` did not write it")
+            raise ArgumentError(f"it has no {HEADER_NAME}, so `jitgemm cache export` did not write it")
         _check_size(self._archive.getinfo(HEADER_NAME), MAX_HEADER_BYTES)
         header = json.loads(self._unpack(HEADER_NAME))
-        version = header.get("version") if isinstance(header, dict) else None
-        if type(version) is not int or version < 1:
-            raise _Refused(f"its {HEADER_NAME} gives no valid version")
-        if version > VERSION:
-            raise _Refused(f"its version is {version}, and this jitgemm reads up to {VERSION}; upgrade jitgemm")
+        check_version(header.get("version") if isinstance(header, dict) else None, VERSION)
 
     def _index(self, file_size: int) -> list[Member]:
         infos = [info for info in self._archive.infolist() if info.filename != HEADER_NAME]
@@ -189,23 +182,23 @@ class Bundle:
         # Folders are what `zip -r` adds to a bundle that was unpacked and packed again. They have no content.
         infos = [info for info in infos if info.file_size or not info.filename.endswith("/")]
         if len(infos) > MAX_MEMBERS:
-            raise _Refused(f"it holds {len(infos):,} files, and the limit is {MAX_MEMBERS:,}")
+            raise ArgumentError(f"it holds {len(infos):,} files, and the limit is {MAX_MEMBERS:,}")
         members: dict[str, Member] = {}
         for info in infos:
             kind = next((kind for kind in KINDS if kind.pattern.fullmatch(info.filename)), None)
             if kind is None:
-                raise _Refused(f"it holds {info.filename[:200]!r}, which is no part of a cache")
+                raise ArgumentError(f"it holds {info.filename[:200]!r}, which is no part of a cache")
             if info.filename in members:
-                raise _Refused(f"it holds {info.filename} twice")
+                raise ArgumentError(f"it holds {info.filename} twice")
             _check_size(info, kind.max_bytes)
             members[info.filename] = Member(kind, info.filename, info.file_size)
         if sum(info.compress_size for info in infos) > file_size:
-            raise _Refused("its members overlap")
+            raise ArgumentError("its members overlap")
         size = sum(member.size for member in members.values())
         if size > MAX_BYTES:
-            raise _Refused(f"it unpacks to {format_size(size)}, and the limit is {format_size(MAX_BYTES)}")
+            raise ArgumentError(f"it unpacks to {format_size(size)}, and the limit is {format_size(MAX_BYTES)}")
         if size > MAX_EXPANSION * file_size:
-            raise _Refused(f"it unpacks to {size // file_size:,} times its size, and the limit is {MAX_EXPANSION}")
+            raise ArgumentError(f"it unpacks to {size // file_size:,} times its size, and the limit is {MAX_EXPANSION}")
         return list(members.values())
 
     def _unpack(self, name: str) -> bytes:
@@ -217,7 +210,7 @@ class Bundle:
     def _explaining_refusals(self) -> Iterator[None]:
         try:
             yield
-        except _Refused as error:
+        except ArgumentError as error:
             raise ArgumentError(f"cannot import {self._path}: {error}") from None
         except _BAD_ARCHIVE as error:
             if isinstance(error, OSError) and error.filename:
@@ -229,9 +222,9 @@ class Bundle:
 
 def _check_size(info: zipfile.ZipInfo, most: int) -> None:
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile unpacks others without bound
-        raise _Refused(f"{info.filename} is neither stored nor deflated")
+        raise ArgumentError(f"{info.filename} is neither stored nor deflated")
     if info.file_size > most:
-        raise _Refused(f"{info.filename} is {info.file_size:,} bytes, and the limit is {most:,}")
+        raise ArgumentError(f"{info.filename} is {info.file_size:,} bytes, and the limit is {most:,}")
 
 
 class Imported(NamedTuple):

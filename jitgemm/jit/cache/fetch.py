@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jitgemm import forks, process, settings
 from jitgemm.errors import MissError
+from jitgemm.jit import toolchain
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache import counters, limit
 from jitgemm.jit.cache.entry import Entry
@@ -25,18 +26,18 @@ class Fetched(NamedTuple):
     unsaved: str | None = None  # why the entry is not on disk
 
 
-def find(build: Build, newest_major: int) -> Entry | None:
+def find(build: Build, newest_major: int | None = None) -> Entry | None:
     """A verified entry from any layer. Never compiles, locks or writes, and counts as neither a hit nor a repair."""
-    found = look_up(build.key, newest_major, {})
+    found = look_up(build.key, newest_major or toolchain.chosen_major(build.arch), {})
     return found[1] if found else None
 
 
-def fetch(build: Build, newest_major: int, before_compile: Callable[[], None] | None = None) -> Fetched:
-    """`newest_major` is the newest NVRTC whose cubins will do.
+def fetch(build: Build, newest_major: int | None = None, before_compile: Callable[[], None] | None = None) -> Fetched:
+    """`newest_major` is the newest NVRTC whose cubins will do, and by default the one that would compile.
 
     `before_compile` is called once on a miss, before anything is locked or written, and may raise to forbid compiling.
     """
-    root, key = cache_root(), build.key
+    root, key, newest_major = cache_root(), build.key, newest_major or toolchain.chosen_major(build.arch)
     damage: Damage = {}
     if hit := _read(build, newest_major, damage):
         return hit

@@ -48,8 +48,7 @@ def features(layout: Layout) -> Features:
         tile_n=tile_n,
         warps=layout.warps,
         ctas_per_sm=layout.ctas_per_sm,
-        first_bytes=(layout.stages - 1)
-        * layout.stage_bytes,  # of the patches that a CTA asks for before it multiplies one
+        first_bytes=(layout.stages - 1) * layout.stage_bytes,  # that a CTA asks for before it multiplies
         blocks=not direct,  # whether the loads hold up the threads
         filter_bytes=layout.filter_bytes,
         pixel_bytes=window.channels * layout.size * prod(window.stride),  # that one result brings in from DRAM

@@ -15,7 +15,7 @@ from jitgemm.kernels.portable.layout import Layout
 from jitgemm.kernels.shared_rules import legal
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
-from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.formats import DTYPES, varies_along_k
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 from jitgemm.text import times
@@ -38,8 +38,8 @@ class Portable:
             return f"{target.arch} has no mma.sync for {traits.dtype}"
         if self.name == "simt" and DTYPES[traits.dtype].bytes == 1:
             return f"the simt kernels multiply 16-bit and wider floating-point types, not {traits.dtype}"
-        if traits.scaling == "block":
-            return "only the wgmma kernels apply block scales"
+        if varies_along_k(traits.scaling):
+            return f"only the wgmma kernels apply {traits.scaling} scales"
         return None
 
     def search_space(self, traits: Traits, target: Target, wanted: Config) -> SearchSpace:
