@@ -36,7 +36,8 @@ def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> A
     calls, guess = process.current.calls, None
     if library.has_guards:
         try:
-            guess = (a.numel(), b.numel(), out is None, form, len(keywords), keywords.get("sm_count"))
+            cap = keywords.get("sm_count")
+            guess = (a.numel(), b.numel(), out is None, form, len(keywords), cap, type(cap))
             shortcuts = calls.recent[guess]
         except (KeyError, TypeError, AttributeError):
             shortcuts = ()

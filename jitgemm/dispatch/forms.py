@@ -14,14 +14,14 @@ from jitgemm.errors import ArgumentTypeError
 from jitgemm.gpu import driver
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec import checks
-from jitgemm.spec.operands import EXTRAS, OPERANDS
+from jitgemm.spec.operands import EXTRAS
 from jitgemm.spec.options import CALL_FIELDS, OPTIONS, Options, options_from
 from jitgemm.spec.window import STEPS
 
 # These keywords may change from one call to the next without changing the launch.
 PER_CALL = frozenset((*EXTRAS, "alpha", "beta", "stream"))
 
-_COMMON = frozenset((*OPERANDS, *PER_CALL, *CALL_FIELDS, *OPTIONS)) - {"groups", "expected_m"}
+_COMMON = frozenset((*PER_CALL, *CALL_FIELDS, *OPTIONS)) - {"groups", "expected_m"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Form:
 
     def read(self, signatures: Mapping[str, Signature], keywords: Mapping[str, Any]) -> tuple[Product, Options]:
         """Checks all that can be checked without a GPU."""
-        checks.keywords(self.function, (*signatures, *keywords), self.keywords)
+        checks.keywords(self.function, (*(name for name in signatures if name in EXTRAS), *keywords), self.keywords)
         options = options_from(keywords, keywords.get("grouping"))
         fields = {name: value for name, value in keywords.items() if name in CALL_FIELDS or name == "grouping"}
         views = views_of(signatures, functools.partial(self.name_of, keywords=keywords))

@@ -25,6 +25,8 @@ class Arguments:
             if not isinstance(value, _HOST_VALUES) and type(value).__name__ not in ("bool", "bool_")
         }
         library = library_of(next(iter(self._arrays.values()), None))
+        if library.on_host:
+            raise ArgumentError(f"{entry} takes arrays on the GPU, and NumPy's are on the CPU; move them to the GPU")
         self._loans: list[Loan] = []
         self._described = {
             index: library.describe(array, self._names[index], stream, self._loans)
@@ -47,8 +49,7 @@ class Arguments:
     def launched(self, parameters: Sequence[Parameter]) -> None:
         if self._loans:
             settle(self._loans, self.device, self.stream)
-        # A tensor map does not say whether it is written, so it counts as such.
-        written = [index for index in self._arrays if parameters[index].access != "read"]
+        written = [index for index in self._arrays if _is_written(self._values[index], parameters[index])]
         for index in written:
             library_of(self._arrays[index]).wrote(self._arrays[index], self.stream)
         # As for a GEMM: a library that does not know the stream may read the result as soon as we return.
@@ -74,6 +75,10 @@ class Arguments:
         if parameter.access == "write" and (signature[5] & READ_ONLY or library_of(value).is_immutable):
             raise ArgumentError(f"{name} is read-only, but the kernel's pointer is not const")
         return parameter.pack(name, address)
+
+
+def _is_written(value: Any, parameter: Parameter) -> bool:
+    return not value.read_only if type(value) is TensorMap else parameter.access == "write"
 
 
 @functools.cache

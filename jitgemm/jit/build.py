@@ -42,7 +42,7 @@ class Build:
         source = self.render()
         probe, names = (signature.PROBE, signature.expressions(self.entry)) if self.reads_signature else ("", ())
         try:
-            return nvrtc.compile_source(source + probe, self.entry, self.arch, self.template.headers, names, form)
+            return nvrtc.compile_source(probe + source, self.entry, self.arch, self.template.headers, names, form)
         except CompileError as error:
             if not error.source:
                 raise

@@ -6,12 +6,15 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
 from jitgemm.spec.formats import DTYPES
 from jitgemm.text import shown
 
-PROBE = "\n" + Path(__file__).with_suffix(".cuh").read_bytes().decode()
+# It goes first, where the source's macros cannot change it.
+PROBE = Path(__file__).with_suffix(".cuh").read_bytes().decode() + "#line 1\n"
 
 _ACCESSES = ("value", "read", "write")
 _KINDS = ("struct", "bool", "int", "uint", "float")
@@ -60,14 +63,14 @@ class Parameter(NamedTuple):
         if self.kind in ("struct", "uint"):
             return
         given = str(dtype).removeprefix("torch.")
-        given = DTYPES[given].long_name if given in DTYPES else given
+        given = DTYPES[given].long_name if given in DTYPES else np.dtype(given).name if given[0] in "<|" else given
         if given != self.element:
             raise ArgumentTypeError(f"{name} points to {self.element}, but the array is {given}; convert it")
 
 
 def expressions(entry: str) -> tuple[str, str]:
     """Those whose symbols are the kernel's own, and the one that `parameters_in` reads."""
-    return f"&{entry}", f"jitgemm_signature::of(&{entry})"
+    return f"&{entry}", f"jitgemm_signature::jitgemm_parameters(&{entry})"
 
 
 def parameters_in(symbol: str) -> list[Parameter]:

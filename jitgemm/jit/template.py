@@ -21,7 +21,9 @@ from jitgemm.text import clipped, shown
 
 _JINJA_INCLUDE = re.compile(r"\{%[-+]?\s*(?:include|import|from|extends)\b(.*?)%\}", re.DOTALL)
 _QUOTED = re.compile(r"""["']([^"'\n]+)["']""")
-_C_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
+_C_INCLUDE = re.compile(r'#[ \t]*include[ \t]*["<]([^">\n]+)')
+# NVRTC would read an absolute path from the disk, and a macro may stand for one.
+_UNSEEN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include(?:[ \t]*["<](?=/)|[ \t]+(?=\w))([^">\n]+)', re.MULTILINE)
 _LINE_MARK = re.compile("\0([^\0]*)\0")
 
 _TEXT_NAME = "<source>"
@@ -36,12 +38,17 @@ class Template:
         self._folder = None if isinstance(source, str) else source.parent
         self._files: dict[str, str] = {}
         self.headers: dict[str, str] = {}  # C's, by the name that `#include` gives
+        self._header_paths: dict[str, str] = {}
         self._add(self.name, source if isinstance(source, str) else _read(source))
         inputs = [_own_source(), self.name, self._files, self.headers]
         self.digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
     def render(self, constants: Mapping[str, Any]) -> str:
-        return self._render(self._environment, constants)
+        source = self._render(self._environment, constants)
+        for included in _UNSEEN_INCLUDE.findall("\n".join([source, *self.headers.values()])):
+            if included not in self.headers:
+                raise CompileError(f"there is no file {shown(included)} to #include; write its whole name in quotes")
+        return source
 
     def origins(self, constants: Mapping[str, Any]) -> list[str]:
         """For each rendered line, the place that it came from, as `file(line)`."""
@@ -62,14 +69,17 @@ class Template:
         for included in _C_INCLUDE.findall(text):
             if (found := self._find(path := _beside(name, included))) is None:
                 continue
-            if included not in self.headers:
-                self.headers[included] = found
-                self._add_headers(path, found)
-            elif self.headers[included] != found:
+            if self._header_paths.setdefault(included, path) != path:
                 raise ArgumentError(f"#include {shown(included)} names two different files; rename one of them")
+            if included not in self.headers:
+                # `#pragma once` goes by name, so a file's other names lead to its first.
+                first = next(each for each, place in self._header_paths.items() if place == path)
+                self.headers[included] = found if first == included else f'#include "{first}"\n'
+                self._add_headers(path, found)
 
     def _find(self, name: str) -> str | None:
-        return _read(self._folder / name) if self._folder and os.path.isfile(self._folder / name) else None
+        path = (self._folder or Path()) / name
+        return _read(path) if (self._folder or path.is_absolute()) and os.path.isfile(path) else None
 
     @forks.postponed()
     def _render(self, environment: Any, constants: Mapping[str, Any]) -> str:

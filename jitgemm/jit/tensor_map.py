@@ -24,11 +24,13 @@ class TensorMap:
 
     `box` is the shape that one copy moves, in the array's own order of dimensions; the kernel gives coordinates
     innermost first. `swizzle` is 32, 64 or 128 bytes, or 0. What lies outside the array is read as zeros.
+    `read_only` promises that the kernel only loads through the map.
     """
 
     array: Any
     box: Sequence[int]
     swizzle: int = 0
+    read_only: bool = False
 
     def encode(self, view: View, address: int) -> bytes:
         rank, size = len(view.shape), DTYPES[view.dtype].bytes

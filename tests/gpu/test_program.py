@@ -49,7 +49,8 @@ def test_no_more_sms_are_used_than_allowed(torch, sm_count, cluster):
 
 def test_a_tensor_map_moves_a_box_with_zeros_beyond_the_edge(torch):
     x, out = torch.randn(20, 48, device="cuda")[:, :40], torch.empty(8, 16, device="cuda")
-    BOX.launch(jitgemm.TensorMap(x, (8, 16)), out, 15, 28, grid=1, block=1)
+    BOX.launch(jitgemm.TensorMap(x, (8, 16), read_only=True), out, 15, 28, grid=1, block=1)
+    assert (x._version, out._version) == (0, 1)
     assert torch.equal(out, torch.nn.functional.pad(x[15:, 28:], (0, 4, 0, 3)))
 
 

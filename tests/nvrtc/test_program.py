@@ -267,3 +267,40 @@ def test_an_error_is_about_the_users_source_alone(cache_dir, source, advice):
 def test_a_bool_renders_as_cuda_spells_it_and_an_architecture_is_a_target(cache_dir):
     assert "= true;" in fill(True).render()
     assert fill(True).compile("sm_90a").key == fill(True).compile("h100").key
+
+
+def test_a_header_named_by_its_absolute_path_is_in_the_key_or_is_refused(cache_dir, tmp_path):
+    header, kernel, keys = tmp_path / "h.h", "\n__global__ void k(int* x) { *x = V; }", set()
+    for value in (1, 2):
+        header.write_text(f"constexpr int V = {value};")
+        keys.add(Program(f'#include "{header}"{kernel}', "k").compile("h100").key)
+    assert len(keys) == 2
+    for unseen in ('#include "{{ h }}"', '#define H "{{ h }}"\n#include H'):
+        with pytest.raises(jitgemm.CompileError, match="write its whole name in quotes"):
+            Program(unseen + kernel, "k", constants={"h": str(header)}).compile("h100")
+
+
+def test_a_header_with_two_names_is_included_once(cache_dir, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "c.h").write_text("#pragma once\nstruct S { int x; };")
+    (tmp_path / "sub/a.h").write_text('#include "../c.h"')
+    (main := tmp_path / "k.cu").write_text(
+        '#include "c.h"\n{% if true %}#include "sub/a.h"{% endif %}\n\n__global__ void k(S s) {}'
+    )
+    assert Program(main, "k").compile("h100").registers
+
+
+def test_the_sources_macros_do_not_change_its_signature(gpu, cache_dir):
+    macros = "".join(f"#define {name} long long\n" for name in ("T", "P", "size", "kind", "Element", "of"))
+    program = Program(macros + "__global__ void k(T* x, int count) { *x = count; }", "k")
+    memory = gpu.array(np.zeros(4))
+
+    def typed(typestr):
+        return types.SimpleNamespace(__cuda_array_interface__=memory.__cuda_array_interface__ | {"typestr": typestr})
+
+    program.launch(typed("<i8"), 5, block=32)
+    assert gpu.launches[-1].values[1] == 5
+    with pytest.raises(jitgemm.ArgumentTypeError, match="points to int64, but the array is int16"):
+        program.launch(typed("<i2"), 5, block=32)
+    with pytest.raises(jitgemm.ArgumentError, match="takes arrays on the GPU"):
+        program.launch(np.zeros(4, np.int64), 5, block=32)

@@ -107,3 +107,12 @@ def test_each_field_has_a_flag_and_a_place_in_a_manifest(cache_dir, tmp_path, se
     ]
     assert calls_in(tmp_path / "a.toml") == [row["flags"]]
     assert set(re.split(" (?=--)", row["flags"])) == {"--shape 48x64x64", *flags}
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+@pytest.mark.parametrize(("function", "shape"), [(jitgemm.linear, (8, 8)), (jitgemm.conv2d, (8, 1, 1, 8))])
+def test_gemms_names_for_its_operands_are_not_keywords_elsewhere(gpu, function, shape, name):
+    on_host = np.ones(shape, np.float16)
+    for x in (on_host, gpu.array(on_host)):
+        with pytest.raises(jitgemm.ArgumentTypeError, match=f"unexpected keyword argument '{name}'"):
+            function(x, x, **{name: x})

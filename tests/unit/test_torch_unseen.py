@@ -88,3 +88,12 @@ def test_code_that_dynamo_traces_has_no_union_in_isinstance_which_torch_2_9_cann
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance":
                 assert not isinstance(node.args[1], ast.BinOp), f"{path.name}, line {node.lineno}"
+
+
+@pytest.mark.parametrize(("cap", "alike"), [(8, 8.0), (1, True)])
+def test_a_warm_call_refuses_a_cap_that_only_equals_an_integer(cap, alike):
+    x = torch.ones(8, 8)
+    for _ in range(2):
+        jitgemm.linear(x, x.clone(), sm_count=cap)
+    with pytest.raises(jitgemm.ArgumentTypeError, match="sm_count must be an integer"):
+        jitgemm.linear(x, x.clone(), sm_count=alike)
