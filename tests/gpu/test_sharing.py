@@ -74,8 +74,8 @@ def test_after_preload_no_first_launch_waits_for_the_gpu(torch, cache_dir, confi
     workspace = torch.empty(1 << 24, dtype=torch.int8, device="cuda")
     problems = [Problem(m, 256, 512, out_dtype="fp32") for m in ms]
     jitgemm.preload(problems, sm_count=1000, config=config)
-    before = jitgemm.stats()
     with holding(torch, 2):
+        before = jitgemm.stats()  # after the holder's own compile
         for problem, out in zip(problems, outs, strict=True):
             jitgemm.plan(problem, config=config)(x[: problem.m], weight.T, out, workspace=workspace)
     assert jitgemm.stats() == before

@@ -6,7 +6,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from jitgemm.jit.cache import fetch
+from jitgemm.jit.build import Build
 from tests.conftest import forget
 from tests.gpu.exact import integers
 from tests.gpu.neighbours import slow_copy
@@ -37,12 +37,12 @@ def test_nothing_is_touched_before_the_previous_kernel_ends(torch, late, config)
 
 @pytest.mark.parametrize("kernel", ["wgmma", "mma"])
 def test_without_its_wait_a_kernel_fails_that_check_for_every_operand(torch, cache_dir, monkeypatch, kernel):
-    def render_without_the_wait(kernel, render=fetch.render):
-        source = kernel.build.render()
+    def render_without_the_wait(build, render=Build.render):
+        source = render(build)
         assert "griddepcontrol.wait;" in source
         return source.replace("griddepcontrol.wait;", "")
 
-    monkeypatch.setattr(fetch, "render", render_without_the_wait)
+    monkeypatch.setattr(Build, "render", render_without_the_wait)
     config = Config(kernel=kernel, split_k=1)
     for late in ("x", "weight", "c", "bias", "out"):
         assert not all(result_after_a_slow_producer(torch, late, config=config) for _ in range(20)), late
