@@ -62,9 +62,10 @@ class Program:
             raise ArgumentError(f"entry must be the name of a __global__ function, not {shown(entry)}")
         if not isinstance(constants := constants or {}, Mapping) or not all(type(name) is str for name in constants):
             raise ArgumentTypeError(f"constants must map names to values, not {shown(constants)}")
-        source = Path(source) if isinstance(source, os.PathLike) else source
-        self._template = source if isinstance(source, Template) else Template(source)
-        self._entry, self._constants = entry, {name: _plain(name, value) for name, value in constants.items()}
+        if not isinstance(source, Template):  # jitgemm's own constants are plain, and a copy would slow a disk hit
+            source = Template(source if isinstance(source, str) else Path(source))
+            constants = {name: _plain(name, value) for name, value in constants.items()}
+        self._template, self._entry, self._constants = source, entry, constants
 
     def __repr__(self) -> str:
         return f"<Program {self._entry} of {self._template.name}>"

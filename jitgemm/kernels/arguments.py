@@ -105,7 +105,7 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "ragged": traits.ragged,
         "stacked": traits.stacked,
         "may_zero_unowned": traits.rows.clears_unowned,
-        "sizes": sizes,
+        "sizes": sizes._asdict(),
         "window": traits.window,
         "arguments": CONVOLUTION_FIELDS if traits.window else FIELDS,
         "arguments_bytes": (CONVOLUTION_ARGUMENTS if traits.window else ARGUMENTS).size,

@@ -54,7 +54,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     rows, columns = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
     shapes = f"{times(layout.tile)}_cluster{times(cluster)}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
     constants = {
-        "sizes": im2col.padded(traits, sizes),
+        "sizes": im2col.padded(traits, sizes)._asdict(),
         "ptx_types": f"k{32 // layout.size}.{DTYPES[traits.sum_dtype].ptx}.{FORMATS[rows].ptx}.{FORMATS[columns].ptx}",
         "sum_kind": "r" if traits.dtype == "int8" else "f",
         "tma_store": tma_store,
