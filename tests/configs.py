@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from jitgemm import Config, ConfigError, Problem
+from jitgemm import Config, ConfigError, Problem, Program
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.spec.options import Options
@@ -101,3 +101,8 @@ def flawless(kernel):
     assert compiled.flaws == ()
     assert compiled.registers > 0
     return compiled.code
+
+
+def constants_of(kernel):
+    """As dicts and lists, which a test may change."""
+    return Program("{}", "k", constants=kernel.constants).build_for(kernel.arch).constants

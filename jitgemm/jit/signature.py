@@ -6,8 +6,6 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
 from jitgemm.spec.formats import DTYPES
@@ -18,6 +16,7 @@ PROBE = Path(__file__).with_suffix(".cuh").read_bytes().decode() + "#line 1\n"
 
 _ACCESSES = ("value", "read", "write")
 _KINDS = ("struct", "bool", "int", "uint", "float")
+_TYPESTRS = {"|b1": "bool", "<i2": "int16", "<i8": "int64"}  # of the types that GEMMs lack
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 
 
@@ -63,7 +62,7 @@ class Parameter(NamedTuple):
         if self.kind in ("struct", "uint"):
             return
         given = str(dtype).removeprefix("torch.")
-        given = DTYPES[given].long_name if given in DTYPES else np.dtype(given).name if given[0] in "<|" else given
+        given = DTYPES[given].long_name if given in DTYPES else _TYPESTRS.get(given, given)
         if given != self.element:
             raise ArgumentTypeError(f"{name} points to {self.element}, but the array is {given}; convert it")
 

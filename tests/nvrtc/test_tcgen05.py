@@ -22,7 +22,7 @@ def test_the_machine_code_is_what_the_config_says(sass, subject):
     assert re.findall(r"UTCHMMA\S*", code) == [f"UTCHMMA{pair}"] * (config.tile[2] // 16)
     assert set(re.findall(r"UTCBAR\S*", code)) == {"UTCBAR.2CTA.MULTICAST" if pair else "UTCBAR"}
     assert set(re.findall(r"UTMALDG\S*", code)) == {f"UTMALDG.3D{pair}", *["UTMALDG.3D"] * (problem.grouping == "k")}
-    assert f"LDTM.x{kernel.build.constants['staging']['width']}" in code
+    assert f"LDTM.x{kernel.constants['staging'].width}" in code
     assert ("UTMASTG" in code) == (problem.traits.align_out == 16)
     assert code.index("ACQBULK") < code.index("UTCATOMSWS")  # the wait for the previous kernel, and the allocation
     assert set(re.findall(r"cta_group::(\d)", kernel.build.render())) == {str(ctas)}

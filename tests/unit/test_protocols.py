@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 
 from jitgemm import Config, Problem
-from tests.configs import SPREAD, kernel_for
+from tests.configs import SPREAD, constants_of, kernel_for
 from tests.unit.protocol import Violation
 from tests.unit.protocol.blackwell import Blackwell
 from tests.unit.protocol.hopper import Hopper
@@ -19,12 +19,12 @@ def hopper(stages=2, problem=None, **fields):
     config = Config(
         **{"kernel": "wgmma", "tile": (128, 128, 128), "split_k": 1, "swap_ab": False} | fields, stages=stages
     )
-    return Hopper, kernel_for(problem or Problem(512, 512, 512), config=config).build.constants
+    return Hopper, constants_of(kernel_for(problem or Problem(512, 512, 512), config=config))
 
 
 def blackwell(ctas, stages=2, **fields):
     config = Config(kernel="tcgen05", tile=(128, 128, 64), cluster=(ctas, 1), stages=stages, swap_ab=False)
-    return Blackwell, kernel_for(Problem(512, 512, 512, **fields), "b200", config=config).build.constants
+    return Blackwell, constants_of(kernel_for(Problem(512, 512, 512, **fields), "b200", config=config))
 
 
 KERNELS = {
@@ -58,7 +58,7 @@ def test_no_interleaving_goes_wrong(name, scale):
 
 @pytest.mark.parametrize("config", SPREAD.values(), ids=SPREAD)
 def test_nor_in_the_configs_that_have_run_on_hopper(config):
-    run(Hopper, kernel_for(Problem(512, 512, 512), config=config).build.constants, seeds=1)
+    run(Hopper, constants_of(kernel_for(Problem(512, 512, 512), config=config)), seeds=1)
 
 
 @pytest.mark.parametrize("change", [-1, 1])
@@ -116,7 +116,7 @@ def test_freeing_the_inbox_after_the_last_tile_is_caught():
 def test_what_a_tile_without_steps_or_with_a_meeting_forgoes(k, dynamic, fields, overwrites, lead):
     config = Config(kernel="wgmma", tile=(128, 256, 64), split_k=1, swap_ab=False, stages=4)
     problem = Problem(512, 512, k, **{"activation": "silu"} | fields)
-    constants = kernel_for(problem, config=config, dynamic=dynamic).build.constants
+    constants = constants_of(kernel_for(problem, config=config, dynamic=dynamic))
     assert (constants["overwrites"], constants["lead"]) == (overwrites, lead)
 
 
