@@ -39,7 +39,7 @@ def test_nothing_is_touched_before_the_previous_kernel_ends(torch, late, config)
 def test_without_its_wait_a_kernel_fails_that_check_for_every_operand(torch, cache_dir, monkeypatch, kernel):
     def render_without_the_wait(build, render=Build.render):
         source = render(build)
-        assert "griddepcontrol.wait;" in source
+        assert ("griddepcontrol.wait;" in source) == build.entry.startswith("jitgemm_")  # the producer has none
         return source.replace("griddepcontrol.wait;", "")
 
     monkeypatch.setattr(Build, "render", render_without_the_wait)
