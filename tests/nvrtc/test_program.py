@@ -86,9 +86,9 @@ def test_a_program_is_compiled_once_for_its_constants_and_target(cache_dir):
 
 def test_a_change_to_any_include_wherever_it_lies_gives_a_new_kernel(cache_dir, tmp_path):
     files = {
-        "own/main.cu": '{% from "../shared/macros.j2" import twice %}\n#include "inner/a.h"\n'
+        "own/main.cu": '{% from "../common/macros.j2" import twice %}\n#include "inner/a.h"\n'
         '{% include "x.cuh" if big else "y.cuh" %}\n__global__ void k(int* x) { *x = {{ twice("A + B + X") }}; }',
-        "shared/macros.j2": "{% macro twice(x) %}2 * ({{ x }}){% endmacro %}",
+        "common/macros.j2": "{% macro twice(x) %}2 * ({{ x }}){% endmacro %}",
         "own/inner/a.h": '#pragma once\n#include "b.h"\nconstexpr int A = 2, TABLE[1][1] = {{1}};',
         "own/inner/b.h": "constexpr int B = 2;",
         "own/x.cuh": "constexpr int X = 200;",
@@ -101,7 +101,7 @@ def test_a_change_to_any_include_wherever_it_lies_gives_a_new_kernel(cache_dir, 
             path.write_bytes(saved(text.replace("2", "3") if name == edited else text))
         return Program(tmp_path / folder / "own/main.cu", "k", constants={"big": True}).compile("h100")
 
-    cubins = {compiled("first", name).cubin for name in (None, "shared/macros.j2", "own/inner/b.h", "own/x.cuh")}
+    cubins = {compiled("first", name).cubin for name in (None, "common/macros.j2", "own/inner/b.h", "own/x.cuh")}
     assert len(cubins) == 4
     assert compiled("moved", saved=lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")).cached
 
