@@ -1,12 +1,14 @@
 """What jitgemm's calls compute, in plain torch."""
 
+GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+
 
 def activate(z, activation):
     from torch.nn import functional
 
-    if activation == "swiglu":
+    if activation in GATES:
         gate, up = z.chunk(2, -1)
-        return functional.silu(gate) * up
+        return activate(gate, GATES[activation]) * up
     if activation == "gelu_tanh":
         return functional.gelu(z, approximate="tanh")
     return getattr(functional, activation)(z) if activation else z

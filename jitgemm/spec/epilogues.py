@@ -54,6 +54,8 @@ EPILOGUES = {
     "gelu_tanh": _traced(_gelu_tanh),
     "silu": _traced(_silu),
     "swiglu": _traced(lambda gate, up: _silu(gate) * up),
+    "geglu": _traced(lambda gate, up: _gelu(gate) * up),
+    "geglu_tanh": _traced(lambda gate, up: _gelu_tanh(gate) * up),
 }
 
 

@@ -26,6 +26,8 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
     "swiglu": lambda x: ACTIVATIONS["silu"](np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
+    "geglu": lambda x: ACTIVATIONS["gelu"](np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
+    "geglu_tanh": lambda x: ACTIVATIONS["gelu_tanh"](np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
 }
 
 

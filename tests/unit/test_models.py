@@ -99,6 +99,7 @@ def test_deepseeks_router_and_per_head_products_come_in_each_form():
     ("name", "activation", "gates"),
     [
         ("llama-3-8b", "swiglu", [(28672, 4096)]),
+        ("llama-3-8b", "geglu_tanh", [(28672, 4096)]),
         ("llama-3-8b", "silu", [(14336, 4096)]),
         ("deepseek-v3", "swiglu", [(36864, 7168), (4096, 7168)]),
     ],

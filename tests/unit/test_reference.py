@@ -22,6 +22,8 @@ FORMULAS = {
     "gelu_tanh": lambda y: y / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))),
     "silu": lambda y: y / (1 + np.exp(-y)),
     "swiglu": lambda y: FORMULAS["silu"](y[..., :5]) * y[..., 5:],
+    "geglu": lambda y: FORMULAS["gelu"](y[..., :5]) * y[..., 5:],
+    "geglu_tanh": lambda y: FORMULAS["gelu_tanh"](y[..., :5]) * y[..., 5:],
 }
 
 

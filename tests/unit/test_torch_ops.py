@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from jitgemm.integrations.torch import Linear, gemm, linear  # noqa: E402
 
-ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu"]
+ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", *reference.GATES]
 
 
 @pytest.fixture

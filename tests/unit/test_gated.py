@@ -6,6 +6,7 @@ import pytest
 import jitgemm
 from jitgemm import Problem
 from tests.unit.arrays import integers
+from tests.unit.fake_kernel import ACTIVATIONS
 
 
 @pytest.mark.parametrize("half", [24, 5])
@@ -22,6 +23,15 @@ def test_the_result_has_half_the_columns(gpu, half):
 )
 def test_weights_that_tma_cannot_interleave_go_to_the_portable_kernels(fields, family):
     assert jitgemm.plan(Problem(m=8, k=64, activation="swiglu", **fields), target="h100").config.kernel == family
+
+
+@pytest.mark.parametrize("activation", ["geglu", "geglu_tanh"])
+def test_a_warmed_gate_is_served_frozen(gpu, activation):
+    assert jitgemm.warm("3x48x16", dtype="fp16", out_dtype="fp32", activation=activation).compiled
+    jitgemm.freeze()
+    x, weight = integers(3, 16), integers(48, 16)
+    result = jitgemm.linear(x, weight, alpha=0.25, activation=activation, out_dtype="fp32")
+    np.testing.assert_allclose(result, ACTIVATIONS[activation](x.astype(float) @ weight.T / 4), rtol=1e-6, atol=1e-9)
 
 
 def test_an_odd_n_and_a_full_width_out_are_refused():

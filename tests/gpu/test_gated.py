@@ -5,6 +5,7 @@ import pytest
 import jitgemm
 from jitgemm import Config
 from tests.gpu.exact import check
+from tests.torch_reference import GATES, activate
 
 
 @pytest.mark.parametrize("m", [1, 16, 24, 100, 256, 777, 2049])
@@ -38,14 +39,38 @@ def test_other_families_dtypes_and_widths(dtype, n, options):
         check(m, n, 1000, dtype=dtype, bias_dtype="fp32", activation="swiglu", alpha=0.125, **options)
 
 
+@pytest.mark.parametrize("activation", ["geglu", "geglu_tanh"])
+@pytest.mark.parametrize(("dtype", "kernel"), [("bf16", None), ("fp16", "mma"), ("fp32", None), ("fp64", None)])
+def test_the_gelu_gates(activation, dtype, kernel):
+    for m in (16, 777):
+        check(
+            m,
+            2 * 1416,
+            520,
+            dtype=dtype,
+            out_dtype=dtype,
+            activation=activation,
+            alpha=2**-5,
+            config=Config(kernel=kernel),
+        )
+
+
+@pytest.mark.parametrize("activation", GATES)
 @pytest.mark.parametrize("m", [16, 1000])
-def test_a_real_layer_is_closer_to_fp64_than_torch_is(torch, m):
+def test_a_real_layer_is_closer_to_fp64_than_torch_is(torch, m, activation):
     torch.manual_seed(0)
     x, weight = torch.randn(m, 2048, device="cuda").bfloat16(), (torch.randn(8192, 2048, device="cuda") / 45).bfloat16()
+    exact = activate(x.double() @ weight.double().T, activation)
+    ours, theirs = jitgemm.linear(x, weight, activation=activation), activate(x @ weight.T, activation)
+    assert (ours - exact).norm() < (theirs - exact).norm()
 
-    def swiglu(y):
-        return torch.nn.functional.silu(y[:, :4096]) * y[:, 4096:]
 
-    exact = swiglu(x.double() @ weight.double().T)
-    ours, theirs = ((y - exact).norm() for y in (jitgemm.linear(x, weight, activation="swiglu"), swiglu(x @ weight.T)))
-    assert ours < theirs
+@pytest.mark.parametrize("activation", GATES)
+def test_gradients_match_torchs(torch, activation):
+    from jitgemm.integrations.torch import linear
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device="cuda", dtype=torch.double, requires_grad=True) for shape in ((9, 8), (32, 8))]
+    results = linear(*inputs, activation=activation), activate(torch.nn.functional.linear(*inputs), activation)
+    ours, theirs = (torch.autograd.grad(each.square().sum(), inputs) for each in results)
+    torch.testing.assert_close(ours, theirs)
