@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any, TypeVar
 
 from jitgemm.gpu import driver
+from jitgemm.spec.basics import ceil_div
 
 Name = TypeVar("Name")
 Contender = Callable[[int, int], object]  # takes the number of a copy of the rotated operand, and a stream
@@ -25,7 +26,7 @@ _LEAST_TIME = 1e-3  # where a turn was too short for the events to tell
 
 def copies_of(weight_bytes: int) -> int:
     """Enough distinct weights that none is still in the L2 when its turn comes again."""
-    return max(2, min(_MOST_COPIES, -(-_ROTATED_BYTES // max(1, weight_bytes))))
+    return max(2, min(_MOST_COPIES, ceil_div(_ROTATED_BYTES, max(1, weight_bytes))))
 
 
 def copies_in_turn(copies: int, rough_us: float, turn_us: float) -> int:

@@ -11,7 +11,7 @@ from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import Launch, resolve, workload_of
 from jitgemm.planning.roofline import roofline
 from jitgemm.spec.config import Config, launch_fields
-from jitgemm.spec.request import Request, flags_of
+from jitgemm.spec.request import Request, flags_of, request_for_call
 from jitgemm.spec.shapes import EVERY_M
 from jitgemm.spec.target import Target
 from jitgemm.testing.groups import uneven_shares, vector_for
@@ -58,7 +58,7 @@ def single_calls(requests: Iterable[Request]) -> list[Request]:
         if problem.window and len(ms) > _FEW:
             raise ArgumentError("a convolution is tuned for one size of input at a time; give its batch and its image")
         for m in () if problem.is_empty else sampled_ms(ms):
-            call = Request(replace(problem, m=m), range(m, m + 1), options, request.name)
+            call = request_for_call(replace(problem, m=m), options)._replace(name=request.name)
             calls.setdefault((call.problem, options), call)
         if len(calls) > MAX_PROBLEMS:
             raise ArgumentError(f"the inputs make over {MAX_PROBLEMS} problems to tune, the limit for one run")

@@ -72,11 +72,6 @@ def no_gpu(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "cuInit", lambda flags: (gpu.CUresult.CUDA_ERROR_NO_DEVICE,))
 
 
-def forget_driver():
-    for function in (driver.api, driver.device, driver.cuda_version, driver._primary_context, driver._address_of):
-        function.forget()
-
-
 HOST_PRELUDE = """
 #include <cstring>
 #include <initializer_list>

@@ -21,7 +21,6 @@ from jitgemm.testing import timing
 from jitgemm.tuning import contest, tuner
 from tests.conftest import forget
 from tests.unit import fake_driver
-from tests.unit.conftest import forget_driver
 from tests.unit.racing_driver import RacingDriver
 
 PROBLEM = Problem(16, 128, 256, "fp16")
@@ -42,9 +41,9 @@ def gpu(fake_compiler, monkeypatch):
     monkeypatch.setattr(contest, "FIRST_FIELD", FIELD)
     monkeypatch.setattr(timing, "_MOST_COPIES", 3)
     monkeypatch.setattr(timing, "_MOST_CALLS", 6)
-    forget_driver()
+    forget()
     yield fake
-    forget_driver()
+    forget()
     keeper.release_finished()
     assert (fake.live, fake.spoilt_by, fake.contexts) == ({}, [], [])
 
