@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jitgemm.jit.cache.counters import Stats, stats
     from jitgemm.jit.program import CompiledProgram, Program
     from jitgemm.jit.tensor_map import TensorMap
+    from jitgemm.packing.weight import PackedWeight, pack
     from jitgemm.spec.config import Config
     from jitgemm.spec.problem import Problem
     from jitgemm.tuning.report import TuneReport
@@ -39,6 +40,7 @@ _NAMES = {
     "jit.cache.counters": ("Stats", "stats"),
     "jit.program": ("CompiledProgram", "Program"),
     "jit.tensor_map": ("TensorMap",),
+    "packing.weight": ("PackedWeight", "pack"),
     "spec.config": ("Config",),
     "spec.problem": ("Problem",),
     "tuning.report": ("TuneReport",),

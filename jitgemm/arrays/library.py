@@ -14,6 +14,7 @@ from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver, streams
 from jitgemm.gpu.lifetimes import keeper
 from jitgemm.spec.formats import DTYPES, FP8
+from jitgemm.spec.packing import Packed
 
 _TYPESTRS = {dtype.typestr: name for name, dtype in DTYPES.items() if name not in ("bf16", *FP8)}
 
@@ -61,6 +62,8 @@ class Library:
         if hasattr(array, "__cuda_array_interface__"):
             loans.append(Loan(array))
             return _through_interface(array.__cuda_array_interface__, name, borrower, stream)
+        if isinstance(array, Packed):
+            raise ArgumentTypeError(f"{name} cannot be a PackedWeight, which serves only as the weight or as b")
         hint = (
             "a factor on the host goes in alpha" if isinstance(array, float) else "wrap a raw pointer in jitgemm.Array"
         )

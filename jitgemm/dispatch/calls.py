@@ -4,7 +4,7 @@ from typing import Any
 
 from jitgemm import process
 from jitgemm.arrays.library import LIBRARIES, Library, Loan, library_of, settle
-from jitgemm.dispatch.forms import PER_CALL, Form
+from jitgemm.dispatch.forms import PACKING, PER_CALL, Form
 from jitgemm.dispatch.host_arrays import on_copies
 from jitgemm.dispatch.layouts import Scattered
 from jitgemm.dispatch.prepared import NO_EXTRAS, ONE
@@ -12,6 +12,7 @@ from jitgemm.dispatch.shortcut import never, shortcut_for
 from jitgemm.gpu.streams import stream_handle
 from jitgemm.spec import checks
 from jitgemm.spec.operands import EXTRAS, OPERANDS
+from jitgemm.spec.packing import Packed
 
 # For calls whose operands have as many elements, but other layouts or keywords.
 _MOST_SHORTCUTS = 8
@@ -34,6 +35,8 @@ def split(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any
 def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> Any:
     library = LIBRARIES.get(type(a)) or library_of(a)
     calls, guess = process.current.calls, None
+    if type(b) is not type(a) and isinstance(b, Packed):
+        b, keywords = b.storage, {**keywords, PACKING: b.packing}
     if library.has_guards:
         try:
             cap = keywords.get("sm_count")

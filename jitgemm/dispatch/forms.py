@@ -21,6 +21,9 @@ from jitgemm.spec.window import STEPS
 # These keywords may change from one call to the next without changing the launch.
 PER_CALL = frozenset((*EXTRAS, "alpha", "beta", "stream"))
 
+# A packed weight goes on as its storage, with its `Packing` among the keywords under this name.
+PACKING = "packing of b"
+
 _COMMON = frozenset((*PER_CALL, *CALL_FIELDS, *OPTIONS)) - {"groups", "expected_m"}
 
 
@@ -37,13 +40,17 @@ class Form:
 
     def read(self, signatures: Mapping[str, Signature], keywords: Mapping[str, Any]) -> tuple[Product, Options]:
         """Checks all that can be checked without a GPU."""
-        checks.keywords(self.function, (*(name for name in signatures if name in EXTRAS), *keywords), self.keywords)
+        packing = keywords.get(PACKING)
+        if packing and self is CONV2D:
+            raise ArgumentTypeError("conv2d takes plain filters, not a PackedWeight")
+        named = (name for name in keywords if name != PACKING)
+        checks.keywords(self.function, (*(name for name in signatures if name in EXTRAS), *named), self.keywords)
         options = options_from(keywords, keywords.get("grouping"))
         fields = {name: value for name, value in keywords.items() if name in CALL_FIELDS or name == "grouping"}
         views = views_of(signatures, functools.partial(self.name_of, keywords=keywords))
         if self is CONV2D:
             return convolution_of(views, keywords, fields), options
-        return product_of(views, self.is_linear, fields, keywords.get("alignment", 1)), options
+        return product_of(views, self.is_linear, fields, keywords.get("alignment", 1), packing), options
 
     def prepare(self, signatures: Mapping[str, Signature], keywords: Mapping[str, Any]) -> Prepared:
         product, options = self.read(signatures, keywords)

@@ -8,9 +8,10 @@ import numpy as np
 
 from jitgemm.arrays.array import Array
 from jitgemm.arrays.host import download, numpy_dtype, upload
+from jitgemm.arrays.library import library_of
 from jitgemm.arrays.view import BYTE_STRIDES, HOST, READ_ONLY, Signature
 from jitgemm.dispatch import overlap
-from jitgemm.dispatch.forms import Form
+from jitgemm.dispatch.forms import PACKING, Form
 from jitgemm.dispatch.images import checked_weight_layout
 from jitgemm.dispatch.prepared import scalar
 from jitgemm.errors import ArgumentError, ArgumentTypeError
@@ -29,8 +30,13 @@ def on_copies(execute: Callable[..., Array], form: Form, given: dict[str, Any], 
     b = arrays["b"]
     if checked_weight_layout(keywords.get("weight_layout")) == "kcrs" and isinstance(b, np.ndarray) and b.ndim == 4:
         arrays["b"], keywords["weight_layout"] = b.transpose(0, 2, 3, 1).copy(), "krsc"
+    # A packed weight is on a GPU already, which is then the call's.
+    on_gpu = {"b": arrays.pop("b")} if PACKING in keywords else {}
     # Mistakes are reported before anything is copied, and on machines with no GPU too.
-    product, _ = form.read({name: _signature(form.name_of(name, keywords), x) for name, x in arrays.items()}, keywords)
+    signatures = {name: _signature(form.name_of(name, keywords), array) for name, array in arrays.items()}
+    if on_gpu:
+        signatures["b"] = ((keywords[PACKING].nbytes,), None, "int8", HOST, 0, 0)
+    product, _ = form.read(signatures, keywords)
     result = product.views.out
     for name in ("alpha", "beta"):
         scalar(name, keywords[name], epilogue_dtype(result.dtype))
@@ -39,13 +45,14 @@ def on_copies(execute: Callable[..., Array], form: Form, given: dict[str, Any], 
     result_dtype = numpy_dtype(result.dtype)
     if out is not None:
         overlap.check_distinct_elements(result)
-        overlap.check_out_is_separate(product.views, *(arrays[x].ctypes.data if x in arrays else 0 for x in OPERANDS))
+        views = product.views._replace(b=product.storage or product.views.b)
+        overlap.check_out_is_separate(views, *(arrays[x].ctypes.data if x in arrays else 0 for x in OPERANDS))
     if 0 in result.shape:
         return np.empty(result.shape, result_dtype) if out is None else out
 
-    device = driver.current_device()
+    device = library_of(b).describe(b, "b", None, [])[1][3] if on_gpu else driver.current_device()
     copy = _upload_packed if product.window else upload  # a filter's taps must stay evenly spaced
-    copies = {name: copy(array, device) for name, array in arrays.items() if name != "out"}
+    copies = {name: copy(array, device) for name, array in arrays.items() if name != "out"} | on_gpu
     # Rows that no group owns keep their values.
     kept = _upload_packed(out, device) if out is not None and "groups" in arrays else None
     values = download(

@@ -99,6 +99,42 @@ class GemmLauncher(Launcher):
             frames.append(frame)
 
 
+class CopyLauncher(GemmLauncher):
+    """For a call that copies operands into its workspace. A launch either writes one of the copies, or reads all."""
+
+    def __init__(self, launch: Launch, matrices: Operands[Matrix], device: int, **fields: int) -> None:
+        k = launch.copies[0].k
+        matrices = matrices._replace(a=matrices.a._replace(columns=k), b=matrices.b._replace(rows=k))
+        self._offsets: dict[int, int] = {}  # in the workspace, by the place among a, b and out
+        for copy in launch.copies:
+            source = getattr(matrices, copy.operand)
+            batch_stride = copy.lines * copy.pitch if source.batch_stride or copy.operand == "a" else 0
+            lines = Matrix(source.dtype, copy.matrices, copy.lines, k, batch_stride, copy.pitch, 1)
+            if launch.kernel.copies == copy.operand:
+                matrices, self._offsets[2] = matrices._replace(out=lines), copy.offset
+            elif not launch.kernel.copies and copy.operand == "a":
+                matrices, self._offsets[0] = matrices._replace(a=lines), copy.offset
+            elif not launch.kernel.copies:
+                columns = lines._replace(rows=k, columns=copy.lines, row_stride=1, column_stride=copy.pitch)
+                matrices, self._offsets[1] = matrices._replace(b=columns), copy.offset
+        super().__init__(launch, matrices, device, None, **fields)
+
+    def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
+        workspace, addresses = TERMS.unpack(terms)[0], [a, b, out]
+        for index, offset in self._offsets.items():
+            addresses[index] = workspace + offset
+        a, b, out = addresses
+        super().launch(a, b, out, terms, stream)
+
+
+def launcher_for(
+    launch: Launch, matrices: Operands[Matrix], device: int, images: Images | None = None, **fields: int
+) -> GemmLauncher:
+    if launch.copies:
+        return CopyLauncher(launch, matrices, device, **fields)
+    return GemmLauncher(launch, matrices, device, images, **fields)
+
+
 def allow_pdl(allowed: bool) -> None:
     """For every later launch, those of plans too. JITGEMM_PDL=0 keeps it off."""
     process.current.overrides["JITGEMM_PDL"] = "" if allowed else "0"

@@ -42,6 +42,8 @@ def problem_from(product: Product, matrices: Operands[Matrix]) -> Problem:
             layout, alignment = _layout(matrix, getattr(product.views, name), str(usual.default), name == "out")
             # Kernels for the least alignment go element by element, and so through any strides.
             fields |= {usual.name: layout, f"align_{name}": alignment or DTYPES[matrix.dtype].bytes}
+    if product.storage:
+        fields["layout_b"] = "col"
     return Problem(matrices.out.rows, matrices.b.columns, matrices.a.columns, **fields)
 
 

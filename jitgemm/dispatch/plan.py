@@ -6,7 +6,7 @@ from typing import Any
 from jitgemm.arrays.library import LIBRARIES, Library, Loan, library_of, settle
 from jitgemm.arrays.view import Signature, View, packed_bytes, packed_strides
 from jitgemm.dispatch.calls import split
-from jitgemm.dispatch.forms import PER_CALL, views_of
+from jitgemm.dispatch.forms import PACKING, PER_CALL, views_of
 from jitgemm.dispatch.images import as_gemm, convolution_of
 from jitgemm.dispatch.layouts import alignment_as
 from jitgemm.dispatch.prepared import Prepared
@@ -14,13 +14,14 @@ from jitgemm.dispatch.product import Product, product_of, readings
 from jitgemm.dispatch.shortcut import Shortcut, never, shortcut_for
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver
-from jitgemm.planning.resolve import resolve
+from jitgemm.planning.resolve import multiplying, resolve
 from jitgemm.process import RecentCalls
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, Shape
 from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, Images, Matrix, Operands
 from jitgemm.spec.options import Options
+from jitgemm.spec.packing import Packed, Packing
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 from jitgemm.spec.window import STEPS, Window
@@ -47,11 +48,11 @@ class Plan:
     @property
     def config(self) -> Config:
         """The config with every field filled in. An empty problem launches nothing, and its config is empty."""
-        return self._launches[0].config if self._launches else Config()
+        return multiplying(self._launches).config if self._launches else Config()
 
     @property
     def workspace_bytes(self) -> int:
-        """The scratch memory that a call needs, for partial sums."""
+        """The scratch memory that a call needs, for partial sums and for copies of its operands."""
         return max((launch.workspace_bytes for launch in self._launches), default=0)
 
     def __repr__(self) -> str:
@@ -61,18 +62,21 @@ class Plan:
         """Writes the result to `out` and returns it.
 
         The keywords are `c`, `bias`, `scale_a`, `scale_b`, `groups`, `alpha`, `beta`, `stream` and `workspace`.
-        Each operand is a GPU array, or the address of one that is packed in the problem's layout (`c` in that of
-        `out`). `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
+        Each operand is a GPU array, or the address of one that is contiguous in the problem's layout (`c` in that of
+        `out`). With a `b_format`, `b` is a `PackedWeight`.
+        `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
         together must not share. Without one, the call allocates its own.
 
         `groups` is the offsets or counts that the problem's `grouping` names. Scales that are given by address are
         row-major, with a set for each matrix; a bias given so is shared.
         """
+        if type(b) is not type(a) and isinstance(b, Packed):
+            b, keywords[PACKING] = b.storage, b.packing
         repeat = self._shortcuts.get(tuple(keywords), never) if keywords else self._repeat
         if repeat(a, b, out, keywords) is not None:
             return out
         others, extras, alpha, beta, stream = split(keywords)
-        workspace = others.pop("workspace", None)
+        workspace, packing = others.pop("workspace", None), others.pop(PACKING, None)
         checks.keywords("Plan", others, (*PER_CALL, "workspace"))
         library = LIBRARIES.get(type(a)) or library_of(a)
         loans: list[Loan] = []
@@ -80,7 +84,7 @@ class Plan:
         for name, array in (("a", a), ("b", b), ("out", out), *extras.items()):
             addresses[name], signatures[name] = _describe(library, array, name, stream, loans)
         device = signatures["out"][3] if isinstance(signatures["out"], tuple) else self._device_of(addresses["out"])
-        prepared = self._prepared.get((device, *signatures.items()), self._prepare, signatures, device)
+        prepared = self._prepared.get((device, packing, *signatures.items()), self._prepare, signatures, device, packing)
         scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream, loans)
         if scratch:
             prepared.check_workspace(scratch, list(addresses.values()))
@@ -115,12 +119,15 @@ class Plan:
             raise ArgumentError(f"out, at {out:#x}, is not GPU memory")
         return device
 
-    def _prepare(self, signatures: Mapping[str, Signature | int], device: int) -> Prepared:
+    def _prepare(self, signatures: Mapping[str, Signature | int], device: int, packing: Packing | None) -> Prepared:
         problem, found = self._problem, driver.device(device)
         if found.target != self._target:
             raise ArgumentError(
                 f"this plan is for {self._target}, but GPU {device} ({found.name}) is {found.target}; plan again for it"
             )
+        if (given := packing and packing.fields) != (planned := problem.packing and problem.packing.fields):
+            kinds = [f"a PackedWeight with {each}" if each else "plain" for each in (planned, given)]
+            raise ArgumentTypeError("this plan's b is {}, but the call's is {}; plan a Problem to match".format(*kinds))
         for name in signatures:
             if (field := OPERANDS[name].needs) and not getattr(problem, field):
                 error = ArgumentTypeError if field == OPERANDS[name].dtype else ArgumentError
@@ -141,7 +148,7 @@ class Plan:
             flat, matrices, images = as_gemm(product, may_be_plain=not problem.window)
             _check_images(problem, product.views.a, flat.views.a, images)
         else:
-            flat = product = product_of(views, False, fields, problem.rows.alignments[0])
+            flat = product = product_of(views, False, fields, problem.rows.alignments[0], packing)
             (*_, matrices), images = readings(product), None  # the last keeps the batch apart from M
         _check_fits(problem, flat, matrices)
         return Prepared(product, matrices, images, problem, self._options, self._launches)
@@ -195,6 +202,10 @@ def _check_fits(problem: Problem, product: Product, matrices: Operands[Matrix]) 
                 f"Problem's {OPERANDS[name].dtype} to match"
             )
         layout, needed = getattr(traits, f"layout_{name}", ""), getattr(traits, f"align_{name}", 0)
+        if name == "b" and problem.b_format:
+            continue
+        if name == "a" and problem.act_order_k:  # which is gathered element by element
+            continue
         if not (view and matrix) or needed <= DTYPES[view.dtype].bytes or (name == "out" and needed < FULL_ALIGNMENT):
             continue  # moved element by element, through any strides
         if alignment_as(layout, matrix, view, name == "out") < needed:

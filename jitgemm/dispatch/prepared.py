@@ -8,7 +8,7 @@ from typing import Any
 from jitgemm.arrays.library import Library
 from jitgemm.arrays.view import FOREIGN, View
 from jitgemm.dispatch import first_use, overlap
-from jitgemm.dispatch.launcher import GemmLauncher
+from jitgemm.dispatch.launcher import GemmLauncher, launcher_for
 from jitgemm.dispatch.product import Product
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver, streams
@@ -40,13 +40,13 @@ class Prepared:
         launches: Sequence[Launch],
         allocates: bool = False,
     ) -> None:
-        a, b, out, *extras = self._views = product.views
+        a, b, out, *extras = self._views = product.views._replace(b=product.storage or product.views.b)
         overlap.check_distinct_elements(out)
         self.out, self._device = out, a.device
         self._problem, self._options, self._launches = problem, options, launches
         self._zeroes_unowned = allocates and problem.ragged
         fields = {"zeroes_unowned": self._zeroes_unowned, "group_alignment": product.alignment}
-        self._launcher_of = lambda launch: GemmLauncher(launch, matrices, a.device, images, **fields)
+        self._launcher_of = lambda launch: launcher_for(launch, matrices, a.device, images, **fields)
         self.launchers: list[GemmLauncher] | None = None
         self.workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
         self._arithmetic = epilogue_dtype(out.dtype)

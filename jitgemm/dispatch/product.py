@@ -12,6 +12,7 @@ from jitgemm.spec import checks
 from jitgemm.spec.epilogues import is_gated
 from jitgemm.spec.formats import FP8, Shape, dtype_name, result_dtype, scale_shapes, varies_along_k
 from jitgemm.spec.operands import Matrix, Operands
+from jitgemm.spec.packing import Packing
 from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS
 from jitgemm.spec.window import Window
 
@@ -28,6 +29,7 @@ class Product(NamedTuple):
     fields: dict[str, Any]  # those of the problem that the arrays do not tell
     alignment: int = 1  # of the groups' rows
     window: Window | None = None  # for a convolution, whose `a` is NHWC and `b` KRSC
+    storage: View | None = None  # a packed `b`'s bytes; its view then describes the values that they stand for
 
     @property
     def group_count(self) -> int:
@@ -37,8 +39,19 @@ class Product(NamedTuple):
         return self._replace(views=self.views._replace(**views))
 
 
-def product_of(given: Mapping[str, View], linear: bool, fields: Mapping[str, Any], alignment: int = 1) -> Product:
+def product_of(
+    given: Mapping[str, View],
+    linear: bool,
+    fields: Mapping[str, Any],
+    alignment: int = 1,
+    packing: Packing | None = None,
+) -> Product:
     """`fields` are the problem's that the call names."""
+    if packing:
+        b = _values_of(packing, given["b"], given["a"].dtype, linear)
+        return product_of({**given, "b": b}, linear, {**fields, **packing.fields}, alignment)._replace(
+            storage=given["b"]
+        )
     a, b, c, bias, scale_a, scale_b = given["a"], given["b"], *map(given.get, ("c", "bias", "scale_a", "scale_b"))
     if (grouping := fields.get("grouping")) is None:
         sums = _linear_shape(a, b) if linear else _gemm_shape(a, b)
@@ -72,6 +85,16 @@ def product_of(given: Mapping[str, View], linear: bool, fields: Mapping[str, Any
         )
     settled = {**fields, "scaling": scaling, "grouping": grouping, "out_dtype": views["out"].dtype}
     return Product(Operands(**views), linear, settled, alignment)
+
+
+def _values_of(packing: Packing, storage: View, dtype: str, linear: bool) -> View:
+    """A packed weight is [N, K] wherever it is passed, so a call that takes [K, N] gets its transpose."""
+    if storage.shape != (packing.nbytes,) or storage.strides != (1,) or storage.dtype != "int8" or storage.address_offset:
+        raise ArgumentError(f"{storage}, which is not the memory of a packed weight of shape {list(packing.shape)}")
+    shape, strides = packing.shape, packed_strides(packing.shape)
+    if not linear:
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (shape, strides))
+    return storage._replace(shape=shape, strides=strides, dtype=dtype)
 
 
 def _result(given: Mapping[str, View], shape: Shape, fields: Mapping[str, Any]) -> View:

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from jitgemm import forks, process
 from jitgemm.errors import Error
 from jitgemm.jit.cache.lock import held_if_possible
+from jitgemm.planning.resolve import sizes_of
 from jitgemm.process import log
 from jitgemm.spec.documents import MAX_FILE_BYTES
 from jitgemm.spec.options import Options
@@ -84,8 +85,7 @@ def _kind_of(request: Request) -> Hashable:
     """Calls of one kind share a set of kernels. Powers of two of the rows count too, to show the sizes a run met."""
     problem, options = request.problem, replace(request.options, sm_count=None, expected_m=None)
     magnitudes = problem.m.bit_length(), (request.options.expected_m or 0).bit_length()
-    sizes = tuple(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk")
-    return problem.traits, sizes, magnitudes, tuple(option_fields(options).items())
+    return problem.traits, sizes_of(problem, options), magnitudes, tuple(option_fields(options).items())
 
 
 def _without_blocking(path: str, flags: int) -> int:

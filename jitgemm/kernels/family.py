@@ -87,6 +87,7 @@ class Kernel:
     entry_suffix: str = ""
     ctas_per_tile: int = 1
     patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels
+    copies: str = ""  # the operand, if all that it does is to copy one into the workspace
 
     @classmethod
     def of(

@@ -41,14 +41,25 @@ _SERVER_CAPS = (100, 112, 120, 129)
 
 
 class KernelSet:
-    """At most `MAX_KERNELS` kernels, chosen together to stay close to the whole search space's best at every size."""
+    """Up to `most` kernels, chosen together to stay close to the search space's best at every M from `least_m`."""
 
-    def __init__(self, family: Family, traits: Traits, sizes: Sizes, target: Target, wanted: Config) -> None:
+    def __init__(
+        self,
+        family: Family,
+        traits: Traits,
+        sizes: Sizes,
+        target: Target,
+        wanted: Config,
+        most: int = MAX_KERNELS,
+        least_m: int = 0,
+    ) -> None:
+        self.most = most
         self._build = functools.partial(kernel_of, family, traits, sizes, target)
         self._space = space = search_space_of(family, traits, target, wanted)
         probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else _probes
-        probes = probes_for(sizes, space.smallest_cluster, target.sm_count)
-        self._members = space.subset(_choose(space.microseconds(probes)))
+        first, *others = probes_for(sizes, space.smallest_cluster, target.sm_count)
+        probes = [first, *(probe for probe in others if probe.m >= least_m)]
+        self._members = space.subset(_choose(space.microseconds(probes), most))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -136,7 +147,7 @@ def _image_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload
     return [Workload(m, n, k, 1, sms) for values, sms in settings for m in values]
 
 
-def _choose(times: Floats) -> list[int]:
+def _choose(times: Floats, most: int = MAX_KERNELS) -> list[int]:
     """Greedily, the rows of [config, probe] that leave the least regret: time lost against each probe's best row."""
     times = times[:, np.isfinite(times).any(axis=0)]
     lost = np.minimum(times / times.min(axis=0) - 1, _WORST_LOSS)
@@ -148,7 +159,7 @@ def _choose(times: Floats) -> list[int]:
     contenders = np.flatnonzero(lost.min(axis=1) < 0.06)
     by_probe = regret[contenders].T.copy()  # NumPy adds rows far faster than it sums along one
     total = int(left.sum())
-    while len(chosen) < MAX_KERNELS:
+    while len(chosen) < most:
         totals = np.minimum(by_probe, left[:, None]).sum(axis=0, dtype=np.int32)
         best = int(totals.argmin())
         if total - totals[best] < _LEAST_GAIN:

@@ -1,15 +1,19 @@
 """The one road from a problem to its launches. Calls, plans and warming all take it."""
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from jitgemm import process
 from jitgemm.errors import ConfigError, UnsupportedError
 from jitgemm.kernels.arguments import Sizes
+from jitgemm.kernels import copies
 from jitgemm.kernels.family import Kernel, Workload
 from jitgemm.planning import grid, verdict
 from jitgemm.planning.families import able_families, choose_family, search_space_of
-from jitgemm.planning.kernel_set import KernelSet, kernel_of, kernel_set
+from jitgemm.planning.kernel_set import MAX_KERNELS, KernelSet, kernel_of, kernel_set
+from jitgemm.planning.packed_set import LEAST_ROWS_TO_UNPACK, MOST_DECODING, MOST_PLAIN, PackedSet
 from jitgemm.planning.results import Results, results_for
 from jitgemm.planning.tuned_set import TunedSet, Winner
 from jitgemm.process import warn_once
@@ -17,10 +21,31 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
+from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import Problem, Traits
 from jitgemm.spec.target import Target
 
 _UNCONSTRAINED = Config()
+
+_COPY_ALIGNMENT = 256  # bytes, so that a copy's lines do not straddle the L2's
+
+
+class Copy(NamedTuple):
+    """An operand's 16-bit copy in the workspace: matrices of `lines` lines along K, which lie `pitch` apart."""
+
+    operand: str
+    offset: int
+    matrices: int
+    lines: int
+    k: int
+
+    @property
+    def pitch(self) -> int:
+        return ceil_div(self.k, 64) * 64
+
+    @property
+    def end(self) -> int:
+        return self.offset + max(_COPY_ALIGNMENT, 2 * self.matrices * self.lines * self.pitch)
 
 
 class Launch(NamedTuple):
@@ -29,6 +54,7 @@ class Launch(NamedTuple):
     sm_cap: int | None  # None when the whole GPU may be used
     constant_b: bool
     max_utilization: int | None = None
+    copies: tuple[Copy, ...] = ()  # those of the whole call
 
     @property
     def adds_up(self) -> bool:
@@ -56,7 +82,13 @@ class Launch(NamedTuple):
     def workspace_bytes(self) -> int:
         # A slot for each part, and one more for each boundary between tiles that a part may straddle.
         schedule = self.schedule
-        return (schedule.parts + schedule.shared_tiles) * self.kernel.partial_tile_bytes
+        sums = (schedule.parts + schedule.shared_tiles) * self.kernel.partial_tile_bytes
+        return self.copies[-1].end if self.copies else sums
+
+
+def multiplying(launches: Sequence[Launch]) -> Launch:
+    """The launch that a config describes, which copies may precede and a sum may follow."""
+    return next(launch for launch in launches if not launch.kernel.copies)
 
 
 def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
@@ -68,7 +100,8 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
         return ()
     workload = workload_of(problem, target, options)
     sm_cap = workload.sms if workload.sms < target.sm_count else None
-    kernel = kernels_for(problem, target, options).best(workload)
+    kernels = kernels_for(problem, target, options)
+    kernel = kernels.best(workload)
     clusters = workload.sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
     swizzle, max_utilization = launch_fields(options.config).values()
     schedule = grid.schedule(workload.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
@@ -77,37 +110,68 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
     if kernel.traits.ragged:
         schedule = grid.ragged(schedule, problem, kernel.cluster_tile, clusters, swizzle)
     if kernel.summing and kernel.config.tile:
-        steps = ceil_div(problem.k, kernel.config.tile[2])
+        steps = ceil_div(workload.k, kernel.config.tile[2])
         if kernel.config.stream_k:
             schedule = grid.stream(schedule, steps, clusters)
         else:
             schedule = grid.split_evenly(schedule, steps, kernel.config.split_k or 1)
 
-    first = Launch(kernel, schedule, sm_cap, options.constant_b and not problem.grouping, max_utilization)
+    is_constant = bool(kernel.traits.b_format) if problem.b_format else options.constant_b
+    first = Launch(kernel, schedule, sm_cap, is_constant and not problem.grouping, max_utilization)
     launches = (first, first._replace(kernel=kernel.summing)) if kernel.summing and schedule.parts else (first,)
     if (units := max(launch.units for launch in launches)) > grid.MAX_TILES:
         raise UnsupportedError(
             f"{problem.batch} x {problem.m} x {problem.n} makes {units:,} tiles, and one launch takes at "
             f"most {grid.MAX_TILES:,}; cut the problem up"
         )
+    if isinstance(kernels, PackedSet):
+        return _after_copies(kernels.copies_before(kernel), launches, problem.gathered)
     return launches
 
 
-def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet | TunedSet:
+def _after_copies(kernels: list[Kernel], launches: tuple[Launch, ...], problem: Problem) -> tuple[Launch, ...]:
+    made: list[Copy] = []
+    before, end = [], launches[0].workspace_bytes
+    for kernel in kernels:
+        lines, per_thread = (problem.m, 1) if kernel.copies == "a" else (problem.n, BLOCK_K // 4)
+        offset = ceil_div(end, _COPY_ALIGNMENT) * _COPY_ALIGNMENT
+        made.append(Copy(kernel.copies, offset, problem.batch, lines, problem.k))
+        ctas = max(1, min(ceil_div(lines * problem.k, per_thread * copies.THREADS), 2**16))
+        before.append(Launch(kernel, grid.Schedule(problem.batch, ctas, 1, 1), launches[0].sm_cap, False))
+        end = made[-1].end
+    return tuple(launch._replace(copies=tuple(made)) for launch in (*before, *launches))
+
+
+def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet | TunedSet | PackedSet:
     """Every kernel that `resolve` can give for this problem, whatever its dynamic sizes, batch and SM cap."""
+    if not (blocks := problem.blocks):
+        return _tuned_set(problem, target, options, MAX_KERNELS)
+    traits, wanted = traits_of(problem, options), constraints_of(options)
+    decoding = plain = None
+    with contextlib.suppress(UnsupportedError):  # the plain kernels serve what no family decodes
+        decoding = _tuned_set(problem, target, options, MOST_DECODING)
+    # A config names a way to decode, and the two ways may round differently. Most experts see few rows.
+    if not decoding or (wanted == _UNCONSTRAINED and not problem.grouping):
+        of_copy, sizes = traits_of(problem.unpacked, options), sizes_of(problem, options)
+        limits = (MOST_PLAIN, LEAST_ROWS_TO_UNPACK) if decoding else (MOST_DECODING + MOST_PLAIN, 0)
+        plain = kernel_set(choose_family(of_copy, target, wanted), of_copy, sizes, target, wanted, *limits)
+    return PackedSet(decoding, plain, traits, blocks, target, bool(problem.act_order_k))
+
+
+def _tuned_set(problem: Problem, target: Target, options: Options, most: int) -> KernelSet | TunedSet:
     traits, sizes, wanted = traits_of(problem, options), sizes_of(problem, options), constraints_of(options)
-    untuned = kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted)
+    untuned = kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted, most)
     tuned = results_for(target, sizes)
     return _with_results(untuned, traits, target, wanted, tuned) if tuned else untuned
 
 
 def sizes_of(problem: Problem, options: Options) -> Sizes:
-    return Sizes(*(None if letter in options.dynamic else getattr(problem, letter) for letter in "mnk"))
+    return Sizes(*(None if letter in options.dynamic else getattr(problem.gathered, letter) for letter in "mnk"))
 
 
 def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
     sms = min(options.sm_count or target.sm_count, target.sm_count)
-    m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
+    m, n, k, batch = problem.m, problem.n, problem.gathered.k, problem.batch
     if problem.grouping == "k":
         k = ceil_div(k, max(1, batch))
     elif problem.grouping:  # a typical group, and how many may have rows
@@ -118,11 +182,14 @@ def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
             min(batch, m if shared else batch),
         )
     # Weights are read early only by launches that overlap, which none does under a cap, and that know which to read.
-    return Workload(m, n, k, batch, sms, options.constant_b and sms == target.sm_count and not problem.grouping)
+    # A packed weight needs no promise, and its copy gains nothing from one.
+    is_early = options.constant_b and sms == target.sm_count and not (problem.grouping or problem.b_format)
+    return Workload(m, n, k, batch, sms, is_early)
 
 
 def traits_of(problem: Problem, options: Options) -> Traits:
-    return replace(problem.traits, batch_invariant=True) if options.batch_invariant else problem.traits
+    traits = problem.gathered.traits
+    return replace(traits, batch_invariant=True) if options.batch_invariant else traits
 
 
 def constraints_of(options: Options) -> Config:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from jitgemm.kernels.family import Kernel, Workload
-from jitgemm.planning.kernel_set import MAX_KERNELS, KernelSet
+from jitgemm.planning.kernel_set import KernelSet
 from jitgemm.spec.basics import ceil_div
 
 # The planner's first picks keep their places, so that every cap and every size that nobody tuned is still served well.
@@ -30,7 +30,7 @@ class TunedSet:
             gains[winner.kernel] += winner.untuned_us / winner.us - 1
         planned = untuned.kernels  # in the order of the greedy choice, so the last are the least missed
         by_claim = (*planned[:_RESERVED], *sorted(gains, key=lambda kernel: -gains[kernel]), *planned[_RESERVED:])
-        self.kernels = list(islice(dict.fromkeys(by_claim), MAX_KERNELS))
+        self.kernels = list(islice(dict.fromkeys(by_claim), untuned.most))
         self._untuned, self._modelled = untuned, untuned.with_members(kernel.config for kernel in self.kernels)
         self._winners = {winner: untuned.best(winner.workload) for winner in winners if winner.kernel in self.kernels}
 

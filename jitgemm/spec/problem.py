@@ -7,10 +7,12 @@ from typing import Any, Self, TypeVar
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks, formats
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.epilogues import EPILOGUES, Epilogue, is_gated
 from jitgemm.spec.fields import between, check_fields, chosen_fields, fields_of, option
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8, SCALINGS, TERM_DTYPES, dtype_name, result_dtype
 from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
+from jitgemm.spec.packing import ACTIVATIONS, PACKED_FORMATS, PANEL_ROWS, WHOLE_ROW, Blocks, Packing, group_size_for, stored_group
 from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS, RowLayout
 from jitgemm.spec.window import MAX_IMAGE_SIDE, MAX_WINDOW_FIELD, Pair, Window, pair, window_of
 from jitgemm.text import shown
@@ -61,6 +63,15 @@ class _SharedFields:
     scaling: str | None = option(None, "what one value of scale_a or scale_b covers", SCALINGS, keyword=True)
     fast_accumulation: bool = option(False, "leave FP8 sums in the tensor cores' precision", checks.flag, keyword=True)
     grouping: str | None = option(None, "how the groups are described", GROUPINGS)
+    b_format: str | None = option(None, "b is a packed weight of this format", PACKED_FORMATS)
+    group_size: int | None = option(None, "weights that share a scale; -1 for a row", between(WHOLE_ROW, 2**31))
+    act_order_k: int | None = option(
+        None, "for a GPTQ act-order weight, the K of its sorted columns", between(1, MAX_EXTENT), metavar="K"
+    )
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return Blocks(self.b_format, stored_group(self.group_size)) if self.b_format else None
 
     @property
     def rows(self) -> RowLayout:
@@ -96,7 +107,7 @@ class Traits(_SharedFields):
     align_b: int
     align_out: int
     promotes: bool  # whether products move into wider sums as they go: FP8 into fp32, or int8 into fp64
-    whole_gate_runs: bool  # whether b is gated, and each half is a multiple of GATE_RUN columns
+    whole_gate_runs: bool  # whether b is gated, and each half is whole runs of GATE_RUN, or whole panels
     window: Window | None
     few_filters: bool  # whether it is a convolution with at most FEW_FILTERS
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
@@ -136,6 +147,8 @@ class Problem(_SharedFields):
     `b_dtype` is for FP8 operands of two kinds. `scaling` is as for `gemm`. `fast_accumulation` leaves FP8 sums in the
     tensor cores' own precision, and means nothing for others. With a `grouping`, `batch` counts the groups: under
     "offsets" and "indices" they share the `m` rows, under "counts" each has room for `m`, and under "k" they share `k`.
+
+    With a `b_format`, `b` is a `PackedWeight` of that format, `group_size` and `act_order_k`.
 
     With a `window`, this is a convolution of images of the size `image`, which `Problem.conv2d` describes more simply.
     `m` counts the results' pixels, `n` their channels, and `k` the elements of one filter.
@@ -190,6 +203,39 @@ class Problem(_SharedFields):
             )
         self._check_epilogue(formats.epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
         self._settle_convolution()
+        self._settle_packing()
+
+    def _settle_packing(self) -> None:
+        if not self.b_format:
+            if self.group_size is not None or self.act_order_k:
+                raise ArgumentError("group_size and act_order_k describe a packed weight; name its b_format too")
+            return
+        vars(self).update(group_size=group_size_for(self.b_format, self.group_size, self.k), align_b=None)
+        if self.dtype not in ACTIVATIONS:
+            raise ArgumentTypeError(
+                f"a packed weight takes activations in {' or '.join(ACTIVATIONS)}, not {self.dtype}; convert them"
+            )
+        if self.layout_b != "col" or self.window or self.grouping == "k":
+            raise ArgumentError("a packed weight is [N, K], and serves neither convolutions nor groups along K")
+        if self.act_order_k and (self.grouping or self.act_order_k < self.k):
+            raise ArgumentError(f"act_order_k is for a single weight, and must be at least its K of {self.k}")
+
+    @property
+    def packing(self) -> Packing | None:
+        shape = (self.batch,) * (self.batch != 1 or bool(self.grouping)) + (self.n, self.k)
+        return Packing(self.b_format, self.group_size, shape, self.act_order_k) if self.b_format else None
+
+    @property
+    def gathered(self) -> Self:
+        """The product that is left once `a` has been copied into the order of an act-order weight's columns."""
+        if not self.act_order_k:
+            return self
+        return replace(self, k=self.act_order_k, act_order_k=None, layout_a="row", align_a=FULL_ALIGNMENT)
+
+    @property
+    def unpacked(self) -> Self:
+        """The plain product that is left once a packed `b` has been decoded into padded rows."""
+        return replace(self.gathered, b_format=None, group_size=None, align_b=FULL_ALIGNMENT)
 
     def _settle_convolution(self) -> None:
         given = {name: value for name in GEOMETRY if (value := getattr(self, name)) is not None}
@@ -223,7 +269,7 @@ class Problem(_SharedFields):
     @property
     def images(self) -> int:
         """How many hold the `m` results. If those end inside an image, the rest of it is not computed."""
-        return -(-self.m // max(1, prod(self.results)))
+        return ceil_div(self.m, max(1, prod(self.results)))
 
     def _check_epilogue(self, arithmetic: str) -> None:
         for name, dtype in (("c", self.c_dtype), ("bias", self.bias_dtype)):
@@ -295,11 +341,13 @@ class Problem(_SharedFields):
             "tf32": self.tf32 and self.dtype == "fp32",
             "fast_accumulation": self.fast_accumulation and self.dtype in FP8,
         }
+        if self.b_format:
+            shared |= {"align_b": FULL_ALIGNMENT, "group_size": self.group_size and stored_group(self.group_size)}
         return Traits(
             **shared,
             dtype=self.dtype,
             promotes=not self.fast_accumulation if self.dtype in FP8 else may_wrap,
-            whole_gate_runs=self.gated and self.out_columns % GATE_RUN == 0,
+            whole_gate_runs=self.gated and self.out_columns % (PANEL_ROWS if self.b_format else GATE_RUN) == 0,
             window=window,
             few_filters=bool(window) and self.n <= FEW_FILTERS,
         )

@@ -17,7 +17,7 @@ LAYERS = [
     {"testing"},
     {"workloads"},
     {"dispatch"},
-    {"planning"},
+    {"planning", "packing"},
     {"kernels"},
     {"jit"},
     {"arrays"},

@@ -40,6 +40,8 @@ class Portable:
             return f"the simt kernels multiply 16-bit and wider floating-point types, not {traits.dtype}"
         if varies_along_k(traits.scaling):
             return f"only the wgmma kernels apply {traits.scaling} scales"
+        if traits.b_format:
+            return f"the {self.name} kernels do not decode packed weights"
         return None
 
     def search_space(self, traits: Traits, target: Target, wanted: Config) -> SearchSpace:

@@ -33,6 +33,8 @@ def refusal(traits: Traits, target: Target) -> str | None:
         return f"the tcgen05 kernels have no {traits.activation}"
     if traits.window:
         return "the tcgen05 kernels do not convolve"
+    if traits.b_format:
+        return "the tcgen05 kernels do not decode packed weights"
     return alignment_refusal(traits)
 
 

@@ -1,0 +1,1 @@
+"""Packed weights: making them from plain weights and from checkpoints, on the GPU."""
