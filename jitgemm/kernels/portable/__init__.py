@@ -11,17 +11,20 @@ from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.family import Kernel, SearchSpace, columns_of
 from jitgemm.kernels.portable import cost, instructions, rules
 from jitgemm.kernels.portable.candidates import layouts
-from jitgemm.kernels.portable.layout import Layout
+from jitgemm.kernels.portable.layout import Layout, PanelTile
 from jitgemm.kernels.shared_rules import legal
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, varies_along_k
+from jitgemm.spec.packing import PANEL_ROWS
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 from jitgemm.text import times
 
 _OLDEST_CAPABILITY = 75
+_OLDEST_TO_DECODE = 80
 _SUM_THREADS = 256
+_PREFETCHED_BYTES_PER_SM = 64 * 1024  # about what DRAM delivers between one kernel's last load and the next one's first
 
 
 class Portable:
@@ -40,8 +43,10 @@ class Portable:
             return f"the simt kernels multiply 16-bit and wider floating-point types, not {traits.dtype}"
         if varies_along_k(traits.scaling):
             return f"only the wgmma kernels apply {traits.scaling} scales"
-        if traits.b_format:
-            return f"the {self.name} kernels do not decode packed weights"
+        if traits.b_format and (self.name == "simt" or target.capability < _OLDEST_TO_DECODE):
+            return f"the {self.name} kernels do not decode packed weights on {target.arch}"
+        if traits.b_format and traits.gated and not traits.whole_gate_runs:
+            return f"the mma kernels gate a packed weight only if each half is a multiple of {PANEL_ROWS} rows"
         return None
 
     def search_space(self, traits: Traits, target: Target, wanted: Config) -> SearchSpace:
@@ -53,7 +58,8 @@ class Portable:
         layout = Layout(self.name, traits, target, config)
         tile_m, tile_n, tile_k = layout.tile
         shapes = f"{times(layout.tile)}_warp{times(layout.warp_tile)}"
-        name = f"jitgemm_{self.name}_{traits.dtype}_{shapes}_stages{layout.stages}"
+        types = f"{traits.dtype}_{traits.b_format}" if traits.b_format else traits.dtype
+        name = f"jitgemm_{self.name}_{types}_{shapes}_stages{layout.stages}"
         # Small tiles are the ones cut into many pieces, and need every thread that they can get.
         sum_vector = min(4, layout.out_vector) if tile_m * tile_n > 64 * 64 else layout.sums_per_result
         sum_blocks = ceil_div(tile_m * tile_n, _SUM_THREADS * sum_vector)
@@ -61,12 +67,16 @@ class Portable:
             "family": self.name,
             "operands": {"a": layout.a, "b": layout.b},
             "whole_steps": sizes.k is not None and sizes.k % tile_k == 0 and traits.grouping != "k",
+            "starts_early": bool(traits.b_format) and not traits.grouping,  # groups are known only after the wait
             "gate_run": 1,
             "tma_store": False,
             "sum_threads": _SUM_THREADS,
             "sum_vector": sum_vector,
             "sum_blocks": sum_blocks,
         }
+        if isinstance(layout.b, PanelTile):
+            steps = ceil_div(_PREFETCHED_BYTES_PER_SM, layout.ctas_per_sm * layout.b_bytes)
+            constants |= {"operands": {"a": layout.a}, "panels": layout.b, "prefetched_steps": steps}
         if layout.instruction:
             constants |= instructions.constants(traits.dtype, traits.b_dtype, layout.instruction)
         hands_over = layout.ctas_per_sm == 1  # or the next kernel crowds onto whichever SMs have room first

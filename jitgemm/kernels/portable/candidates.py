@@ -1,12 +1,14 @@
 """The configs that the planner weighs: good shapes, bent to whatever the caller has fixed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from jitgemm.kernels.portable import instructions
-from jitgemm.kernels.portable.layout import Layout, completed
+from jitgemm.kernels.portable.layout import MAX_STAGES, Layout, completed
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
@@ -27,6 +29,40 @@ _SHAPES = (
     ((32, 32, 128), (16, 16, 128)),
 )
 
+# For packed weights, with K in elements. Every warp decodes its own weights, so warps are tall and never stacked in M.
+_PACKED_SHAPES = (
+    # Few rows: narrow tiles fill the GPU without a second launch, and warps that slice K fill the SM.
+    *(((16, 32, k), (16, 32, 128)) for k in (512, 1024, 2048)),
+    *(((16, 32, k), (16, 16, 128)) for k in (256, 512, 1024)),
+    *(((16, 64, k), (16, 32, 128)) for k in (256, 512, 1024)),
+    *(((16, 64, k), (16, 16, 128)) for k in (128, 256, 512)),
+    *(((16, 128, k), (16, 32, 128)) for k in (128, 256, 512)),
+    ((16, 64, 1024), (16, 64, 128)),
+    ((16, 96, 512), (16, 32, 128)),
+    ((16, 192, 256), (16, 32, 128)),
+    ((16, 224, 256), (16, 32, 128)),
+    ((16, 256, 256), (16, 32, 128)),
+    # Without slices, for batch_invariant.
+    ((16, 32, 512), (16, 16, 512)),
+    ((16, 64, 256), (16, 16, 256)),
+    ((32, 64, 128), (32, 16, 128)),
+    # More rows.
+    ((32, 32, 512), (32, 16, 128)),
+    *(((32, 64, k), (32, 32, 128)) for k in (256, 512)),
+    *(((32, 128, k), (32, 32, 128)) for k in (128, 256)),
+    ((64, 32, 512), (64, 16, 128)),
+    ((64, 64, 128), (64, 16, 128)),
+    ((64, 64, 256), (64, 16, 128)),
+    ((64, 64, 512), (64, 32, 128)),
+    *(((64, 128, k), (64, 32, 128)) for k in (128, 256)),
+    ((64, 256, 128), (64, 32, 128)),
+    ((128, 64, 128), (128, 16, 128)),
+    ((128, 128, 128), (128, 16, 128)),
+    ((128, 128, 128), (128, 32, 128)),
+    ((128, 256, 128), (128, 32, 128)),
+)
+_MOST_BYTES_IN_FLIGHT = 96 * 1024  # of one SM's weights; more stages than that needs only take longer to fill
+
 # Where products are added outside the tensor cores, ptxas keeps so many in flight that a larger warp tile spills.
 _MOST_PROMOTED_SUMS = 32 * 32
 
@@ -38,7 +74,20 @@ def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iter
     tiles = _tiles(traits, wanted)
     for (tile, warp_tile), stream_k in product(tiles, streams if wanted.stream_k is None else [wanted.stream_k]):
         config = completed(wanted, tile=tile, warp_tile=warp_tile, instruction=instruction, stream_k=stream_k)
-        yield Layout(family, traits, target, config)
+        layout = Layout(family, traits, target, config)
+        yield from _depths(layout) if traits.b_format and not wanted.stages else [layout]
+
+
+def _depths(layout: Layout) -> list[Layout]:
+    """The deepest ring for each count of CTAs on an SM. A narrow weight leaves a CTA alone, to keep DRAM busy."""
+    deepest = {layout.ctas_per_sm: layout}
+    for stages in range(layout.stages + 1, MAX_STAGES + 1):
+        deeper = Layout(layout.family, layout.traits, layout.target, replace(layout.wanted, stages=stages))
+        if deeper.smem_bytes > layout.target.smem_per_cta():
+            break
+        if deeper.ctas_per_sm * (stages - 1) * layout.b_bytes <= _MOST_BYTES_IN_FLIGHT:
+            deepest[deeper.ctas_per_sm] = deeper
+    return list(deepest.values())
 
 
 def _tiles(traits: Traits, wanted: Config) -> list[tuple[Triple, Triple]]:
@@ -48,11 +97,14 @@ def _tiles(traits: Traits, wanted: Config) -> list[tuple[Triple, Triple]]:
         m, n, k = wanted.tile
         # Warp tiles of whole fragments. The whole tile stands in where there is none, for the rules to refuse.
         sides = ([side for side in range(16, 129, 16) if extent % side == 0] or [extent] for extent in (m, n))
-        return [(wanted.tile, (x, y, k)) for x, y in product(*sides)]
+        depths = (BLOCK_K, k) if traits.b_format and k > BLOCK_K else (k,)
+        return [(wanted.tile, (x, y, z)) for x, y, z in product(*sides, depths)]
     if wanted.warp_tile:
         m, n, k = wanted.warp_tile
         cuts = ((2, 2), (2, 4), (4, 2), (1, 2), (1, 1)) if max(m, n) <= 256 else ((1, 1),)
         return [((x * m, y * n, k), wanted.warp_tile) for x, y in cuts]
+    if traits.b_format:
+        return list(_PACKED_SHAPES)
     size = DTYPES[traits.dtype].bytes
     return [
         ((m, n, k // size), (x, y, z // size))

@@ -11,6 +11,7 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS, RUN_ROWS, Blocks
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
@@ -38,6 +39,18 @@ class OperandTile(NamedTuple):
     copies: int  # by each thread, for each stage
 
 
+class PanelTile(NamedTuple):
+    """A packed weight's part of a stage: `bytes` of each of its panels, as they are stored."""
+
+    offset: int
+    panels: int
+    bytes: int
+    vector: int
+    threads_along: int
+    copies: int
+    k_major: bool = True
+
+
 class Layout:
     """`config` is complete, but for `stages`: None takes as many as leave room for the CTAs that registers allow."""
 
@@ -58,10 +71,15 @@ class Layout:
         self.warps = prod(ceil_div(whole, part) for whole, part in zip(self.tile, self.warp_tile, strict=True))
         self.threads, self.slices = 32 * self.warps, ceil_div(tile_k, self.warp_tile[2])
         self.a = self._operand(traits.layout_a == "row", tile_m, traits.align_a, offset=0, lanes=4)
-        self.b = self._operand(
-            traits.layout_b == "col", tile_n, traits.align_b, tile_m * tile_k * self.size, lanes=8, gated=traits.gated
-        )
-        self.stage_bytes = (tile_m + tile_n) * tile_k * self.size
+        a_bytes = tile_m * tile_k * self.size
+        self.b: OperandTile | PanelTile
+        if blocks := traits.blocks:
+            self.b = self._panels(blocks, a_bytes)
+            self.b_bytes = ceil_div(self.b.panels * self.b.bytes, 128) * 128  # so that every stage starts in bank 0
+        else:
+            self.b = self._operand(traits.layout_b == "col", tile_n, traits.align_b, a_bytes, 8, traits.gated)
+            self.b_bytes = tile_n * tile_k * self.size
+        self.stage_bytes = a_bytes + self.b_bytes
 
         # The padding keeps a warp's fragments in different banks.
         self.staging_row_major = traits.layout_out == "row" or traits.gated
@@ -100,6 +118,11 @@ class Layout:
             k_major, offset, lines, length, panel_bytes, min(unit, panel_bytes), vector, threads_along, copies
         )
 
+    def _panels(self, blocks: Blocks, offset: int) -> PanelTile:
+        panels, each = ceil_div(self.tile[1], PANEL_ROWS), ceil_div(self.tile[2], BLOCK_K) * blocks.bytes
+        threads_along = max(1, self.threads // panels)
+        return PanelTile(offset, panels, each, 16 // self.size, threads_along, ceil_div(each, 16 * threads_along))
+
     def _count_registers(self) -> None:
         warp_m, warp_n, warp_k = self.warp_tile
         self.accumulators = warp_m * warp_n * self.sum_bytes // 128
@@ -113,8 +136,11 @@ class Layout:
         gathering = gathered * {1: 32, 2: 0, 4: 16, 8: 32}[self.size]
         self.registers_needed = self.accumulators + fragments + _BOOKKEEPING_REGISTERS + 24 * narrow + gathering
         self.registers_needed += 24 * self.traits.promotes
+        if blocks := self.traits.blocks:
+            self.registers_needed += warp_n // RUN_ROWS * _run_registers(blocks)
         self.register_limit = register_limit(self.warps)
-        self.reads_ahead = self.family == "mma" and self.registers_needed + fragments <= self.register_limit
+        has_room = self.registers_needed + fragments <= self.register_limit
+        self.reads_ahead = self.family == "mma" and has_room and not blocks
         self._registers_wanted = self.registers_needed + fragments * self.reads_ahead
 
         # A loop of more than some 1,000 multiply-adds would outgrow the instruction cache.
@@ -140,6 +166,12 @@ class Layout:
                 and ctas * self.threads <= MAX_PLANNED_THREADS_PER_SM
             ):
                 return
+
+
+def _run_registers(blocks: Blocks) -> int:
+    """A lane holds a whole block of each run: its codes, its row's scales, and what the run's own header leads to."""
+    known = blocks.known
+    return known.bits + ceil_div(BLOCK_K // blocks.group * known.group_bytes, 4) + known.run_bytes // 2
 
 
 def completed(wanted: Config, **fields: Any) -> Config:

@@ -4,6 +4,7 @@ from jitgemm.kernels import shared_rules
 from jitgemm.kernels.portable import instructions
 from jitgemm.kernels.portable.layout import MAX_STAGES, Layout
 from jitgemm.kernels.shared_rules import Rule, RuleList
+from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS
 from jitgemm.text import times
 
 _MAX_THREADS = 1024
@@ -13,7 +14,8 @@ _rules = RuleList[Layout]()
 
 
 def rules_for(family: str) -> list[Rule[Layout]]:
-    return [rule for rule in _rules if rule.name != ("no-instruction" if family == "mma" else "instruction-shape")]
+    of_the_other = ("no-instruction",) if family == "mma" else ("instruction-shape", "whole-blocks")
+    return [rule for rule in _rules if rule.name not in of_the_other]
 
 
 @_rules.add("warp-tile-divides", "The warp tile divides the tile in M, N and K")
@@ -46,6 +48,18 @@ def _whole_fragments(layout: Layout) -> str | None:
 def _whole_substeps(layout: Layout) -> str | None:
     least = max(layout.substep_k, 32 // layout.size)
     return f"{layout.warp_tile[2]} is not a multiple of {least}" if layout.warp_tile[2] % least else None
+
+
+@_rules.add(
+    "whole-blocks",
+    f"With a packed weight, the warp tile's K is a multiple of {BLOCK_K}, and the tile's N of {PANEL_ROWS}, "
+    f"or of {2 * PANEL_ROWS} if gated",
+)
+def _whole_blocks(layout: Layout) -> str | None:
+    warp_k, tile_n = layout.warp_tile[2], layout.tile[1]
+    if layout.traits.b_format and (warp_k % BLOCK_K or tile_n % (PANEL_ROWS * layout.sums_per_result)):
+        return f"they are {warp_k} and {tile_n}"
+    return None
 
 
 @_rules.add("threads", f"A CTA has at most {_MAX_THREADS} threads")
