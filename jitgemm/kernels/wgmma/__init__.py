@@ -7,13 +7,14 @@ from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.cluster import roles
 from jitgemm.kernels.family import Kernel, SearchSpace, TensorMapSpec, columns_of
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
-from jitgemm.kernels.wgmma import cost, im2col
+from jitgemm.kernels.wgmma import cost, im2col, packed_cost
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, FORMATS
 from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.packing import PANEL_ROWS
 from jitgemm.spec.problem import GATE_RUN, WRAPPING_K, Traits
 from jitgemm.spec.target import Target
 from jitgemm.text import times
@@ -31,9 +32,8 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if traits.dtype == "int8" and traits.promotes:
         return f"the wgmma kernels add int8 products in int32, which a K of {WRAPPING_K:,} or more can overflow"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
-        return (
-            f"for {traits.activation}, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
-        )
+        unit = 2 * (PANEL_ROWS if traits.b_format else GATE_RUN)
+        return f"for {traits.activation}, the wgmma kernels need a column-major b whose N is a multiple of {unit}"
     if traits.window and (reason := im2col.refusal(traits, traits.window)):
         return reason
     return alignment_refusal(traits)
@@ -41,10 +41,11 @@ def refusal(traits: Traits, target: Target) -> str | None:
 
 def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
     layouts = legal_layouts(traits, wanted)
-    columns = columns_of([cost.features(layout, target) for layout in layouts])
+    model = packed_cost if traits.b_format else cost
+    columns = columns_of([model.features(layout, target) for layout in layouts])
     if traits.window:
         return SearchSpace(layouts, columns, im2col.model_for(traits, traits.window, target))
-    return SearchSpace(layouts, columns, functools.partial(cost.microseconds, sm_count=target.sm_count))
+    return SearchSpace(layouts, columns, functools.partial(model.microseconds, sm_count=target.sm_count))
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
@@ -60,19 +61,21 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "tma_store": tma_store,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
-        "operands": {"a": layout.a, "b": layout.b},
+        "operands": {"a": layout.a} if layout.packed else {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
         "roles": roles(*cluster),
     }
     stores: Any = "all" if tma_store else "none"
+    # b is usually a weight coming from DRAM, where wider fetches pay. A packed one is reached through its pointer.
+    of_b = TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256, traits.tf32)
     maps = (
         *_load_maps(TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines, 128, traits.tf32), layout.a),
-        # b is usually a weight coming from DRAM, where wider fetches pay.
-        *_load_maps(TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256, traits.tf32), layout.b),
+        *([of_b._replace(boxes="none")] * 2 if layout.packed else _load_maps(of_b, layout.b)),
         TensorMapSpec("out", traits.layout_out, staging.line_bytes, staging.box_lines, boxes=stores),
     )
     fields: dict[str, Any] = {"arch": target.arch, "template": "wgmma/kernel.cu.j2", "tensor_maps": maps}
-    return Kernel.of(layout, sizes, f"jitgemm_wgmma_{traits.dtype}_{shapes}", _LAYOUT_CONSTANTS, constants, **fields)
+    name = "_".join(filter(None, ("jitgemm_wgmma", traits.dtype, traits.b_format, shapes)))
+    return Kernel.of(layout, sizes, name, _LAYOUT_CONSTANTS, constants, **fields)
 
 
 def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec, TensorMapSpec]:
@@ -86,5 +89,5 @@ _LAYOUT_CONSTANTS = (
     *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
-    *("lead", "passes_over", "staging", "promotion", "offsets"),
+    *("lead", "passes_over", "staging", "promotion", "offsets", "slices", "weight_bytes"),
 )

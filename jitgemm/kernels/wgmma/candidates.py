@@ -10,6 +10,7 @@ from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import Traits
 
 
@@ -58,6 +59,23 @@ def _image_shapes(size: int) -> Iterator[Shape]:
         yield _shape(warpgroups, blocks, columns, swap_ab, 128 // size)
 
 
+def _packed_shapes() -> Iterator[Shape]:
+    """With few rows of `a` decoding sets the pace, so further warpgroups slice K. Depths count each one's blocks."""
+    for warpgroups, blocks, slices, depths, tile_ms in (
+        *((count, 1, slices, (1, 2), (8, 16)) for count, slices in ((1, 1), (1, 2), (2, 1), (1, 3), (3, 1))),
+        *((count, 1, 4 // count, (1, 2), (8, 16)) for count in (1, 2, 4)),
+        *((count, 1, slices, (1,), (32, 48, 64)) for count in (1, 2, 3, 4) for slices in range(1, 4 // count + 1)),
+        (1, 1, 1, (1,), (96, 128)),
+        (1, 1, 2, (1,), (80, 96, 128)),
+        (2, 1, 1, (1,), (80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)),
+        (3, 1, 1, (1,), (96, 128, 160)),
+        (2, 2, 1, (1,), (64, 96, 128)),
+    ):
+        for depth, tile_m in product(depths, tile_ms):
+            (m, n, k), warp_tile, _ = _shape(warpgroups, blocks, tile_m, True, depth * BLOCK_K)
+            yield Shape((m, n, k * slices), warp_tile, True)
+
+
 def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
     swaps = (False, True) if wanted.swap_ab is None else (wanted.swap_ab,)
     if wanted.tile:
@@ -72,6 +90,8 @@ def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
         m, n, k = wanted.warp_tile
         for swap_ab, count in product(swaps, (1, 2, 3)):
             yield Shape((m, count * n, k) if swap_ab else (count * m, n, k), wanted.warp_tile, swap_ab)
+    elif traits.b_format:
+        yield from (shape._replace(swap_ab=swaps[-1]) for shape in _packed_shapes())
     else:
         yield from (
             shape for shape in _usual_shapes(DTYPES[traits.dtype].bytes, traits.promotes) if shape.swap_ab in swaps
@@ -80,7 +100,7 @@ def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
             yield from (shape for shape in _image_shapes(DTYPES[traits.dtype].bytes) if shape.swap_ab in swaps)
 
 
-def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:
+def _clusters(tile: Triple, wanted: Config, is_packed: bool) -> list[tuple[tuple[int, int], int]]:
     """(multicast shape, split_k) pairs. Multicast over more than two CTAs is legal, but is rarely the fastest."""
     area = tile[0] * tile[1]
     most = 8 if area <= 64 * 64 else 4 if area <= 96 * 128 else 2 if area <= 128 * 160 else 1
@@ -88,6 +108,8 @@ def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]
     if wanted.cluster:
         return [(wanted.cluster, split) for split in splits]
     pairs = [((1, 1), split) for split in splits]
+    if is_packed:  # `a` is then most of a stage
+        return pairs + [((1, 2), split) for split in splits[:2] if tile[0] >= 64]
     if tile[0] >= 64:  # a shorter tile is meant to hold all of M, and has little of `a` to share
         pairs += [((2, 1), split) for split in splits if wanted.split_k or split in (1, 2, 4)] + [((1, 2), splits[0])]
     return pairs
@@ -95,7 +117,7 @@ def _clusters(tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]
 
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
     for tile, warp_tile, swap_ab in _shapes(traits, wanted):
-        for cluster, split_k in _clusters(tile, wanted):
+        for cluster, split_k in _clusters(tile, wanted, bool(traits.b_format)):
             yield (whole := Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages))
             # A stage less can make room to stage a whole tile.
             stalls = traits.promotes and whole.held_chunks * 2 <= whole.staging.chunks and not whole.stages_whole_tile
@@ -104,7 +126,8 @@ def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
                 if roomy.stages_whole_tile:
                     yield roomy
             # With half the shared memory, the next kernel's CTA can wait on the same SM.
-            if not wanted.stages and tile[0] + tile[1] <= 160 and (tile[0] < 64 or split_k == 1):
+            is_small = tile[0] <= 64 if traits.b_format else tile[0] + tile[1] <= 160 and (tile[0] < 64 or split_k == 1)
+            if is_small and not wanted.stages:
                 half = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, None, ctas_per_sm=2)
                 if half.ctas_per_sm == 2 and half.stages * tile[2] * half.size >= 4 * 128:
                     yield half

@@ -22,6 +22,7 @@ from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS, Blocks
 from jitgemm.spec.problem import GATE_RUN, Traits
 from jitgemm.spec.target import CARDS
 
@@ -39,6 +40,8 @@ class Offsets(NamedTuple):
 
     staging: int
     inbox: int
+    slices: int
+    weights: int
     scales: int
     full: int
     empty: int
@@ -53,7 +56,15 @@ class RegisterSplit(NamedTuple):
 
 
 # By consumer warpgroups. A pair that exceeded the CTA's registers would compile, and then hang in setmaxnreg.
-REGISTER_SPLITS = {2: RegisterSplit(40, 232), 3: RegisterSplit(32, 160)}
+REGISTER_SPLITS = {2: RegisterSplit(40, 232), 3: RegisterSplit(32, 160), 4: RegisterSplit(32, 112)}
+
+
+def _decoding_registers(packed: Blocks | None) -> int:
+    """Two halves of wgmma's rows, and the codes and scales of two runs."""
+    if not packed:
+        return 0
+    scales = ceil_div(BLOCK_K // packed.group * packed.known.group_bytes, 4)
+    return 32 + 2 * (packed.known.bits + scales) + packed.known.run_bytes // 2
 
 
 class Layout:
@@ -80,6 +91,8 @@ class Layout:
         self.blocks = ceil_div(self.warpgroup_rows, 64)
         self.row_warpgroups = ceil_div(tile[row_axis], self.warpgroup_rows)
         self.warpgroups = self.row_warpgroups * ceil_div(tile[column_axis], self.columns)
+        self.slices = ceil_div(tile[2], warp_tile[2])
+        self.consumers = self.warpgroups * self.slices
         self.accumulators = self.blocks * self.columns // 2
 
         # A CTA that expects no bytes from a neighbour could run a lap ahead of it. In a single row or column of CTAs
@@ -98,11 +111,13 @@ class Layout:
         self.b = OperandTile.of(
             traits.layout_b == "col", may_trim, tile[1], tile[2], self.size, sharers=cluster[0], offset=self.a.end
         )._replace(gated=traits.gated)
-        self.stage_bytes = self.b.end
+        self.packed = packed = traits.blocks
+        self.stage_bytes = self.a.end if packed else self.b.end
+        self.weight_bytes = ceil_div(tile[1], PANEL_ROWS) * ceil_div(tile[2], BLOCK_K) * packed.bytes if packed else 0
         self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab)
         self.loads_scales = traits.scaling == "block"
         self.full_arrivals = PRODUCER_WARPS + 32 * self.loads_scales
-        self.empty_arrivals = 4 * self.warpgroups * receivers_per_cta(*cluster)
+        self.empty_arrivals = 4 * self.consumers * receivers_per_cta(*cluster)
 
         # Owners take equal shares of the columns, in wgmma's units of 8. Both factors of a gated result stay together.
         self.column_unit = 2 * GATE_RUN if traits.gated and not swap_ab else 8
@@ -149,42 +164,43 @@ class Layout:
     def may_overwrite(self) -> bool:
         """Whether a tile's first wgmma may overwrite its sums, whose registers then never come free."""
         needs_them = self.traits.scaling == "row" or (self.traits.bias_dtype and not self.swap_ab)  # for each column
-        return self._overlaps_tiles() and not (self.traits.promotes or self.passes_over or needs_them)
+        return self._overlaps_tiles() and not (self.traits.promotes or self.packed or self.passes_over or needs_them)
 
     @property
     def lead(self) -> int:
         """By how many steps each warpgroup ends a tile before the next one does. Only a slow epilogue repays this."""
         slow = self.traits.epilogue and not self.traits.epilogue.is_exact
-        staggers = slow and self.warpgroups > 1 and self._overlaps_tiles() and not self.traits.promotes
+        staggers = slow and self.warpgroups > 1 and self._overlaps_tiles() and not (self.traits.promotes or self.packed)
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
     def _overlaps_tiles(self) -> bool:
         """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""
         if self.traits.grouping == "k":  # a tile may have few steps, and all warpgroups meet to mask its last one
             return False
-        return self.split_k == 1 and self.ctas_per_sm == 1 and self.warpgroups * self.accumulators >= _LEAST_LARGE_TILE
+        is_whole = self.split_k == self.slices == 1
+        return is_whole and self.ctas_per_sm == 1 and self.warpgroups * self.accumulators >= _LEAST_LARGE_TILE
 
     def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
         """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
         options = staging_options(self.traits, self.swap_ab, self.blocks, self.own_columns)
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
-        per_stage, warps = (
-            self.stage_bytes + self.promotion.stage_bytes + 16,
-            4 * self.warpgroups + PRODUCER_WARPS + self.loads_scales,
-        )
+        slice_bytes = (self.slices - 1) * self.warpgroups * 128 * self.accumulators * 4
+        per_stage = self.stage_bytes + self.weight_bytes + self.promotion.stage_bytes + 16
+        warps = 4 * self.consumers + PRODUCER_WARPS + self.loads_scales
         # A thread keeps these throughout. Beside them, the main loop and the epilogue take turns.
         kept = self.accumulators + _RAGGED_REGISTERS * self.traits.ragged
-        looping = BOOKKEEPING_REGISTERS + self.promotion.registers
+        looping = BOOKKEEPING_REGISTERS + self.promotion.registers + _decoding_registers(self.packed)
 
         def smem(staging: Staging, stages: int) -> int:
-            return stages * per_stage + self.warpgroups * staging.buffers * staging.chunk_bytes + inbox_bytes + 16
+            buffers = self.warpgroups * staging.buffers * staging.chunk_bytes
+            return stages * per_stage + buffers + inbox_bytes + slice_bytes + 16
 
         least = options[-1]
         self.stages = stages or max(2, min(MAX_STAGES, (smem_limit(ctas_per_sm) - smem(least, 0)) // per_stage))
         two_fit = smem(least, self.stages) <= smem_limit(2)
         self.ctas_per_sm = 2 if two_fit and kept + max(least.registers, looping) <= register_limit(2 * warps) else 1
         self.launch_registers = register_limit(self.ctas_per_sm * warps)
-        split = REGISTER_SPLITS.get(self.warpgroups) if self.ctas_per_sm == 1 else None
+        split = REGISTER_SPLITS.get(self.consumers) if self.ctas_per_sm == 1 else None
         spare_registers = (split.consumer if split else self.launch_registers) - kept
         room = smem_limit(self.ctas_per_sm)
 
@@ -196,9 +212,9 @@ class Layout:
         full = end - 16 * self.stages - 16
         scales = full - self.stages * self.promotion.stage_bytes
         ring_bytes = self.stages * self.stage_bytes
-        self.offsets = Offsets(
-            ring_bytes, scales - inbox_bytes, scales, full, full + 8 * self.stages, end - 16, end - 8, end
-        )
+        weights = scales - self.stages * self.weight_bytes
+        slices, barriers = weights - slice_bytes, (full, full + 8 * self.stages, end - 16, end - 8)
+        self.offsets = Offsets(ring_bytes, slices - inbox_bytes, slices, weights, scales, *barriers, end)
 
         self.registers_needed = kept + max(staging.registers, looping)
         has_room = self.traits.promotes and self.staging.buffers >= staging.chunks
@@ -208,5 +224,5 @@ class Layout:
 
         # The producers need a few warps, but only a whole warpgroup can hand its registers to the consumers.
         self.register_split = split if wanted > self.launch_registers else None
-        self.threads = 128 * (self.warpgroups + 1) if self.register_split else 32 * warps
+        self.threads = 128 * (self.consumers + 1) if self.register_split else 32 * warps
         self.register_limit = self.register_split.consumer if self.register_split else self.launch_registers

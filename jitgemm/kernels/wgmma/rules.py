@@ -4,6 +4,7 @@ from jitgemm.kernels import shared_rules
 from jitgemm.kernels.shared_rules import RuleList
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, smem_limit
+from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import GATE_RUN
 from jitgemm.text import times
 
@@ -13,25 +14,41 @@ _MAX_CLUSTER = 8
 _INSTRUCTION_EXTRA_REGISTERS = 26
 
 
-@RULES.add("tile-depth", "The tile's K is one to four 128-byte lines: 64, 128, 192 or 256 in bf16")
+@RULES.add("tile-depth", "For a plain `b`, the tile's K is one to four 128-byte lines: 64, 128, 192 or 256 in bf16")
 def _tile_depth(layout: Layout) -> str | None:
     depth = layout.tile[2] * layout.size
-    return f"it is {layout.tile[2]}, or {depth} bytes" if depth % LINE_BYTES or depth > 4 * LINE_BYTES else None
+    is_legal = layout.packed or (depth % LINE_BYTES == 0 and depth <= 4 * LINE_BYTES)
+    return None if is_legal else f"it is {layout.tile[2]}, or {depth} bytes"
 
 
-@RULES.add("warp-tile-divides", "The warp tile divides the tile in M and N, and has the same K")
+@RULES.add(
+    "packed-rows",
+    f"For a packed `b`, `swap_ab` is on, the cluster's M is 1, and the warp tile's K is a multiple of {BLOCK_K}",
+)
+def _packed_rows(layout: Layout) -> str | None:
+    if layout.packed and (not layout.swap_ab or layout.cluster[0] > 1 or layout.warp_tile[2] % BLOCK_K):
+        return f"they are {layout.swap_ab}, {layout.cluster[0]} and {layout.warp_tile[2]}"
+    return None
+
+
+@RULES.add("no-slices-if-invariant", "With `batch_invariant=True`, the warp tile has the tile's K")
+def _no_slices_if_invariant(layout: Layout) -> str | None:
+    is_sliced = layout.packed and layout.slices > 1
+    return f"it makes {layout.slices} slices" if layout.traits.batch_invariant and is_sliced else None
+
+
+@RULES.add("warp-tile-divides", "The warp tile divides the tile, and has the same K unless `b` is packed")
 def _warp_tile_divides(layout: Layout) -> str | None:
     tile, part = layout.tile, layout.warp_tile
-    if tile[0] % part[0] or tile[1] % part[1] or tile[2] != part[2]:
+    if tile[0] % part[0] or tile[1] % part[1] or (tile[2] % part[2] if layout.packed else tile[2] != part[2]):
         return f"the tile is {times(tile)} and the warp tile {times(part)}"
     return None
 
 
-@RULES.add("warpgroups", "A tile is shared by at most 3 warpgroups")
+@RULES.add("warpgroups", "A tile is shared by at most 3 warpgroups, or 4 if `b` is packed")
 def _warpgroups(layout: Layout) -> str | None:
-    return (
-        f"{times(layout.tile)} / {times(layout.warp_tile)} makes {layout.warpgroups}" if layout.warpgroups > 3 else None
-    )
+    count, most = (layout.consumers, 4) if layout.packed else (layout.warpgroups, 3)
+    return f"{times(layout.tile)} / {times(layout.warp_tile)} makes {count}" if count > most else None
 
 
 @RULES.add("instruction-rows", "The warp tile's M (its N with `swap_ab`) is a multiple of wgmma's 64 rows")
@@ -69,7 +86,7 @@ def _cluster_size(layout: Layout) -> str | None:
     "multicast-slices", "An operand's tile cuts into equal TMA boxes of a multiple of 8 lines, up to 256, per sharer"
 )
 def _multicast_slices(layout: Layout) -> str | None:
-    for name, operand in (("a", layout.a), ("b", layout.b)):
+    for name, operand in (("a", layout.a), ("b", layout.b))[: 1 if layout.packed else 2]:
         if operand.lines % operand.sharers or operand.slice_lines % operand.box_lines or operand.box_lines % 8:
             boxes = operand.sharers * (operand.slice_lines // operand.box_lines)
             return f"{operand.lines} lines of {name} / {boxes} is {operand.lines / boxes:g}"
@@ -91,14 +108,14 @@ def _shared_memory(layout: Layout) -> str | None:
     offsets = layout.offsets
     if offsets.end <= smem_limit(1):
         return None
-    stage_bytes = layout.stage_bytes + layout.promotion.stage_bytes
+    stage_bytes = layout.stage_bytes + layout.weight_bytes + layout.promotion.stage_bytes
     return (
         f"{layout.stages} x {stage_bytes:,} + {offsets.inbox - offsets.staging:,} + "
-        f"{offsets.scales - offsets.inbox:,} + {offsets.end - offsets.full} is {offsets.end:,}"
+        f"{offsets.weights - offsets.inbox:,} + {offsets.end - offsets.full} is {offsets.end:,}"
     )
 
 
-RULES.append(shared_rules.registers(lambda layout: f"{layout.warpgroups} warpgroups"))
+RULES.append(shared_rules.registers(lambda layout: f"{layout.consumers} warpgroups"))
 
 
 @RULES.add("instruction-registers", "One wgmma's operands fit the registers that a thread is launched with")

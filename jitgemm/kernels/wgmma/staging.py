@@ -51,6 +51,7 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
         values = width * sums_per_column // 2
         # Each element of c needs an address as well as a place. A bias repeats, but for one row in two or one column.
         loaded = 2 * values * bool(traits.c_dtype) + (4 if swap_ab else values // 2) * bool(traits.bias_dtype)
+        loaded += 4 * bool(traits.blocks and traits.blocks.known.has_row_factors)
         if traits.scaling == "row":  # with a bias too, a wide chunk has more addresses in flight
             loaded += values // 2 + 2 + 8 * (bool(traits.bias_dtype) and values > 16)
         line_bytes, box_lines = (min(128, rows * size), gcd(width, columns)) if transposed else (width * size, rows)
@@ -67,7 +68,9 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
     narrow, wide = (line_bytes // size // sums_per_column for line_bytes in (64, 128))
     widths = range(8, min(columns, wide) + 1, 8) if transposed else {gcd(columns, narrow), gcd(columns, wide)}
     options = sorted(map(staging, widths), key=lambda option: (cost(option), option.chunk_columns))
-    last = next(index for index, option in enumerate(options) if option.chunk_columns <= narrow)
+    # A block of K makes a packed kernel's stages deep, and its largest tiles then have little room to spare.
+    least = min(narrow, 16) if traits.b_format and transposed else narrow
+    last = next(index for index, option in enumerate(options) if option.chunk_columns <= least)
     return tuple(options[: last + 1])
 
 
