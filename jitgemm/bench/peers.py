@@ -1,8 +1,9 @@
 """Other libraries' calls. Each takes a case's operands as torch tensors, and writes `out` or returns its result."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from jitgemm.spec.problem import Problem
 Tensors = Operands[Any]
 Call = Callable[[Tensors], Any]
 
+BLAS_BACKENDS = ("cublas", "cublaslt")
+
+_PACKAGES = ("deep_gemm", "vllm", "humming")  # where one of these lacks another package, the error names that
 _BLOCK_SCALED_ROWS = 4  # cuBLAS takes only multiples of this
 
 
@@ -33,23 +37,38 @@ def peers_of(case: Case, problem: Problem, first: Tensors) -> dict[str, list[Cal
     if problem.dtype == "int8":  # which has only the one back end
         return {"cuBLAS": [lambda x: torch._int_mm(x.a, x.b, out=x.out)]}
     sums = first.out.new_empty(problem.m, problem.n) if problem.gated else None
-    ways = [("cublas", None), ("cublaslt", None), *([("cublaslt", case.held_sms)] if case.held_sms else [])]
+    ways = [(backend, 0) for backend in BLAS_BACKENDS] + [("cublaslt", case.held_sms)] * bool(case.held_sms)
     return {"cuBLAS": [functools.partial(_cublas, *way, problem, sums) for way in ways]}
 
 
-def _cublas(backend: str, held_sms: int | None, problem: Problem, sums: Any, x: Tensors) -> None:
+def why_missing(refusal: Exception) -> str:
+    """Each library has errors of its own, and some assert."""
+    if isinstance(refusal, ModuleNotFoundError) and str(refusal.name).partition(".")[0] in _PACKAGES:
+        return "not installed"
+    return (str(refusal).strip() or type(refusal).__name__).splitlines()[0][:200]
+
+
+@contextlib.contextmanager
+def blas_backend(backend: str) -> Iterator[None]:
+    previous = torch.backends.cuda.preferred_blas_library()
+    torch.backends.cuda.preferred_blas_library(backend)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.preferred_blas_library(previous)
+
+
+def _cublas(backend: str, held_sms: int, problem: Problem, sums: Any, x: Tensors) -> None:
     """`sums` is for a gated activation, which a second kernel applies."""
-    cuda = torch.backends.cuda
-    previous = cuda.preferred_blas_library(), cuda.matmul.allow_tf32
-    cuda.preferred_blas_library(backend)
-    cuda.matmul.allow_tf32 = problem.tf32
+    matmul = torch.backends.cuda.matmul
+    previous, matmul.allow_tf32 = matmul.allow_tf32, problem.tf32
     if held_sms:
         torch._C._set_sm_carveout_experimental(held_sms)
     try:
-        torch.mm(x.a, x.b, out=x.out if sums is None else sums)
+        with blas_backend(backend):
+            torch.mm(x.a, x.b, out=x.out if sums is None else sums)
     finally:
-        cuda.preferred_blas_library(previous[0])
-        cuda.matmul.allow_tf32 = previous[1]
+        matmul.allow_tf32 = previous
         if held_sms:
             torch._C._set_sm_carveout_experimental(None)
     if sums is not None:

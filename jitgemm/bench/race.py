@@ -5,29 +5,24 @@ from typing import Any
 
 import torch
 
-from jitgemm.bench import programs
-from jitgemm.bench.peers import Call, Tensors, peers_of
+from jitgemm.bench import graphs, programs
+from jitgemm.bench.peers import Call, Tensors, peers_of, why_missing
 from jitgemm.bench.report import Times
 from jitgemm.bench.suites import Case
 from jitgemm.dispatch.calls import execute
 from jitgemm.dispatch.forms import CONV2D, GEMM, GROUPED
 from jitgemm.errors import ArgumentError, DriverError, Error
 from jitgemm.gpu import driver
-from jitgemm.planning.roofline import roofline
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import Operands
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
-from jitgemm.testing import timing
 from jitgemm.testing.operands import RandomOperands
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 128  # of every group
 
 # Peers may round partial sums to the result's dtype, or use Winograd's method.
 _PEER_SLACK = 2**-5
-
-_SHARE_OF_PEAK = 0.85  # about the most that a GPU sustains
-_GUESSED_US = 100  # on a GPU whose peaks are not known
 
 
 class Race:
@@ -73,33 +68,17 @@ class Race:
         for name, calls in peers.items():
             try:
                 fault = next(filter(None, (self.fault_in(call, _PEER_SLACK) for call in calls)), None)
-            except ModuleNotFoundError:
-                fault = "not installed"
-            except Exception as refusal:  # each library has errors of its own, and some assert
-                fault = (str(refusal).strip() or type(refusal).__name__).splitlines()[0][:200]
+            except Exception as refusal:
+                fault = why_missing(refusal)
             if fault:
                 missing[name] = fault
         return {name: calls for name, calls in peers.items() if name not in missing}, missing
 
     def times(self, contenders: list[Call], rough_us: float, rounds: int) -> dict[Call, float]:
         """Each one's median microseconds per call."""
-        copies = self.copies[: timing.copies_in_turn(len(self.copies), rough_us, timing.TURN_US)]
-        calls, stream = timing.calls_per_turn(len(copies), rough_us, timing.TURN_US), torch.cuda.Stream()
-        graphs = {call: torch.cuda.CUDAGraph() for call in contenders}  # torch's, since some peers allocate
-        for call, graph in graphs.items():
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream):
-                call(copies[0])
-                graph.capture_begin()
-                for index in range(calls):
-                    call(copies[index % len(copies)])
-                graph.capture_end()
-        torch.cuda.synchronize()
-        for graph in graphs.values():
-            graph.replay()  # the first uploads it
         conditions = programs.holding(self._case.held_sms) if self._case.held_sms else None
-        replays = {call: graph.replay for call, graph in graphs.items()}
-        return timing.medians(*timing.timed_turns(replays, 0, calls, rounds, conditions))
+        rotations = {call: graphs.Rotation(call, self.copies, rough_us) for call in contenders}
+        return graphs.times_of(rotations, rounds, conditions)
 
     def _tensor(self, name: str, memory: Any, copy: int) -> Any:
         array, layer = self._operands.arrays[name], self._case.convolution
@@ -114,14 +93,11 @@ class Race:
 
 def against_peers(case: Case, problem: Problem, options: Options, rounds: int, device: driver.Device) -> Times:
     shape = f"{problem.m}x{problem.n}x{problem.k}"
-    if not torch.cuda.is_available():
-        raise Error("bench reaches cuBLAS through torch, and this build of torch cannot use the GPU")
     if problem.dtype == "int8" and (problem.m <= 16 or problem.n % 8 or problem.k % 8):
         raise ArgumentError(
             f"the int8 peer, torch._int_mm, needs M above 16, and N and K that are multiples of 8, not {shape}"
         )
-    roof = roofline(problem, device.target, device.target.sm_count, options.expected_m)
-    rough_us = max(roof.memory_us, roof.arithmetic_us) / _SHARE_OF_PEAK if roof else _GUESSED_US
+    rough_us = graphs.rough_us(problem, device.target, options.expected_m)
     with driver.on_device(device.ordinal):
         try:
             race = Race(case, problem, device.ordinal)

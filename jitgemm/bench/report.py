@@ -43,6 +43,25 @@ def summaries(rows: list[Row]) -> dict[str, dict[str, float]]:
     }
 
 
+def by_m(rows: list[Row]) -> list[Row]:
+    """For the packed suites: each M's speed-up over each peer, and over the best of several, where they raced."""
+    speedups: dict[tuple[str, str], dict[int, list[float]]] = {}
+    for each in rows:
+        if each["b_format"] and each["peer"]:
+            best = {"best": each["peer_us"]} if len(each["peers_us"]) + len(each["missing"]) > 1 else {}
+            for peer, us in (best | each["peers_us"]).items():
+                speedups.setdefault((each["suite"], peer), {}).setdefault(each["m"], []).append(us / each["jitgemm_us"])
+    return [
+        {"suite": suite, "peer": peer, "m": m, "geomean": statistics.geometric_mean(ratios), "shapes": len(ratios)}
+        for (suite, peer), of_m in speedups.items()
+        for m, ratios in of_m.items()
+    ]
+
+
+def summed_up(rows: list[Row]) -> dict[str, Any]:
+    return {"shapes": rows, "suites": summaries(rows), "by_m": by_m(rows)}
+
+
 def load(path: Path) -> dict[str, Any]:
     """Takes what any release has saved, or printed with --json."""
     with documents.within(path):
@@ -50,9 +69,10 @@ def load(path: Path) -> dict[str, Any]:
     try:
         saved = json.loads(text)
         rows = [_again(each) for each in saved["shapes"]]
-        if not rows:
+        failures = [str(each) for each in saved.get("failures", ())]
+        if not rows and not failures:
             raise ValueError("it holds no shapes")
-        return {**saved, "gpu": str(saved["gpu"]), "shapes": rows, "suites": summaries(rows)}
+        return {**saved, "gpu": str(saved["gpu"]), "failures": failures, **summed_up(rows)}
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ArgumentError(f"{path} is not what `jitgemm bench --save` writes: {cause}") from None

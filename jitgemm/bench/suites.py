@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitgemm.spec.epilogues import EPILOGUES
+from jitgemm.spec.packing import PACKED_FORMATS
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.window import Pair
 from jitgemm.testing.groups import uneven_shares, vector_for
@@ -13,6 +14,18 @@ from jitgemm.workloads.convolutions import Convolution
 DEFAULT_SUITES = ("decode", "mid", "prefill")
 
 _MASKED_ROWS = 4096
+
+_PACKED_MS = (1, 16, 64, 256, 4096)
+_QUANTISED_PEERS = ("Marlin", "Machete", "Humming")
+
+# The format, the kernel, the Ms and the peers. Each has the weights of the decode suite.
+_PACKED_SUITES = {
+    **{f"packed-{format}": (format, None, _PACKED_MS, ("cuBLAS",)) for format in PACKED_FORMATS},
+    "int4-peers": ("int4", None, _PACKED_MS, _QUANTISED_PEERS),
+    "mxfp4-peers": ("mxfp4", None, _PACKED_MS, _QUANTISED_PEERS),
+    "int4-mma": ("int4", "mma", (1, 16), ("Marlin",)),
+}
+PACKED_PEERS = {suite: peers for suite, (*_, peers) in _PACKED_SUITES.items()}
 
 
 class Case(NamedTuple):
@@ -31,6 +44,7 @@ class Case(NamedTuple):
     groups: int = 1
     alignment: int = 1  # of each group's first row
     convolution: Convolution | None = None
+    b_format: str | None = None
 
     @classmethod
     def of_convolution(cls, suite: str, name: str, layer: Convolution, dtype: str | None = None) -> "Case":
@@ -54,7 +68,7 @@ class Case(NamedTuple):
             return self.convolution.problem(dtype, tf32=tf32)
         terms: dict[str, Any] = {"activation": self.activation, "scaling": self.scaling, "grouping": self.grouping}
         m = _MASKED_ROWS if self.grouping == "counts" else sum(size + -size % self.alignment for size in self.sizes)
-        return Problem(m, self.n, self.k, dtype, tf32=tf32, batch=self.groups, **terms)
+        return Problem(m, self.n, self.k, dtype, tf32=tf32, batch=self.groups, b_format=self.b_format, **terms)
 
 
 _GATED = [name for name, epilogue in EPILOGUES.items() if epilogue.gated]
@@ -150,4 +164,9 @@ def suites() -> dict[str, list[Case]]:
         found.setdefault(case.suite, []).append(case)
     for suite, named in _CONVOLUTIONS.items():
         found[suite] = [Case.of_convolution(suite, name, layer, "fp16") for name, layer in named.items()]
+    weights = dict.fromkeys((case.name, case.n, case.k) for case in found["decode"])
+    for suite, (format, kernel, ms, _) in _PACKED_SUITES.items():
+        found[suite] = [
+            Case(suite, name, m, n, k, "bf16", kernel=kernel, b_format=format) for name, n, k in weights for m in ms
+        ]
     return found

@@ -1,18 +1,22 @@
-"""Race cuBLAS, cuDNN, torch and DeepGEMM on the shapes of real models. Needs a GPU and torch."""
+"""Race cuBLAS, cuDNN, torch, DeepGEMM, Marlin, Machete and Humming on real models' shapes. Needs a GPU and torch."""
 
 import argparse
 import json
+import operator
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jitgemm
 from jitgemm.bench import report
-from jitgemm.bench.suites import DEFAULT_SUITES, Case, suites
+from jitgemm.bench.suites import DEFAULT_SUITES, PACKED_PEERS, Case, suites
 from jitgemm.cli import output, parsing
 from jitgemm.gpu import driver
-from jitgemm.jit.parallel import fetch_all
+from jitgemm.jit.build import Build
+from jitgemm.jit.parallel import fetch_all, in_parallel
+from jitgemm.packing.packer import packing_program, unpacking_program
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec import checks
 from jitgemm.spec.config import brief
@@ -24,11 +28,19 @@ from jitgemm.spec.window import STEPS
 from jitgemm.workloads.convolutions import parse_convolution
 
 _PLAIN_DTYPES = [dtype for dtype in FORMATS if dtype not in FP8]
+_ALL_PACKED = "packed"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--suite", action="append", choices=list(suites()), help=f"repeatable (default: {', '.join(DEFAULT_SUITES)})"
+        "--suite",
+        action="append",
+        choices=[*suites(), _ALL_PACKED],
+        help=f"repeatable (default: {', '.join(DEFAULT_SUITES)})",
+    )
+    parser.add_argument("--m", action="append", type=int, help="only the suites' shapes with this M; repeatable")
+    parser.add_argument(
+        "--layer", action="append", metavar="TEXT", help="only the suites' layers whose name holds this; repeatable"
     )
     parser.add_argument("--shape", action="append", metavar="MxNxK", help="a shape of your own; repeatable")
     parsing.add_convolution_flag(parser, "a convolution of your own; repeatable", with_steps=True)
@@ -58,11 +70,18 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"{results['gpu']}. Speed-up is the peer's time over jitgemm's.\n")
         _print_tables(results["shapes"], results["suites"])
-    if arguments.save:
-        arguments.save.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    if draw:
+        _print_by_m(results["by_m"])
+    _save(results, arguments.save)
+    if draw and results["suites"]:
         draw(results, arguments.plot)
+    if results["failures"]:
+        raise jitgemm.Error("jitgemm failed on these; please report this:\n" + "\n".join(results["failures"]))
     return 0
+
+
+def _save(results: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 
 
 def _painter(path: Path) -> Any:
@@ -79,27 +98,81 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     problems = {case: _problem(case, arguments) for case in _cases(arguments)}
     device = driver.device(0)
     options = {case: _options(case, arguments, device.target) for case in problems}
-    kernels = {case: resolve(problem, device.target, options[case])[0].kernel for case, problem in problems.items()}
+    launches = {case: resolve(problem, device.target, options[case]) for case, problem in problems.items()}
     defaults = [resolve(problems[c], device.target, replace(options[c], batch_invariant=False)) for c in problems]
     try:
-        from jitgemm.bench.race import against_peers
+        import torch
     except ImportError as error:
         raise jitgemm.Error(f"bench reaches cuBLAS through torch; install a CUDA build of it ({error})") from error
+    if not torch.cuda.is_available():
+        raise jitgemm.Error("bench reaches cuBLAS through torch, and this build of torch cannot use the GPU")
 
-    distinct = list(dict.fromkeys([*kernels.values(), *(launches[0].kernel for launches in defaults)]))
-    list(output.with_progress(fetch_all([kernel.build for kernel in distinct]), len(distinct), "compiling"))
-    shapes = []
-    for case in output.with_progress(problems, len(problems), "racing"):
-        problem, config = problems[case], kernels[case].config
-        settled = case._replace(dtype=problem.dtype, tf32=problem.traits.tf32, kernel=config.kernel)
-        shapes.append(report.row(settled, config, against_peers(case, problem, options[case], rounds, device)))
+    kernels = dict.fromkeys(launch.kernel for each in (*launches.values(), *defaults) for launch in each)
+    builds = [kernel.build for kernel in kernels] + _packing_builds(list(problems.values()), device.target)
+    list(output.with_progress(fetch_all(builds), len(builds), "compiling"))
     asked = {name: getattr(arguments, name) for name in ("dtype", "constant_b", "batch_invariant")}
-    return {"gpu": device.name, **asked, "shapes": shapes, "suites": report.summaries(shapes)}
+    rows: dict[Case, report.Row] = {}
+    failures: list[str] = []
+
+    def so_far() -> dict[str, Any]:
+        shapes = [rows[case] for case in problems if case in rows]
+        return {"gpu": device.name, **asked, "failures": failures, **report.summed_up(shapes)}
+
+    for race in output.with_progress(_races(problems, options, rounds, device), _race_count(problems), "racing"):
+        for case, times in race.items():
+            if isinstance(times, str):
+                failures.append(f"{case.suite} {case.m}x{case.n}x{case.k}: {times}")
+                continue
+            config = next(launch.kernel.config for launch in launches[case] if not launch.kernel.copies)
+            settled = case._replace(dtype=problems[case].dtype, tf32=problems[case].traits.tf32, kernel=config.kernel)
+            rows[case] = report.row(settled, config, times)
+        _save(so_far(), arguments.save)  # so that a run that is cut short keeps what it has measured
+    return so_far()
+
+
+def _packing_builds(problems: list[jitgemm.Problem], target: Target) -> list[Build]:
+    programs = []
+    for blocks in dict.fromkeys(problem.blocks for problem in problems if problem.blocks):
+        steps = ("scales", "values") if blocks.known.group_size else ("values",)
+        programs += [unpacking_program(blocks, "fp32"), *(packing_program(blocks, step) for step in steps)]
+    return [program.build_for(target.arch) for program in programs]
+
+
+def _race_count(problems: dict[Case, jitgemm.Problem]) -> int:
+    return len({(case.m, case.n, case.k) if case.b_format else case for case in problems})
+
+
+def _races(
+    problems: dict[Case, jitgemm.Problem], options: dict[Case, Options], rounds: int, device: driver.Device
+) -> Iterator[dict[Case, report.Times | str]]:
+    from jitgemm.bench.packed_race import PackedRace
+    from jitgemm.bench.race import against_peers
+
+    by_weight: dict[tuple[int, int], dict[Case, Options]] = {}
+    for case, problem in problems.items():
+        if case.b_format:
+            by_weight.setdefault((case.n, case.k), {})[case] = options[case]
+        else:
+            yield {case: against_peers(case, problem, options[case], rounds, device)}
+    with driver.on_device(device.ordinal):
+        races = [PackedRace(each, device) for each in by_weight.values()]
+        list(in_parallel(operator.call, [job for race in races for job in race.compiles()], None))
+        while races:  # each is let go, with its memory, once it has run
+            yield from races.pop(0).results(rounds)
 
 
 def _cases(arguments: argparse.Namespace) -> list[Case]:
     names = arguments.suite or (() if arguments.shape or arguments.conv else DEFAULT_SUITES)
-    cases = [case for name in names for case in suites()[name]]
+    known = suites()
+    known[_ALL_PACKED] = [case for name in PACKED_PEERS for case in known[name]]
+    cases = [
+        case
+        for name in names
+        for case in known[name]
+        if case.m in (arguments.m or [case.m]) and any(text in case.name for text in arguments.layer or [""])
+    ]
+    if not cases and (arguments.m or arguments.layer):
+        raise jitgemm.ArgumentError("--m and --layer choose among the suites' shapes, and leave none of them")
     for text in arguments.shape or ():
         shape = parse_shape(text)
         if shape.ms[0] != shape.ms[-1]:
@@ -155,3 +228,14 @@ def _print_tables(results: list[dict[str, Any]], summaries: dict[str, dict[str, 
     absences = Counter(absence for result in results for absence in result["missing"].items())
     for (peer, reason), shapes in absences.items():
         print(f"{peer} is missing from {shapes} of the shapes: {reason}")
+
+
+def _print_by_m(means: list[report.Row]) -> None:
+    ms = sorted({mean["m"] for mean in means})
+    lines: dict[tuple[str, str], dict[int, str]] = {}
+    for mean in means:
+        lines.setdefault((mean["suite"], mean["peer"]), {})[mean["m"]] = f"{mean['geomean']:.3f} ({mean['shapes']})"
+    if lines:
+        print("\nGeometric means of the speed-up, and how many weights each covers:\n")
+        rows = [(*names, *(cells.get(m, "-") for m in ms)) for names, cells in lines.items()]
+        output.print_table(("Suite", "Over", *(f"M = {m}" for m in ms)), rows, range(2, 2 + len(ms)))

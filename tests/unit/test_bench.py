@@ -1,6 +1,8 @@
 import ctypes
+import functools
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -161,3 +163,112 @@ def test_groups_are_uneven_and_the_same_in_every_run():
         assert all(rows.start % case.alignment == 0 for _, rows, _ in parts)
         assert all(rows.stop - rows.start >= size for (_, rows, _), size in zip(parts, case.sizes, strict=True))
     assert suites()["grouped-bf16"][0].sizes[:4] == [11, 15, 14, 15]  # or published figures could not be repeated
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_the_peers_codes_stand_for_their_values(format):
+    torch = pytest.importorskip("torch")
+    from jitgemm.bench.quantised import quantised
+
+    def nibbles(words):
+        return (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+
+    weight = torch.randn(16, 256, generator=torch.Generator().manual_seed(0)).bfloat16() / 50
+    held = quantised(weight, format)
+    codes, scales = nibbles(held.words), held.scales.repeat_interleave(held.group_size, 1).float()
+    if format == "int4":
+        values = (codes - held.zeros.repeat_interleave(128, 1)) * scales
+    else:
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        values = torch.cat([magnitudes, -magnitudes])[codes] * 2 ** (scales - 127)
+    assert torch.equal(values.bfloat16(), held.values)
+    assert (values - weight).norm() < 0.13 * weight.norm()
+
+
+@pytest.fixture
+def packed_bench(gpu, monkeypatch, tmp_path):
+    """Runs the packed suites on one small weight, with torch in the place of every kernel, and set times."""
+    torch = pytest.importorskip("torch")
+    from jitgemm.bench import graphs, packed_peers, packed_race
+    from jitgemm.cli import bench
+
+    def multiply(form, x, copy, out, keywords):
+        out.copy_(x.float() @ copy.unpack().T)
+
+    def pack(weight, format):
+        return SimpleNamespace(unpack=weight.float, nbytes=weight.nbytes // 4, format=format)
+
+    def marlin(codes, sms):
+        ways = [lambda x, out, copy: x @ copy.T] * 2
+        return packed_peers.Contender(codes.values, codes.words.nbytes, codes.values.clone, lambda m: ways)
+
+    def times_of(rotations, rounds):
+        races.append({key: len(rotation.copies) for (key, _), rotation in rotations.items()})
+        return {(key, way): {"cuBLAS": 12.0, "Marlin": 6.0}.get(key[0], 4.0) for key, way in rotations}
+
+    def run(*flags):
+        status = main(["bench", "--suite", "packed", "--save", str(path), *flags])
+        return status, json.loads(path.read_text()), races
+
+    races, path = [], tmp_path / "packed.json"
+    shrunk = {name: [c._replace(n=128, k=256) for c in cases if c.k == 14336] for name, cases in suites().items()}
+    monkeypatch.setattr(bench, "suites", shrunk.copy)
+    monkeypatch.setattr(bench, "fetch_all", lambda builds: builds)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(packed_peers, "blas_backend", lambda backend: torch.no_grad())
+    monkeypatch.setattr(packed_race, "PackedRace", functools.partial(packed_race.PackedRace, place="cpu"))
+    monkeypatch.setattr(graphs, "times_of", times_of)
+    monkeypatch.setattr(timing, "_ROTATED_BYTES", 3 * 128 * 256 * 2)
+    monkeypatch.setattr(packed_race, "pack", pack)
+    monkeypatch.setattr(packed_race, "execute", multiply)
+    gpu.cuCtxSynchronize = lambda: (0,)
+    monkeypatch.setitem(packed_peers.QUANTISED_PEERS, "Marlin", marlin)
+    for package in ("vllm", "humming"):
+        monkeypatch.setitem(sys.modules, package, None)
+    return run
+
+
+def test_packed_suites_share_a_race_and_are_summed_up_for_each_m(packed_bench, capsys):
+    status, saved, races = packed_bench("--m", "16", "--m", "64")
+    assert (status, [len(race) for race in races]) == (0, [10, 9])  # six formats, cuBLAS, two of Marlin, and mma
+    assert {key[0] == "cuBLAS": copies for key, copies in races[0].items()} == {True: 3, False: 12}
+    means = {(each["suite"], each["peer"], each["m"]): each["geomean"] for each in saved["by_m"]}
+    assert means["packed-nvfp4", "cuBLAS", 64] == pytest.approx(3)
+    assert means["int4-peers", "best", 16] == means["int4-mma", "Marlin", 16] == pytest.approx(1.5)
+    assert ("int4-mma", "Marlin", 64) not in means
+    assert "Humming is missing from 4 of the shapes: not installed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("spoil", [lambda out: out.mul_(1.03), lambda out: out[0, 5].fill_(float("nan"))])
+def test_a_wrong_packed_result_fails_the_command_and_spares_the_other_formats(packed_bench, monkeypatch, spoil):
+    from jitgemm.bench import packed_race
+
+    right = packed_race.execute
+
+    def wrong(form, x, copy, out, keywords):
+        right(form, x, copy, out, keywords)
+        if copy.format == "int8":
+            spoil(out)
+
+    monkeypatch.setattr(packed_race, "execute", wrong)
+    status, saved, _ = packed_bench("--m", "1")
+    assert status
+    assert [failure.partition(",")[0] for failure in saved["failures"]] == [
+        "packed-int8 1x128x256: its result is wrong"
+    ]
+    assert len(saved["shapes"]) == 8
+
+
+def test_the_best_peer_is_chosen_for_each_weight():
+    first, second = (case for case in suites()["int4-peers"][:10] if case.m == 1)
+    rows = [
+        report.row(first, Config(), report.Times(1.0, {"Marlin": 2.0, "Machete": 9.0}, {})),
+        report.row(second, Config(), report.Times(1.0, {"Marlin": 32.0, "Humming": 8.0}, {"Machete": "refused"})),
+    ]
+    means = {each["peer"]: (round(each["geomean"], 6), each["shapes"]) for each in report.by_m(rows)}
+    assert means == {"best": (4, 2), "Marlin": (8, 2), "Machete": (9, 1), "Humming": (8, 1)}
+
+
+def test_filters_that_leave_no_shape_are_refused(capsys):
+    assert main(["bench", "--suite", "packed", "--m", "2"]) == 2
+    assert "leave none" in capsys.readouterr().err
