@@ -15,9 +15,12 @@ from jitgemm.spec.options import CALL_FIELDS, OPTIONS
 from jitgemm.spec.window import STEPS
 
 # Far cheaper per call than `custom_op`. The registrations last as long as this object.
-_library = torch.library.Library("jitgemm", "FRAGMENT")
+library = torch.library.Library("jitgemm", "FRAGMENT")
 
 _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", str: "str", str | None: "str?", int | None: "SymInt?"}
+
+# A `Packing`, in the order of its fields.
+PACKING_FIELDS = {"b_format": "str", "group_size": "int?", "b_shape": "int[]", "act_order_k": "int?"}
 
 # Each argument that an operator may have, with its type and its default.
 _ARGUMENTS: dict[str, tuple[str | None, Any]] = {
@@ -25,6 +28,7 @@ _ARGUMENTS: dict[str, tuple[str | None, Any]] = {
     **{name: (_SCHEMA_TYPES.get(field.type), field.default) for name, field in (CALL_FIELDS | OPTIONS).items()},
     **dict.fromkeys(("alpha", "beta"), ("float", 1.0)),
     **dict.fromkeys(STEPS, ("int[2]", None)),
+    **{name: (schema_type, None) for name, schema_type in PACKING_FIELDS.items()},
     "out_dtype": ("ScalarType?", None),
     "axis": ("str", "m"),
 }
@@ -62,13 +66,11 @@ class Operator:
             return output
 
         schema, positional = ", ".join(f"{_ARGUMENTS[each][0]} {each}" for each in rest), by_position(run)
-        _library.define(
-            f"{name}(Tensor {first}, Tensor {second}, {schema}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
-        )
-        _library.impl(name, positional, "CompositeExplicitAutograd")  # so that a CPU tensor gets jitgemm's own error
+        library.define(f"{name}(Tensor {first}, Tensor {second}, {schema}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+        library.impl(name, positional, "CompositeExplicitAutograd")  # so that a CPU tensor gets jitgemm's own error
         self._overload = getattr(torch.ops.jitgemm, name).default
-        torch.library.register_fake(self._overload, by_position(fake), lib=_library)
-        torch.library.register_autograd(self._overload, self._gradients, setup_context=self._save, lib=_library)
+        torch.library.register_fake(self._overload, by_position(fake), lib=library)
+        torch.library.register_autograd(self._overload, self._gradients, setup_context=self._save, lib=library)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self._gradients)}
         self._function: Any = type(f"Jitgemm{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
 

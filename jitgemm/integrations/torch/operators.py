@@ -51,17 +51,17 @@ def _fake_product(a: Tensor, b: Tensor, leading: Any, keywords: dict[str, Any]) 
     return fake_result(a, leading, n, **keywords)
 
 
-def _fake_linear(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
+def fake_linear(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
     torch._check(x.dim() > 0 and weight.dim() == 2, lambda: "x must be [..., K] and weight [N, K]")
     return _fake_product(x, weight.mT, x.shape[:-1], keywords)
 
 
-def _fake_gemm(a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
+def fake_gemm(a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
     torch._check({a.dim(), b.dim()} <= {2, 3}, lambda: "a and b must each be a matrix or a batch of matrices")
     return _fake_product(a, b, (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2]), keywords)
 
 
-def _fake_grouped_gemm(a: Tensor, b: Tensor, offsets: Any, counts: Any, axis: str, **keywords: Any) -> Tensor:
+def fake_grouped_gemm(a: Tensor, b: Tensor, offsets: Any, counts: Any, axis: str, **keywords: Any) -> Tensor:
     torch._check((offsets is None) != (counts is None), lambda: "pass either offsets or counts, and not both")
     torch._check(axis != "k" or counts is None, lambda: "axis='k' takes offsets, and not counts")
     rows = ROW_LAYOUTS["k" if axis == "k" else "offsets" if counts is None else "counts"]
@@ -74,13 +74,15 @@ def _no_backward(call: Backward, grad: Tensor) -> NoReturn:
     raise UnsupportedError("a GEMM with FP8 or scales has no backward pass; call it under torch.no_grad(), or detach")
 
 
-def _linear_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
-    grads = _dense_gradients(call, _as_rows(call.through_activation(grad)), call.saved["a"], call.saved["b"].mT)
-    return grads | ({"b": grads["b"].mT} if "b" in grads else {})
+def linear_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+    grad = call.through_activation(grad)
+    grads = _dense_gradients(call, _as_rows(grad), call.saved["a"], call.saved["b"].mT)
+    return grads | ({"b": grads["b"].mT} if "b" in grads else {}) | _term_gradients(call, grad)
 
 
-def _gemm_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
-    return _dense_gradients(call, call.through_activation(grad), call.saved["a"], call.saved["b"])
+def gemm_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+    grad = call.through_activation(grad)
+    return _dense_gradients(call, grad, call.saved["a"], call.saved["b"]) | _term_gradients(call, grad)
 
 
 def _dense_gradients(call: Backward, grad: Tensor, a: Tensor, b: Tensor) -> dict[str, Tensor]:
@@ -91,6 +93,11 @@ def _dense_gradients(call: Backward, grad: Tensor, a: Tensor, b: Tensor) -> dict
     if "b" in call.needs:  # where a batch shares b, stacking it into the rows lets the GEMM do the sum
         stacked = (_as_rows(narrow), _as_rows(a)) if b.dim() == 2 else (narrow, a)
         grads["b"] = _for_b(gemm, call, *stacked, b, alpha=alpha).sum_to_size(b.shape)
+    return grads
+
+
+def _term_gradients(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+    grads = {}
     if "bias" in call.needs:
         grads["bias"] = _as_rows(grad).sum(0)
     if "c" in call.needs:
@@ -98,7 +105,7 @@ def _dense_gradients(call: Backward, grad: Tensor, a: Tensor, b: Tensor) -> dict
     return grads
 
 
-def _grouped_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+def grouped_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
     a, b, offsets, options = call.saved["a"], call.saved["b"], call.saved.get("offsets"), call.options
     if offsets is None or options["axis"] != "m" or "scale_a" in call.shapes or a.itemsize == 1:
         raise UnsupportedError("grouped_gemm has a backward pass only by offsets along M, with no FP8 and no scales")
@@ -135,14 +142,14 @@ def _as_rows(tensor: Tensor) -> Tensor:
 SCALES = ("scale_a", "scale_b", "scaling", "fast_accumulation")
 _SCALED = " ".join(SCALES)
 
-linear = Operator("linear", "x weight bias", _with_tf32("linear"), _fake_linear, _linear_backward)
-gemm = Operator("gemm", "a b bias c alpha beta", _with_tf32("gemm"), _fake_gemm, _gemm_backward)
-scaled_linear = Operator("scaled_linear", f"x weight bias {_SCALED}", _with_tf32("linear"), _fake_linear, _no_backward)
-scaled_gemm = Operator("scaled_gemm", f"a b bias c {_SCALED} alpha beta", _with_tf32("gemm"), _fake_gemm, _no_backward)
+linear = Operator("linear", "x weight bias", _with_tf32("linear"), fake_linear, linear_backward)
+gemm = Operator("gemm", "a b bias c alpha beta", _with_tf32("gemm"), fake_gemm, gemm_backward)
+scaled_linear = Operator("scaled_linear", f"x weight bias {_SCALED}", _with_tf32("linear"), fake_linear, _no_backward)
+scaled_gemm = Operator("scaled_gemm", f"a b bias c {_SCALED} alpha beta", _with_tf32("gemm"), fake_gemm, _no_backward)
 grouped_gemm = Operator(
     "grouped_gemm",
     f"a b bias offsets counts {_SCALED} axis expected_m",
     _with_tf32("grouped_gemm"),
-    _fake_grouped_gemm,
-    _grouped_backward,
+    fake_grouped_gemm,
+    grouped_backward,
 )

@@ -1,0 +1,95 @@
+"""The operators for a `PackedWeight`, which reaches them as its storage and the fields of its `Packing`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import jitgemm
+from jitgemm.errors import ArgumentTypeError
+from jitgemm.integrations.torch import operators
+from jitgemm.integrations.torch.activations import Backward
+from jitgemm.integrations.torch.operator import PACKING_FIELDS, Operator, library
+from jitgemm.packing.packer import unpacked
+from jitgemm.spec.formats import dtype_name
+from jitgemm.spec.packing import Packed, Packing
+
+
+class _Reassembled(Packed):
+    def __init__(self, storage: Tensor, packing: Packing) -> None:
+        self.storage, self.packing = storage, packing
+
+
+def taken_apart(weight: Any) -> tuple[Tensor, dict[str, Any]]:
+    """The operand and the keywords that stand for it."""
+    storage, (format, group_size, shape, act_order_k) = weight.storage, weight.packing
+    if not isinstance(storage, Tensor):
+        raise ArgumentTypeError(
+            "this PackedWeight was not made from torch tensors, so torch cannot follow its memory; pack it from a "
+            "tensor, or call jitgemm's own functions"
+        )
+    # A backward pass holds only the storage, and a lossless one points into memory that the weight owns.
+    if weight._overflow is not None:
+        storage.jitgemm_overflow = weight._overflow
+    return storage, dict(zip(PACKING_FIELDS, (format, group_size, list(shape), act_order_k), strict=True))
+
+
+def _packing(format: str, group_size: int | None, shape: list[int], act_order_k: int | None) -> Packing:
+    return Packing(format, group_size, tuple(shape), act_order_k)
+
+
+def _unpack(after: Tensor, storage: Tensor, dtype: torch.dtype, *fields: Any) -> Any:
+    return unpacked(storage, _packing(*fields), dtype_name("dtype", dtype), storage.get_device())
+
+
+def _fake_unpack(after: Tensor, storage: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
+    return storage.new_empty(_packing(*fields).shape, dtype=dtype)
+
+
+# `after` is not read. It keeps a compiler from unpacking early, and so from holding every layer's plain weight at once.
+library.define(
+    "unpack(Tensor after, Tensor storage, ScalarType dtype, str b_format, int? group_size, int[] b_shape, "
+    "int? act_order_k) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+library.impl("unpack", _unpack, "CompositeExplicitAutograd")
+torch.library.register_fake("jitgemm::unpack", _fake_unpack, lib=library)
+
+
+def _packed_operator(
+    function: str, arguments: str, fake: Callable[..., Tensor], backward: Callable[..., dict[str, Tensor]]
+) -> Operator:
+    """`fake` and `backward` are those of the plain operator, and are given a plain weight."""
+
+    def as_operand(weight: Tensor) -> Tensor:
+        return weight if function == "linear" else weight.mT
+
+    def run(a: Tensor, storage: Tensor, **keywords: Any) -> Tensor:
+        packing = _packing(*map(keywords.pop, PACKING_FIELDS))
+        return getattr(jitgemm, function)(a, _Reassembled(storage, packing), **keywords)
+
+    def packed_fake(a: Tensor, storage: Tensor, **keywords: Any) -> Tensor:
+        return fake(a, as_operand(a.new_empty(keywords["b_shape"])), **keywords)
+
+    def packed_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+        grad, a, options = call.through_activation(grad), call.saved["a"], call.options
+        if "a" in call.needs:
+            fields = (options[name] for name in PACKING_FIELDS)
+            weight = torch.ops.jitgemm.unpack(grad.detach(), call.saved["b"], a.dtype, *fields)
+        else:  # no other gradient reads it
+            weight = a.new_empty(0, 0)
+        saved = {name: each for name, each in call.saved.items() if name != "out"} | {"b": as_operand(weight)}
+        return backward(call._replace(saved=saved, options=options | {"activation": None}), grad)
+
+    return Operator(f"packed_{function}", " ".join((arguments, *PACKING_FIELDS)), run, packed_fake, packed_backward)
+
+
+linear = _packed_operator("linear", "x storage bias c alpha beta", operators.fake_linear, operators.linear_backward)
+gemm = _packed_operator("gemm", "a storage bias c alpha beta", operators.fake_gemm, operators.gemm_backward)
+grouped_gemm = _packed_operator(
+    "grouped_gemm",
+    "a storage bias offsets counts axis expected_m",
+    operators.fake_grouped_gemm,
+    operators.grouped_backward,
+)
