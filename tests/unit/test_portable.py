@@ -7,7 +7,8 @@ from numpy.testing import assert_array_equal
 import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.cli import main
-from tests.configs import kernel_set
+from jitgemm.spec.packing import PACKED_FORMATS
+from tests.configs import kernel_for, kernel_set, launches_for
 from tests.unit.arrays import integers, product
 
 SPLIT = Config(kernel="mma", split_k=4)
@@ -140,3 +141,48 @@ def test_swizzle_changes_the_launch_and_not_the_kernel(gpu):
     compiles = jitgemm.stats().compiles
     jitgemm.gemm(a, b, config=Config(tile=(64, 64, 64), cluster=(1, 1), swizzle=4))
     assert ([launch.fields.band_rows for launch in gpu.launches], jitgemm.stats().compiles) == ([1, 4], compiles)
+
+
+@pytest.mark.parametrize("b_format", PACKED_FORMATS)
+@pytest.mark.parametrize("target", ["a100", "l4", "rtx5090"])
+@pytest.mark.parametrize("extra", [{}, {"activation": "swiglu"}, {"align_a": 2}, {"grouping": "offsets", "batch": 8}])
+def test_mma_decodes_every_format_from_ampere_on(b_format, target, extra):
+    kernel = kernel_for(Problem(16, 4096, 2880, b_format=b_format, **extra), target)
+    assert (kernel.config.kernel, kernel.traits.b_format, kernel.copies) == ("mma", b_format, "")
+
+
+@pytest.mark.parametrize(("n", "activation", "target"), [(4096, None, "t4"), (4096 + 32, "swiglu", "a100")])
+def test_what_mma_cannot_decode_is_unpacked_first(n, activation, target):
+    unpacking, multiplying, *_ = launches_for(
+        Problem(16, n, 512, "fp16", b_format="int4", activation=activation), target
+    )
+    assert (unpacking.kernel.copies, multiplying.kernel.traits.b_format) == ("b", None)
+
+
+@pytest.mark.parametrize(
+    ("activation", "tile", "warp_tile", "numbers"),
+    [
+        (None, (16, 32, 128), (16, 32, 64), "64 and 32"),
+        (None, (16, 48, 128), (16, 16, 128), "128 and 48"),
+        ("swiglu", (16, 96, 128), (16, 32, 128), "128 and 96"),
+    ],
+)
+def test_a_packed_weights_tiles_are_whole_blocks(activation, tile, warp_tile, numbers):
+    problem = Problem(16, 4096, 4096, b_format="int4", activation=activation)
+    with pytest.raises(jitgemm.ConfigError, match=f"whole-blocks: .* they are {numbers}"):
+        planned(problem, "a100", config=Config(kernel="mma", tile=tile, warp_tile=warp_tile))
+
+
+@pytest.mark.parametrize("m", [1, 16])
+def test_few_rows_of_int4_fill_the_gpu_in_one_launch_with_dram_kept_busy(m):
+    (launch,) = launches_for(Problem(m, 4096, 4096, b_format="int4"), config=Config(kernel="mma"))
+    panels = launch.kernel.constants["panels"]
+    assert launch.units == 128
+    assert (launch.config.stages - 1) * panels.panels * panels.bytes >= 32 * 1024
+
+
+def test_batch_invariant_decoding_kernels_each_make_one_sum():
+    kernels = kernel_set(Problem(1, 4096, 4096, b_format="int4"), "a100", batch_invariant=True)
+    assert {(k.config.tile[2] // k.config.warp_tile[2], k.summing, k.traits.b_format) for k in kernels} == {
+        (1, None, "int4")
+    }

@@ -65,6 +65,8 @@ def features(layout: Layout) -> Features:
     busy = max(units) + (0.05 if layout.instruction else 0.3) * (sum(units) - max(units)) + _BARRIER_CYCLES / 2
     blocking = any(not layout.asynchronous or operand.vector * size < 4 for operand in (layout.a, layout.b))
     stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 1.4) / layout.warps
+    # A packed weight's stages are few and deep, so the time that DRAM takes to deliver one counts too.
+    arrival = _LATENCY_CYCLES + (layout.b_bytes / chip.dram_bytes if blocks else 0)
     return Features(
         tile_m=tile_m,
         tile_n=tile_n,
@@ -85,7 +87,7 @@ def features(layout: Layout) -> Features:
         * _LATENCY_CYCLES
         * (layout.a.copies + layout.b.copies)
         / 8,  # further cycles that a step takes when no other CTA fills them
-        latency=_LATENCY_CYCLES / (layout.stages - 1),  # the least time between steps
+        latency=arrival / (layout.stages - 1),  # the least time between steps
         finish=_LATENCY_CYCLES + layout.staging_bytes / _L2_BYTES_PER_CYCLE + issuing / 2,
     )
 

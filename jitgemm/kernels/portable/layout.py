@@ -23,6 +23,7 @@ MAX_PLANNED_CTAS_PER_SM = 4
 
 # Addresses and counters, as ptxas allots them.
 _BOOKKEEPING_REGISTERS = 48
+_DECODING_REGISTERS = 8  # and as many again with groups, or ptxas spills
 
 
 class OperandTile(NamedTuple):
@@ -89,6 +90,8 @@ class Layout:
         whole_vectors = traits.align_out == FULL_ALIGNMENT and self.staging_row_major == (traits.layout_out == "row")
         self.sums_per_result = 1 + traits.gated
         self.out_vector = (16 // DTYPES[traits.out_dtype].bytes if whole_vectors else 1) * self.sums_per_result
+        if blocks and self.slices > 2:  # more threads then share the adding up, and none holds so much that it spills
+            self.out_vector = min(self.out_vector, 4)
 
         self._count_registers()
         self._fit_stages(config.stages)
@@ -138,6 +141,7 @@ class Layout:
         self.registers_needed += 24 * self.traits.promotes
         if blocks := self.traits.blocks:
             self.registers_needed += warp_n // RUN_ROWS * _run_registers(blocks)
+            self.registers_needed += _DECODING_REGISTERS * (2 if self.traits.grouping else 1)
         self.register_limit = register_limit(self.warps)
         has_room = self.registers_needed + fragments <= self.register_limit
         self.reads_ahead = self.family == "mma" and has_room and not blocks
@@ -169,9 +173,9 @@ class Layout:
 
 
 def _run_registers(blocks: Blocks) -> int:
-    """A lane holds a whole block of each run: its codes, its row's scales, and what the run's own header leads to."""
-    known = blocks.known
-    return known.bits + ceil_div(BLOCK_K // blocks.group * known.group_bytes, 4) + known.run_bytes // 2
+    """A lane holds a block of each run: codes, scales as stored and as factors, and what the run's header leads to."""
+    known, groups = blocks.known, BLOCK_K // blocks.group
+    return known.bits + ceil_div(groups * known.group_bytes, 4) + groups // 2 + known.run_bytes * 3 // 4
 
 
 def completed(wanted: Config, **fields: Any) -> Config:
