@@ -11,6 +11,7 @@ from jitgemm.arrays.library import Library, library_of
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver
 from jitgemm.packing.act_order import sorted_columns
+from jitgemm.packing.checkpoints import read_layers
 from jitgemm.packing.fields import Quantised, Tensor, tensor_of
 from jitgemm.packing.packer import Packer, check_not_capturing, empty_like, unpacked
 from jitgemm.spec import checks
@@ -34,17 +35,16 @@ class PackedWeight(Packed):
 
     @classmethod
     def from_checkpoint(
-        cls, tensors: Mapping[str, Any] | Sequence[Mapping[str, Any]], quantization_config: Mapping[str, Any]
+        cls, tensors: Mapping[str, Any] | Sequence[Mapping[str, Any]], quantization_config: Any
     ) -> Self:
         """Packs a layer that is quantised already, and keeps every code and scale as it is.
 
         Args:
             tensors: The layer's arrays by their own names, such as `qweight`, `qzeros` and `scales`. A list of such
                 layers, such as q, k and v, is fused along N.
-            quantization_config: That entry of the model's config.json.
+            quantization_config: That entry of the model's config.json, as a dict or an object with `to_dict()`.
+                docs/checkpoints.md lists the schemes.
         """
-        from jitgemm.packing.checkpoints import read_layers
-
         return cls.from_parts(read_layers(tensors, quantization_config))
 
     @classmethod
@@ -57,10 +57,11 @@ class PackedWeight(Packed):
         packing = Packing(first.format, first.group_size, shape)
         if columns:
             packing = packing._replace(group_size=columns.group_size, act_order_k=len(columns.order))
-        if not (codes := first.codes.tensor):
-            raise AssertionError("a layer has codes")
-        weight = cls(packing, codes, library_of(codes.array))
-        Packer(weight.storage, packing, weight.device).pack_codes(parts, columns)
+        checks.integer("each of the packed weight's sizes", max(*shape, packing.stored_k), 0, MAX_EXTENT)
+        placed = [first.on_gpu()]
+        placed += [part.on_gpu(placed[0].source.device) for part in parts[1:]]
+        weight = cls(packing, placed[0].source, library_of(first.source.array))
+        Packer(weight.storage, packing, weight.device).pack_codes(placed, columns)
         return weight
 
     @property
