@@ -25,7 +25,7 @@ def plan(problem: Problem, *, target: str | None = None, weight_layout: str | No
     `weight_layout` is as for `conv2d`.
     """
     checked = _options("plan", problem, options)
-    chosen = driver.device(driver.current_device()).target if target is None else parse_target(target)
+    chosen = driver.current_target() if target is None else parse_target(target)
     return Plan(problem, chosen, checked, checked_weight_layout(weight_layout))
 
 
@@ -34,7 +34,7 @@ def configs(problem: Problem, *, target: str | None = None, **options: Any) -> l
     """The legal configs that the planner weighs for `problem`, from every family, with the fastest estimate first.
 
     `config` keeps those that agree with it, and may name shapes that the planner would not try by itself. An empty
-    problem has no configs.
+    problem has no configs. A packed weight's are those that decode it in each tile, if any family can.
     """
     checked = _options("configs", problem, options)
     return list(ranked(problem, driver.target_named(target), checked))

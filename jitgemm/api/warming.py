@@ -14,13 +14,15 @@ from jitgemm.spec.request import PROBLEM_FIELDS, Request, option_fields
 from jitgemm.spec.target import parse_target
 from jitgemm.tuning.report import TuneReport, checked_budget
 from jitgemm.workloads.sources import requests_from
-from jitgemm.workloads.warming import WarmReport, checked_jobs, kernels_to_warm, load_all, report_of
+from jitgemm.workloads.warming import WarmReport, builds_to_warm, checked_jobs, load_all, report_of
 
 
 def warm(
     problems: Any, *, target: str | None = None, jobs: int | None = None, dry_run: bool = False, **options: Any
 ) -> WarmReport:
     """Compiles into the disk cache every kernel that `problems` need. It may compile even after `freeze`.
+
+    For a packed weight, those include the kernels that pack and unpack its format.
 
     Args:
         problems: One or several of: a `Problem`; a shape such as "1-16384x4096x4096"; the path of a manifest, a
@@ -36,8 +38,8 @@ def warm(
         options: Those of `gemm`, and the fields of `Problem`, such as `dtype`. By default every SM cap is covered.
     """
     requests, jobs = _requests(problems, **options), checked_jobs("jobs", jobs)
-    chosen = driver.device(driver.current_device()).target if target is None else parse_target(target)
-    builds = [kernel.build for kernel in kernels_to_warm(requests, chosen)]
+    chosen = driver.current_target() if target is None else parse_target(target)
+    builds = list(builds_to_warm(requests, chosen))
     outcomes = []
     for outcome in find_all(builds) if checks.flag("dry_run", dry_run) else fetch_all(builds, jobs):
         outcomes.append(outcome)

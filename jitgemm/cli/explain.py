@@ -8,6 +8,7 @@ from jitgemm.explaining.explanation import explanation_of, launches_of
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.sass import disassemble
+from jitgemm.planning.resolve import multiplying
 from jitgemm.spec.fields import chosen_fields
 
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     problem, options = parsing.one_problem_from(arguments), parsing.options_named(arguments)
     target = parsing.target_from(arguments)
-    code = arguments.show and _code(launches_of(problem, target, options)[0].kernel.build, arguments.show)
+    code = arguments.show and _code(multiplying(launches_of(problem, target, options)).kernel.build, arguments.show)
     if arguments.json:
         explanation = explanation_of(problem, target, options)
         facts = {name: value for name, value in dataclasses.asdict(explanation).items() if not name.startswith("_")}

@@ -11,12 +11,12 @@ from jitgemm.errors import ArgumentError
 from jitgemm.gpu import driver
 from jitgemm.planning import results
 from jitgemm.settings import cache_root
-from jitgemm.spec.config import Config, brief
+from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.request import flags_of, request_for_call
 from jitgemm.spec.target import parse_target
 from jitgemm.text import counted
-from jitgemm.tuning.report import Timing, Tuned, TuneReport, checked_budget
+from jitgemm.tuning.report import Timing, Tuned, TuneReport, checked_budget, contender_name
 from jitgemm.workloads.warming import checked_jobs
 
 
@@ -81,14 +81,19 @@ def _print_tables(report: TuneReport, arguments: argparse.Namespace) -> None:
         marks = {result.untuned_config: "untuned", result.config: "winner"}
         by_time = sorted(result.timings, key=lambda t: (t.final_us is None, t.final_us or t.heat_us or float("inf")))
         rows = (
-            (brief(t.config), *map(_us, (t.estimated_us, t.heat_us, t.final_us)), t.fault or marks.get(t.config, ""))
+            (
+                contender_name(t.config),
+                *map(_us, (t.estimated_us, t.heat_us, t.final_us)),
+                t.fault or marks.get(t.config, ""),
+            )
             for t in by_time
         )
         output.print_table(("Config", "Estimate, us", "Heat, us", "Final, us", ""), rows, (1, 2, 3))
         print()
     if report.results:
         rows = (
-            (_label(r.flags), _us(r.untuned_us), _us(r.us), f"{r.speedup:.3f}", brief(r.config)) for r in report.results
+            (_label(r.flags), _us(r.untuned_us), _us(r.us), f"{r.speedup:.3f}", contender_name(r.config))
+            for r in report.results
         )
         output.print_table(("Problem", "Untuned, us", "Tuned, us", "Speed-up", "Winner"), rows, (1, 2, 3))
     parts = (
@@ -110,7 +115,7 @@ def _list(arguments: argparse.Namespace) -> int:
         card, flags = each.card, flags_of(request_for_call(result.problem, result.options))
         facts.append({"gpu": card, "path": str(root / name), "read_only": root != cache_root()} | result.content())
         day = time.strftime("%Y-%m-%d", time.localtime(result.tuned_at))
-        rows.append((card, _label(flags), _us(result.untuned_us), _us(result.us), brief(result.config), day))
+        rows.append((card, _label(flags), _us(result.untuned_us), _us(result.us), contender_name(result.config), day))
     if arguments.json:
         output.print_json(facts)
         return 0

@@ -14,7 +14,7 @@ from jitgemm.jit.parallel import Outcome, confirmed, fetch_all, find_all
 from jitgemm.settings import cache_root
 from jitgemm.spec.request import Request, flags_of
 from jitgemm.text import counted
-from jitgemm.workloads.warming import checked_jobs, kernels_to_warm, report_of
+from jitgemm.workloads.warming import builds_to_warm, checked_jobs, report_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.cuda:
         process.current.overrides["JITGEMM_CUDA"] = arguments.cuda
 
-    needs = {kernel.build: users for kernel, users in kernels_to_warm(requests, target).items()}
+    needs = builds_to_warm(requests, target)
     only_looks = arguments.dry_run or arguments.check
     outcomes = list(find_all(needs)) if only_looks else _compile(needs, jobs)
     report = report_of(outcome.state for outcome in outcomes)

@@ -32,14 +32,15 @@ def load_kernels(problem: Problem, options: Options, launches: Sequence[Launch],
         modules.load(kernel.function, device, functools.partial(_missed, kernel, problem, options, device))
 
 
-def covering_command(kernel: Kernel, request: Request, target: Target) -> str:
+def covering_command(compiled_m: int | None, request: Request, target: Target) -> str:
     """The command that warms a kernel of the request. Where it can, it takes in every M, since the next may miss."""
     if request.recording:
         return shlex.join(["jitgemm", "warm", "--target", str(target), "--manifest", str(request.recording.absolute())])
     problem, options = request.problem, replace(request.options, sm_count=None, expected_m=None)
     ms = range(request.ms[0], request.ms[-1] + 1)
-    if kernel.sizes.m is not None:
-        problem, ms = replace(problem, m=kernel.sizes.m), range(kernel.sizes.m, kernel.sizes.m + 1)
+    if "m" not in options.dynamic:
+        m = compiled_m or ms[-1]  # a kernel that packs or copies has no M, and the largest needs all such kernels
+        problem, ms = replace(problem, m=m), range(m, m + 1)
     elif is_alike_at_every_m(problem):
         ms = EVERY_M
     return f"jitgemm warm --target {target} {flags_of(Request(problem, ms, options))}"
@@ -47,8 +48,9 @@ def covering_command(kernel: Kernel, request: Request, target: Target) -> str:
 
 def _missed(kernel: Kernel, problem: Problem, options: Options, device: int) -> None:
     request = request_for_call(problem, options)
-    missed(f"the kernel for {request.shape}", covering_command(kernel, request, driver.device(device).target))
-    _hint_at_dynamic(kernel, options)
+    missed(f"the kernel for {request.shape}", covering_command(kernel.sizes.m, request, driver.device(device).target))
+    if not kernel.copies:
+        _hint_at_dynamic(kernel, options)
 
 
 @process.once

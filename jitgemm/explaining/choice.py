@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
-from jitgemm.errors import ConfigError
-from jitgemm.planning.families import passed_over
+from jitgemm.errors import ConfigError, UnsupportedError
+from jitgemm.kernels.family import Kernel
+from jitgemm.planning.families import able_families, passed_over
+from jitgemm.planning.kernel_set import KernelSet
+from jitgemm.planning.packed_set import PackedSet
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import constraints_of, kernels_for, traits_of, workload_of
-from jitgemm.planning.tuned_set import TunedSet, Winner
+from jitgemm.planning.tuned_set import Winner
 from jitgemm.spec.config import Config, brief, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
@@ -27,17 +30,20 @@ def estimate(problem: Problem, target: Target, options: Options) -> float:
 
 def winner_of(problem: Problem, target: Target, options: Options) -> Winner | None:
     kernels = kernels_for(problem, target, options)
-    return kernels.winner_for(workload_of(problem, target, options)) if isinstance(kernels, TunedSet) else None
+    return None if isinstance(kernels, KernelSet) else kernels.winner_for(workload_of(problem, target, options))
 
 
 def reasons(problem: Problem, target: Target, options: Options, chosen: Config) -> list[str]:
     if winner := winner_of(problem, target, options):
-        untuned = kernels_for(problem, replace(target, tuned=False), options).best(winner.workload).config
+        untuned = kernels_for(problem, replace(target, tuned=False), options).best(winner.workload)
         measured = f"tuned on {target.card} at M = {winner.workload.m}: measured at {winner.us:.1f} us"
-        if untuned == winner.kernel.config:
+        if untuned is winner.kernel:
             return [f"{measured}, and also the cost model's choice"]
-        return [measured, f"the cost model's choice took {winner.untuned_us:.1f} us: {brief(untuned)}"]
+        return [measured, f"the cost model's choice took {winner.untuned_us:.1f} us: {_name_of(untuned, problem)}"]
     time = estimate(problem, target, options)
+    kernels, workload = kernels_for(problem, target, options), workload_of(problem, target, options)
+    if isinstance(kernels, PackedSet) and not kernels.best(workload).traits.b_format:
+        return [f"estimated at {time:.1f} us with the unpacking", _why_not_decoded(problem, target, options)]
     preferred = passed_over(traits_of(problem, options), target, constraints_of(options))
     lines = [f"{name} is passed over: {why}" for name, why in preferred]
     if fixed := chosen_fields(options.config or Config()):
@@ -61,10 +67,23 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
     if rivals[0][1] >= time * (1 - 1e-5):  # the two estimates come from float32 arrays of different shapes
         lines.append(f"estimated at {time:.1f} us, the fastest of {space}; next come")
     else:
-        kept = counted(len(kernels_for(problem, target, options).kernels), "kernel")
+        kept = counted(len(kernels.kernels), "kernel")
         lines.append(f"estimated at {time:.1f} us, the fastest of the {kept} that serve every size and SM cap")
         lines.append(f"of all {space}, the best others are")
     return lines + [f"  {other:.1f} us ({other / time - 1:+.1%}): {brief(c)}" for c, other in rivals[:_RUNNERS_UP]]
+
+
+def _why_not_decoded(problem: Problem, target: Target, options: Options) -> str:
+    try:
+        able_families(traits_of(problem, options), target, constraints_of(options))
+    except UnsupportedError as error:
+        return f"no kernel decodes it in each tile: {error}"
+    config, time = next(iter(ranked(problem, target, options).items()))
+    return f"decoding in each tile is estimated at {time:.1f} us at best: {brief(config)}"
+
+
+def _name_of(kernel: Kernel, problem: Problem) -> str:
+    return "unpacking first, then " * (kernel.traits.b_format != problem.b_format) + brief(kernel.config)
 
 
 def split_warnings(problem: Problem, target: Target, options: Options) -> list[str]:
@@ -81,8 +100,8 @@ def split_warnings(problem: Problem, target: Target, options: Options) -> list[s
     time = estimate(problem, target, options)
     if time < better * _NOTICEABLE:
         return []
-    instead = kernels_for(problem, target, free).best(workload_of(problem, target, free)).config
+    instead = kernels_for(problem, target, free).best(workload_of(problem, target, free))
     return [
         f"{' with '.join(forced)} is estimated {time / better - 1:.0%} slower than leaving it to the planner: "
-        f"{time:.1f} us against {better:.1f} us for {brief(instead)}"
+        f"{time:.1f} us against {better:.1f} us for {_name_of(instead, problem)}"
     ]

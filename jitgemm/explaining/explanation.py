@@ -1,6 +1,7 @@
 """One problem's launch, as numbers and as a report."""
 
 from dataclasses import dataclass, field
+from math import prod
 
 from jitgemm.errors import ArgumentError
 from jitgemm.explaining import choice
@@ -9,12 +10,13 @@ from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.cluster import Role, roles
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.resolve import Launch, resolve
+from jitgemm.planning.resolve import Launch, multiplying, resolve
 from jitgemm.planning.roofline import Roofline, roofline
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config, brief
 from jitgemm.spec.formats import FP8
 from jitgemm.spec.options import Options
+from jitgemm.spec.packing import WHOLE_ROW
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 from jitgemm.text import counted, times
@@ -45,6 +47,12 @@ class Explanation:
     multicast_masks: tuple[tuple[int, int], ...]
     """For each rank in a cluster, the ranks that receive its loads of (a, b). Empty without multicast."""
     workspace_bytes: int
+    packed_bytes: int | None
+    """What a packed weight takes, apart from any overflow of "lossless". None for a plain one."""
+    unpacks_first: bool
+    """Whether an earlier launch unpacks the weight into the workspace. The config is then that of a plain kernel."""
+    gathers: bool
+    """Whether an earlier launch copies `a` into the order of an act-order weight's columns."""
     bound: str | None
     """Either "memory" or "arithmetic", or None for an architecture whose peak rates are unknown."""
     warnings: tuple[str, ...]
@@ -61,8 +69,9 @@ def launches_of(problem: Problem, target: Target, options: Options) -> tuple[Lau
 
 
 def explanation_of(problem: Problem, target: Target, options: Options) -> Explanation:
-    launch, *later = launches_of(problem, target, options)
-    kernel = launch.kernel
+    launches = launches_of(problem, target, options)
+    launch = multiplying(launches)
+    kernel, copied = launch.kernel, [copy.operand for copy in launch.copies]
     registers = int(fetch(kernel.build).entry.about["registers"])
     allowed = ctas_by_resource(target, kernel.threads, registers, kernel.smem_bytes)
     ctas_per_sm = min(allowed.values())
@@ -74,7 +83,12 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
     ctas = min(launch.units, wave) * kernel.cluster_size
     waves = ceil_div(launch.units, wave)
     last_wave = launch.units - (waves - 1) * wave
-    busiest = max(min(each.units, wave) for each in (launch, *later)) * kernel.cluster_size
+    busiest = max(
+        min(each.units, each.sm_cap or target.sm_count)
+        if each.kernel.copies
+        else min(each.units, wave) * kernel.cluster_size
+        for each in launches
+    )
     free_sms = max(0, target.sm_count - busiest)
 
     senders = _multicast_roles(kernel)
@@ -84,6 +98,7 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
     unit = "cluster" if kernel.cluster_size > 1 else "CTA"
     sections = {
         "Problem": [_problem_line(problem, target, launch.sm_cap)],
+        "Weight": _weight_lines(problem, kernel),
         "Config": [f"{brief(launch.config)}, swizzle {launch.config.swizzle}"],
         "Why": reasons,
         "Grid": [
@@ -101,7 +116,7 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
         ],
         "Free SMs": [f"at least {free_sms} of {target.sm_count}" if free_sms else "none"],
         "Multicast": _multicast_lines(senders),
-        "Workspace": [f"{launch.workspace_bytes:,} bytes, which a second launch adds up" if later else "none"],
+        "Workspace": [_workspace_line(launch, launches[-1].adds_up)],
         "Bound": _bound_lines(roof, target),
         "Warning": warnings,
     }
@@ -122,6 +137,9 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
         free_sms=free_sms,
         multicast_masks=tuple((role.a_receivers, role.b_receivers) for role in senders),
         workspace_bytes=launch.workspace_bytes,
+        packed_bytes=problem.packing.nbytes if problem.packing else None,
+        unpacks_first="b" in copied,
+        gathers="a" in copied,
         bound=roof.bound if roof else None,
         warnings=tuple(warnings),
         _report="\n".join(
@@ -145,6 +163,30 @@ def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
     dtype += ", accumulated fast," * (problem.dtype in FP8 and problem.fast_accumulation)
     cap = f", capped at {counted(sm_cap, 'SM')}" if sm_cap else ""
     return f"{batch}{times((problem.m, problem.n, problem.k))} in {dtype} on {target}{cap}"
+
+
+def _weight_lines(problem: Problem, kernel: Kernel) -> list[str]:
+    if not (packing := problem.packing):
+        return []
+    groups = {None: "", WHOLE_ROW: " with a scale for each row"}.get(
+        packing.group_size, f" in groups of {packing.group_size}"
+    )
+    bits = f", {8 * packing.nbytes / prod(packing.shape):.2f} bits a weight" if problem.k else ""
+    lines = [f"{packing.format}{groups}: {packing.nbytes:,} bytes{bits}"]
+    if packing.act_order_k:
+        lines.append(f"act-order: a launch first gathers a into {packing.act_order_k:,} sorted columns")
+    if not kernel.traits.b_format:
+        return [*lines, f"unpacked first, to {problem.dtype} in the workspace, for a plain kernel"]
+    tile, warp_tile = kernel.config.tile, kernel.config.warp_tile
+    slices = tile[2] // warp_tile[2] if tile and warp_tile else 1
+    return [*lines, "decoded in each tile" + f", whose K is cut into {slices} slices within the CTA" * (slices > 1)]
+
+
+def _workspace_line(launch: Launch, is_summed: bool) -> str:
+    if not launch.copies:
+        return f"{launch.workspace_bytes:,} bytes, which a second launch adds up" if is_summed else "none"
+    uses = [{"a": "the gathered a", "b": "the unpacked weight"}[copy.operand] for copy in launch.copies]
+    return f"{launch.workspace_bytes:,} bytes, for {' and '.join(uses + ['partial sums'] * is_summed)}"
 
 
 def _work_line(launch: Launch) -> str:

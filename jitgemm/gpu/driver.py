@@ -104,6 +104,10 @@ def current_device() -> int:
     return 0 if status else int(handle)
 
 
+def current_target() -> Target:
+    return device(current_device()).target
+
+
 def device_of(pointer: int) -> int | None:
     """The device that owns an address, or None if the driver does not know it."""
     cuda = api()
@@ -158,6 +162,6 @@ def target_named(name: str | None, example: str = 'target="h100"') -> Target:
     if name is not None:
         return parse_target(name)
     try:
-        return device(current_device()).target
+        return current_target()
     except DriverError as error:
         raise ArgumentError(f"there is no GPU here to take the target from; name one, as in {example}") from error

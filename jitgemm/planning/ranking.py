@@ -5,17 +5,25 @@ from math import isfinite
 
 from jitgemm.errors import ConfigError
 from jitgemm.planning.families import able_families, announce_if_held_back, search_space_of
-from jitgemm.planning.resolve import constraints_of, resolve, traits_of, workload_of
+from jitgemm.planning.packed_set import PackedSet
+from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 
 
+def described_by_config(problem: Problem, target: Target, options: Options) -> Problem:
+    """`problem`, unless its weight is packed and no family decodes it. Configs are then for the unpacked copy."""
+    kernels = kernels_for(problem, target, options) if problem.b_format else None
+    return problem.unpacked if isinstance(kernels, PackedSet) and not kernels.decoding else problem
+
+
 def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, float]:
     """Estimated microseconds for each config in the able families' search spaces, fastest first."""
     if problem.is_empty:
         return {}
+    problem = described_by_config(problem, target, options)
     traits, wanted = traits_of(problem, options), constraints_of(options)
     workload, settings = workload_of(problem, target, options), launch_fields(options.config)
     announce_if_held_back(traits, target, wanted)

@@ -211,11 +211,14 @@ def constraints_of(options: Options) -> Config:
 def _with_results(
     untuned: KernelSet, traits: Traits, target: Target, wanted: Config, results: Results
 ) -> KernelSet | TunedSet:
-    winners = {}
+    winners: dict[Workload, Winner] = {}
     for problem, options, config, us, untuned_us, _ in results:
         try:
             if (traits_of(problem, options), constraints_of(options)) == (traits, wanted):
                 workload = workload_of(problem, target, options)
+                if problem.b_format and not config.kernel:  # unpacking first has won, as the planner expected
+                    winners.pop(workload, None)
+                    continue
                 winners[workload] = Winner(workload, _tuned_kernel(problem, target, options, config), us, untuned_us)
         except (ConfigError, UnsupportedError) as error:
             warn_once(f"ignoring the tuned config for {problem.m}x{problem.n}x{problem.k}; tune it again. {error}")

@@ -81,8 +81,8 @@ def _least_bytes(problem: Problem, count: int, m: int, k: int) -> float:
 
     n, traits = problem.n, problem.traits
     distinct = traits.window.distinct_share if traits.window else 1
-    each = (distinct * m + n) * k * size(traits.dtype) + m * (
-        problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype)
-    )
+    weight = blocks.matrix_bytes(n, k) if (blocks := problem.blocks) else n * k * size(traits.dtype)
+    row = distinct * k * size(traits.dtype) + problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype)
+    each = weight + m * row
     scales = traits.scaling and sum(map(prod, scale_shapes(traits.scaling, (m,), n, k)))
     return count * (each + (scales or 0) * size("fp32")) + n * size(traits.bias_dtype)

@@ -72,7 +72,18 @@ def cases_of(subject: Subject, sm_count: int, random: Random) -> list[Case]:
     first = _sized(subject, random, large=True)
     fixed = {letter: getattr(first, letter) for letter in "mnk" if letter not in subject.dynamic}
     others = [replace(_sized(subject, random, large=False), **fixed) for _ in range(CASES_PER_KERNEL - 1)]
+    if _can_gather(subject):  # which takes any layout, and leaves the same kernel to multiply
+        last = others.pop()
+        others.append(
+            replace(last, batch=1, act_order_k=last.k + random.choice((0, 16, 100)), layout_a=random.choice(LAYOUTS))
+        )
     return [case_of(subject, problem, sm_count, random) for problem in (first, *others)]
+
+
+def _can_gather(subject: Subject) -> bool:
+    problem = subject.problem
+    is_like_a_copy = (problem.layout_a, problem.align_a) == ("row", FULL_ALIGNMENT) and "k" in subject.dynamic
+    return problem.b_format in ("int4", "int8") and is_like_a_copy and not problem.grouping
 
 
 def _on_images(problem: Problem, random: Random) -> Problem:
@@ -111,9 +122,14 @@ def _sized(subject: Subject, random: Random, large: bool) -> Problem:
     unit = traits.align_out // DTYPES[traits.out_dtype].bytes
     m_unit, n_unit = (1, halves * unit) if traits.layout_out == "row" else (unit, halves)
     problem = replace(subject.problem, m=m + -m % m_unit, n=n + -n % n_unit, k=k, batch=batch)
-    while problem.traits.whole_gate_runs != traits.whole_gate_runs:  # or it would be another kernel
+    while _gate_runs(problem) != _gate_runs(subject.problem):  # or it would be another kernel
         problem = replace(problem, n=problem.n + n_unit)
     return problem
+
+
+def _gate_runs(problem: Problem) -> tuple[bool, bool]:
+    """A packed weight's runs are longer than those of its unpacked copy."""
+    return problem.traits.whole_gate_runs, problem.unpacked.traits.whole_gate_runs
 
 
 def case_of(subject: Subject, problem: Problem, sm_count: int, random: Random) -> Case:

@@ -8,16 +8,19 @@ import sys
 import numpy as np
 
 from jitgemm.arrays.array import Array, allocate
-from jitgemm.arrays.host import copy_to_device, copy_to_host
+from jitgemm.arrays.host import copy_to_device, copy_to_host, download
 from jitgemm.dispatch.plan import Plan
 from jitgemm.errors import DriverError, Error
 from jitgemm.gpu import driver
 from jitgemm.gpu.streams import LEGACY_STREAM
+from jitgemm.packing.weight import PackedWeight
 from jitgemm.selftest.cases import Case, Placement
 from jitgemm.spec.formats import DTYPES, Shape
 from jitgemm.spec.operands import OPERANDS
+from jitgemm.spec.problem import Problem
+from jitgemm.testing.packed import packed_for
 from jitgemm.testing.reference import Reference
-from jitgemm.testing.values import NAN, Values, exact_values, from_bits, to_bits
+from jitgemm.testing.values import NAN, Values, exact_values, from_bits, rounded, to_bits
 
 _GUARD_BYTES = 16 << 10
 
@@ -65,14 +68,33 @@ class Buffer:
         return np.ndarray(self.stored, f"u{self._size}", raw.data, self._start, strides)
 
 
+def _packed_weight(problem: Problem, generator: np.random.Generator, device: int) -> tuple[PackedWeight, Values | None]:
+    """And its unpacked values as `b`, or None if those are not near what was packed."""
+    assert problem.packing
+    shape, bits = problem.packing.shape, problem.packing.blocks.known.bits
+    # The few tiny ones make "lossless" list exceptions, and overflow.
+    values = rounded(generator.normal(0, 2, shape) * np.where(generator.random(shape) < 0.002, 2**-20, 1), "bf16")
+    plain = allocate(shape, "bf16", device)
+    copy_to_device(plain.pointer, to_bits(values, "bf16"))
+    weight = packed_for(problem, plain)
+    unpacked = download(weight.unpack())
+    allowed = 0 if problem.b_format == "lossless" else np.abs(values).max() * 2 ** (-bits / 2)
+    return weight, unpacked.swapaxes(-1, -2) if (np.abs(unpacked - values) <= allowed).all() else None
+
+
 def fault_in(case: Case, device: int) -> str | None:
     """What is wrong with this case's result, or None. The device's context must be current."""
     problem, traits, generator = case.problem, case.problem.traits, np.random.default_rng(case.seed)
     # A plan keeps to the kernel that was drawn. `gemm` would read a vector in another layout, and compile again.
     plan = Plan(problem, driver.device(device).target, case.options)
     buffers: dict[str, Buffer] = {}
-    values = {}
-    for name in filter(traits.dtype_of, OPERANDS):
+    values, packed = {}, {}
+    if problem.b_format:
+        packed["b"], unpacked = _packed_weight(problem, generator, device)
+        if unpacked is None:
+            return "the weight does not unpack to values near those that were packed"
+        values["b"] = unpacked
+    for name in (name for name in OPERANDS if traits.dtype_of(name) and name not in packed):
         placement = getattr(case, name) if len(OPERANDS[name].axes) == 2 else _VECTOR
         shape, dtype, poison = problem.array_shape(name), traits.dtype_of(name), _UNWRITTEN if name == "out" else NAN
         buffer = buffers[name] = Buffer(shape, str(dtype), placement, poison, device) if placement else buffers["out"]
@@ -84,10 +106,17 @@ def fault_in(case: Case, device: int) -> str | None:
     if plan.workspace_bytes:
         buffers["workspace"] = Buffer((plan.workspace_bytes,), "int8", _VECTOR, NAN, device)
 
-    plan(**{name: buffer.upload() for name, buffer in buffers.items()}, alpha=case.alpha, beta=case.beta, stream=0)
+    arrays = {name: buffer.upload() for name, buffer in buffers.items()}
+    plan(**arrays, **packed, alpha=case.alpha, beta=case.beta, stream=0)
     out, alignment = buffers["out"], problem.rows.alignments[0]
     expected = Reference(
-        problem, values, alpha=case.alpha, beta=case.beta, groups=case.groups, alignment=alignment, exact_sums=True
+        problem,
+        values,
+        alpha=case.alpha,
+        beta=case.beta,
+        groups=case.groups,
+        alignment=alignment,
+        exact_sums=not packed,
     ).whole(before=out.values)
     driver.call("cuStreamSynchronize", LEGACY_STREAM)
 

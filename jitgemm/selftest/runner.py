@@ -18,6 +18,7 @@ from jitgemm.jit.build import Build
 from jitgemm.planning.resolve import resolve
 from jitgemm.selftest.cases import Case
 from jitgemm.spec.target import Target
+from jitgemm.workloads.packers import round_trip_builds
 
 _CHILD = "jitgemm.selftest.check"
 
@@ -36,6 +37,7 @@ class Result(NamedTuple):
 def kernels_of(cases: Iterable[Case], target: Target) -> list[Build]:
     found: dict[str, Build] = {}
     for case in cases:
+        found |= {build.key: build for build in round_trip_builds(case.problem, target.arch)}
         with contextlib.suppress(Error):  # the child meets it again, and reports it with its case
             found |= {each.kernel.build.key: each.kernel.build for each in resolve(case.problem, target, case.options)}
     return list(found.values())

@@ -1,7 +1,7 @@
 """Which kernels the self-test covers. A pure function of the seed and the target."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
 from random import Random
@@ -17,6 +17,7 @@ from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.epilogues import EPILOGUES, is_gated
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8, TERM_DTYPES, epilogue_dtype
 from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.packing import ACTIVATIONS, PACKED_FORMATS, PANEL_ROWS, WHOLE_ROW
 from jitgemm.spec.problem import GATE_RUN, LAYOUTS, Problem, geometry_fields
 from jitgemm.spec.rows import GROUPINGS
 from jitgemm.spec.target import Target
@@ -90,14 +91,24 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
     cases += trial
 
     if count is None:
-        for subject in (*_every_subject(target), *(_random_subject(target, name, random) for name in EPILOGUES)):
+        of_epilogues = [_random_subject(target, name, random) for name in EPILOGUES]
+        packed = [_packed_subject(target, name, random) for name in PACKED_FORMATS]
+        for subject in (*_every_subject(target), *of_epilogues, *packed):
             cases += cases_of(subject, sms, random)
     else:
         count += len(trial)
-        activations = cycle(each for name in EPILOGUES for each in (name, None))  # in turn, so that none is missed
+        subjects = _random_subjects(target, random)
         while len(cases) < count:
-            cases += cases_of(_random_subject(target, next(activations), random), sms, random)[: count - len(cases)]
+            cases += cases_of(next(subjects), sms, random)[: count - len(cases)]
     return Sample(cases, pairs)
+
+
+def _random_subjects(target: Target, random: Random) -> Iterator[Subject]:
+    """Activations and packed formats come in turn, so that none is missed."""
+    formats = cycle(PACKED_FORMATS)
+    for turn, activation in enumerate(cycle(EPILOGUES)):
+        yield _random_subject(target, activation, random)
+        yield _packed_subject(target, next(formats), random) if turn % 2 else _random_subject(target, None, random)
 
 
 def _wide_layer_cases(target: Target, random: Random) -> Iterator[Case]:
@@ -131,12 +142,36 @@ def _random_subject(target: Target, activation: str | None, random: Random) -> S
     for _ in range(_MOST_DRAWS):
         problem = (_random_convolution if random.random() < _CONVOLUTIONS_SHARE else _random_gemm)(activation, random)
         if families := _families(problem, target):
-            family = random.choice((families[0], *families))  # the preferred one is what most calls get
-            space = _random_space(family, problem, target, random)
-            dynamic = random.choice(("m", "m", "k", "")) if random.random() < 0.2 else "mnk"
-            subject = _subject(problem, space, random.randrange(len(space)))
-            return subject if problem.window else subject._replace(dynamic=dynamic)
+            return _subject_among(families, problem, target, random)
     raise UnsupportedError(f"no kernel family runs on {target}, so there is nothing to test")
+
+
+def _subject_among(families: list[Family], problem: Problem, target: Target, random: Random) -> Subject:
+    family = random.choice((families[0], *families))  # the preferred one is what most calls get
+    space = _random_space(family, problem, target, random)
+    dynamic = random.choice(("m", "m", "k", "")) if random.random() < 0.2 else "mnk"
+    subject = _subject(problem, space, random.randrange(len(space)))
+    return subject if problem.window else subject._replace(dynamic=dynamic)
+
+
+def _packed_subject(target: Target, format: str, random: Random) -> Subject:
+    activation = random.choice((None, random.choice(list(EPILOGUES))))
+    problem = _random_gemm(activation, random, [(dtype, False) for dtype in ACTIVATIONS])
+    problem = replace(
+        problem,
+        n=4 * PANEL_ROWS + random.choice((0, 0, 0, GATE_RUN, 2 * GATE_RUN)) * is_gated(activation),
+        layout_a=random.choice(("row", problem.layout_a)),
+        layout_b="col",
+        grouping=None if problem.grouping == "k" else problem.grouping,
+        b_format=format,
+        group_size=None if PACKED_FORMATS[format].has_fixed_group else random.choice((128, 128, 48, 64, WHOLE_ROW)),
+    )
+    if families := _families(problem, target):
+        return _subject_among(families, problem, target, random)
+    # What no family decodes is unpacked first, and the config is then a plain kernel's.
+    return _subject_among(_families(problem.unpacked, target), problem.unpacked, target, random)._replace(
+        problem=problem
+    )
 
 
 def _random_convolution(activation: str | None, random: Random) -> Problem:
@@ -160,8 +195,8 @@ def _random_convolution(activation: str | None, random: Random) -> Problem:
     )
 
 
-def _random_gemm(activation: str | None, random: Random) -> Problem:
-    dtype, tf32 = random.choice(_INPUTS)
+def _random_gemm(activation: str | None, random: Random, inputs: Sequence[tuple[str, bool]] = _INPUTS) -> Problem:
+    dtype, tf32 = random.choice(inputs)
     is_exact = not activation or EPILOGUES[activation].is_exact
     results = [each for each in FORMATS[dtype].results if is_exact or not DTYPES[each].is_integer]
     out_dtype = random.choice((results[0], random.choice(results)))

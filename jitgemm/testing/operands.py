@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jitgemm.arrays.array import allocate
+from jitgemm.arrays.array import Array, allocate
 from jitgemm.arrays.host import copy_to_device, copy_to_host
 from jitgemm.arrays.view import packed_strides
-from jitgemm.dispatch.launcher import GemmLauncher
+from jitgemm.dispatch.launcher import launcher_for
 from jitgemm.gpu import driver
 from jitgemm.gpu.streams import LEGACY_STREAM
 from jitgemm.kernels.arguments import TERMS
@@ -18,12 +18,30 @@ from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, Images, Matrix, Operands
 from jitgemm.spec.problem import Problem
 from jitgemm.testing import timing
+from jitgemm.testing.packed import packed_for
 from jitgemm.testing.reference import Reference
 from jitgemm.testing.values import NAN, Indices, Values, from_bits, normal_bits, normalisation, to_bits
 
 # Memory repeats a block of this many elements. The prime keeps a matrix's lines apart, and the 16 aligns the copies.
 _PERIOD = 16 * 65521
 _COPY_ALIGNMENT = 512
+
+# Further packed experts repeat these, whose unpacked values must fit in memory too.
+_DISTINCT_EXPERTS = 3
+
+
+def _copies(size: int, device: int, is_rotated: bool) -> tuple[Array, range]:
+    """Memory for an operand's copies, and their addresses."""
+    copies, span = timing.copies_of(size) if is_rotated else 1, size + -size % _COPY_ALIGNMENT
+    memory = allocate((copies * span,), "int8", device)
+    return memory, range(memory.pointer, memory.pointer + copies * span, span)
+
+
+def _repeat(address: int, filled: int, size: int) -> None:
+    """Doubles the first bytes until they fill `size`."""
+    while filled < size:
+        driver.call("cuMemcpyDtoDAsync", address + filled, address, min(filled, size - filled), LEGACY_STREAM)
+        filled *= 2
 
 
 class DeviceOperand:
@@ -43,10 +61,7 @@ class DeviceOperand:
         pitch = length + -length % max(1, alignment // self._size)
         self.strides = (lines * pitch, pitch, 1) if self._layout == "row" else (lines * pitch, 1, pitch)
 
-        span = max(1, batch * lines * pitch) * self._size
-        copies, span = timing.copies_of(span) if is_rotated else 1, span + -span % _COPY_ALIGNMENT
-        self.memory = allocate((copies * span,), "int8", device)
-        self.addresses = range(self.memory.pointer, self.memory.pointer + copies * span, span)
+        self.memory, self.addresses = _copies(max(1, batch * lines * pitch) * self._size, device, is_rotated)
 
     @property
     def matrix(self) -> Matrix:
@@ -58,9 +73,7 @@ class DeviceOperand:
         self._block, address, size = block, self.memory.pointer, self.memory.shape[0]
         filled = min(block.nbytes, size)
         copy_to_device(address, block.view(np.uint8)[:filled])
-        while filled < size:
-            driver.call("cuMemcpyDtoDAsync", address + filled, address, min(filled, size - filled), LEGACY_STREAM)
-            filled *= 2
+        _repeat(address, filled, size)
 
     def read(self, index: int, rows: Indices, columns: Indices) -> Values:
         """What the first copy was filled with."""
@@ -80,11 +93,39 @@ class DeviceOperand:
         return index * batch_stride + rows[:, None] * row_stride + columns * column_stride
 
 
+class PackedOperand:
+    """A packed `b`. Its copies all hold the same weight, and a whole batch shares an act-order one."""
+
+    def __init__(self, problem: Problem, device: int, is_rotated: bool) -> None:
+        assert problem.packing
+        n, k, count = problem.n, problem.k, 1 if problem.act_order_k else problem.batch
+        self.matrix = Matrix(problem.dtype, problem.batch, k, n, n * k * (count > 1), 1, k)
+        plain = DeviceOperand(Problem(1, n, k, "bf16", batch=min(count, _DISTINCT_EXPERTS)), "b", device, False)
+        plain.fill(to_bits(from_bits(normal_bits(problem, "b", _PERIOD), problem.dtype), "bf16"))
+        values = Array(plain.memory.pointer, (plain.shape[0], n, k), "bf16", device=device)
+        self._weight = packed_for(problem, values)  # kept, since the copies point to its overflow area
+        self._unpacked = self._weight.unpack()
+
+        size, distinct = problem.packing._replace(shape=(count, n, k)).nbytes, self._weight.packing.nbytes
+        self.memory, self.addresses = _copies(size, device, is_rotated)
+        driver.call("cuMemcpyDtoDAsync", self.memory.pointer, self._weight.storage.pointer, distinct, LEGACY_STREAM)
+        _repeat(self.memory.pointer, distinct, size)
+        _repeat(self.memory.pointer, self.addresses.step, self.memory.shape[0])
+
+    def read(self, index: int, rows: Indices, columns: Indices) -> Values:
+        """The unpacked values. Each column is one transfer."""
+        experts, n, k = self._unpacked.shape
+        lines: Values = np.empty((len(columns), rows[-1] - rows[0] + 1), np.float32)
+        for line, start in zip(lines, (index % experts * n + columns) * k + rows[0], strict=True):
+            copy_to_host(line, self._unpacked.pointer + int(start) * line.itemsize)
+        return np.asarray(lines.T[rows - rows[0]])
+
+
 class RandomOperands:
     """All work is on the default stream. The device's context must be current for as long as this is used.
 
     There are enough copies of the weight to outlast the L2, or with `rotates_a`, as for a convolution's images, of `a`.
-    `sample` is how many matrices, rows and columns of a result are checked.
+    `sample` is how many matrices, rows and columns of a result are checked. `arrays` leaves a packed weight out.
     """
 
     def __init__(
@@ -100,9 +141,11 @@ class RandomOperands:
     ) -> None:
         self._problem, self._device, self._alignment = problem, device, alignment
         rotated = ("a",) if rotates_a or problem.window else ("b", "scale_b")
-        names = filter(problem.traits.dtype_of, OPERANDS)
+        packed = {"b": PackedOperand(problem, device, "b" in rotated)} if problem.b_format else {}
+        names = (name for name in OPERANDS if problem.traits.dtype_of(name) and name not in packed)
         self.arrays = {name: DeviceOperand(problem, name, device, name in rotated) for name in names}
-        self.copies = len(self.arrays[rotated[0]].addresses)
+        self._operands: dict[str, DeviceOperand | PackedOperand] = {**self.arrays, **packed}
+        self.copies = len(self._operands[rotated[0]].addresses)
         self._workspace = allocate((max(1, workspace_bytes),), "int8", device)
         inputs = {name: array for name, array in self.arrays.items() if name != "out"}
         for name, array in inputs.items():
@@ -111,24 +154,24 @@ class RandomOperands:
 
         carrier, factor = normalisation(problem)
         self._alpha = factor if carrier == "alpha" else 1.0
-        readers = {name: array.read for name, array in inputs.items()}
+        readers = {name: array.read for name, array in self._operands.items() if name != "out"}
         # Rows that only share a block with a group's are not checked, since other libraries may skip them.
         alignment = 1 if problem.grouping == "indices" else alignment
         reference = Reference(problem, readers, alpha=self._alpha, groups=groups, alignment=alignment)
         self.parts, self._expected = reference.parts, reference.sample(*sample)
 
     def address_of(self, name: str, copy: int) -> int:
-        return array.addresses[copy % len(array.addresses)] if (array := self.arrays.get(name)) else 0
+        return array.addresses[copy % len(array.addresses)] if (array := self._operands.get(name)) else 0
 
     def call_of(self, launches: Sequence[Launch]) -> timing.Contender:
         problem, images = self._problem, None
-        matrices = Operands(**{name: array.matrix for name, array in self.arrays.items()})
+        matrices = Operands(**{name: array.matrix for name, array in self._operands.items()})
         if (window := problem.convolution) and problem.image:
             image, line, pixel, _ = packed_strides(problem.array_shape("a"))
             images = Images(window, (problem.images, *problem.image), (image, line, pixel))
             matrices = matrices._replace(a=Matrix(problem.dtype, 1, problem.m, problem.k, 0, 0, 1))
         launchers = [
-            GemmLauncher(launch, matrices, self._device, images, group_alignment=self._alignment) for launch in launches
+            launcher_for(launch, matrices, self._device, images, group_alignment=self._alignment) for launch in launches
         ]
 
         def call(copy: int, stream: int) -> None:

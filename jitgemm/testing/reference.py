@@ -60,7 +60,8 @@ class Expected(NamedTuple):
 class Reference:
     """Operands are readers, or arrays in the shapes that a call takes. A dimension of size 1 is broadcast.
 
-    `alignment` is that of the groups' first rows. `exact_sums` promises values whose sums lose nothing.
+    A packed `b` is given as its unpacked values. `alignment` is that of the groups' first rows. `exact_sums`
+    promises values whose sums lose nothing.
     """
 
     def __init__(
@@ -107,11 +108,21 @@ class Reference:
     def _bounds(
         self, group: int, rows: Indices, columns: Indices, depth: slice, multiply: Multiply
     ) -> tuple[Values, Values]:
+        """A kernel may round a packed weight once to the activations' dtype, or not at all."""
+        readers = [exact := self._read["b"]]
+        if self._problem.b_format:
+            readers.append(lambda *places: rounded(exact(*places), self._problem.dtype))
+        lows, highs = zip(*(self._bounds_with(b, group, rows, columns, depth, multiply) for b in readers), strict=True)
+        return functools.reduce(np.minimum, lows), functools.reduce(np.maximum, highs)
+
+    def _bounds_with(
+        self, read_b: Reader, group: int, rows: Indices, columns: Indices, depth: slice, multiply: Multiply
+    ) -> tuple[Values, Values]:
         """The one rule for tolerance: carry the errors of sums and functions through the epilogue, and then round."""
         problem, epilogue, out_dtype = self._problem, self._problem.epilogue, self._traits.out_dtype
         if problem.gated:
             columns = np.concatenate([columns, columns + problem.out_columns])
-        sums, typical = self._sums(group, rows, columns, depth, multiply)
+        sums, typical = self._sums(read_b, group, rows, columns, depth, multiply)
 
         def activated(values: Values, error: float = 0) -> Values:
             if not epilogue:
@@ -137,7 +148,7 @@ class Reference:
         return per_root * math.sqrt(length) + _TF32_ERROR * traits.tf32
 
     def _sums(
-        self, group: int, rows: Indices, columns: Indices, depth: slice, multiply: Multiply
+        self, read_b: Reader, group: int, rows: Indices, columns: Indices, depth: slice, multiply: Multiply
     ) -> tuple[Values, Values | float]:
         """What goes into the activation, and how large the sums would typically be if nothing cancelled by chance."""
         read, sums = self._read, np.zeros((len(rows), len(columns)))
@@ -145,7 +156,7 @@ class Reference:
         for start in range(depth.start, depth.stop, _K_AT_A_TIME):
             ks = np.arange(start, min(depth.stop, start + _K_AT_A_TIME))
             a = (self._windows(rows, ks) if self._traits.window else read["a"](group, rows, ks)).astype(np.float64)
-            b = read["b"](group, ks, columns).astype(np.float64)
+            b = read_b(group, ks, columns).astype(np.float64)
             if self._problem.scaling:
                 per_m, per_n, per_k = (block or 2**31 for block in SCALINGS[self._problem.scaling])
                 a *= read["scale_a"](group, rows // per_m, ks // per_k)

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from jitgemm.errors import ArgumentError
 from jitgemm.planning.ranking import ranked
-from jitgemm.planning.resolve import Launch, resolve, workload_of
+from jitgemm.planning.resolve import Launch, kernels_for, multiplying, resolve, workload_of
 from jitgemm.planning.roofline import roofline
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.request import Request, flags_of, request_for_call
@@ -84,7 +84,9 @@ class Contest:
     def __init__(self, request: Request, target: Target, exhaustive: bool) -> None:
         self.request, self._target = request, replace(target, tuned=False)
         problem, options = request.problem, request.options
-        planned = resolve(problem, self._target, options)[0].kernel.config
+        kernel = multiplying(resolve(problem, self._target, options)).kernel
+        # A forced config decodes a packed weight, so the empty one stands for the planner's choice to unpack it first.
+        planned = Config() if problem.b_format and not kernel.traits.b_format else kernel.config
         self.untuned = self.winner = replace(planned, **launch_fields(options.config))
         self._estimates = ranked(problem, self._target, options)
         self.rough_us = min(self._estimates.values())
@@ -95,6 +97,9 @@ class Contest:
             # Another family may add in another order, and a row's bits would then depend on M.
             if config.kernel == planned.kernel or not options.batch_invariant
         ]
+        if not planned.kernel:
+            us = kernels_for(problem, self._target, options).microseconds(workload_of(problem, self._target, options))
+            self._estimates = {self.untuned: us} | self._estimates
         self._field = len(self._waiting) if exhaustive else FIRST_FIELD
         self._heats: dict[Config, float] = {}
         self._final: dict[Config, float] = {}
@@ -115,7 +120,7 @@ class Contest:
 
     def launches(self, config: Config, any_size: bool = False) -> tuple[Launch, ...]:
         options = self.request.options
-        options = replace(options, config=config, dynamic="mnk" if any_size else options.dynamic)
+        options = replace(options, config=config, dynamic="mnk" if any_size and config.kernel else options.dynamic)
         return resolve(self.request.problem, self._target, options)
 
     def next_heat(self) -> list[Config]:

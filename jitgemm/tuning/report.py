@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitgemm.errors import ArgumentError
-from jitgemm.spec.config import Config
+from jitgemm.spec.config import Config, brief
 from jitgemm.spec.problem import Problem
 
 
@@ -24,7 +24,10 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuned:
-    """A problem's winner and the planner's untuned choice, with their times from the same final race."""
+    """A problem's winner and the planner's untuned choice, with their times from the same final race.
+
+    A config with no `kernel` stands for unpacking a packed weight first.
+    """
 
     problem: Problem
     name: str
@@ -57,6 +60,10 @@ class TuneReport:
         """The geometric mean over `results`, or None if there are none."""
         results = self.results
         return math.prod(result.speedup ** (1 / len(results)) for result in results) if results else None
+
+
+def contender_name(config: Config) -> str:
+    return brief(config) if config.kernel else "unpack first"
 
 
 def checked_budget(name: str, seconds: Any) -> float | None:

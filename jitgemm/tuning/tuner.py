@@ -15,16 +15,17 @@ from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import Fetched, fetch
 from jitgemm.jit.parallel import default_jobs, fetch_all
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.resolve import Launch, kernels_for, resolve, sizes_of
+from jitgemm.planning.ranking import described_by_config
+from jitgemm.planning.resolve import Launch, kernels_for, multiplying, resolve, sizes_of
 from jitgemm.planning.results import results_on
 from jitgemm.process import RecentCalls, log
-from jitgemm.spec.config import Config, brief
+from jitgemm.spec.config import Config
 from jitgemm.spec.documents import within
 from jitgemm.spec.request import Request, flags_of
 from jitgemm.testing import timing
 from jitgemm.testing.operands import RandomOperands
 from jitgemm.tuning.contest import FINALISTS, Contest, single_calls, uneven_groups
-from jitgemm.tuning.report import TuneReport
+from jitgemm.tuning.report import TuneReport, contender_name
 from jitgemm.tuning.storing import store
 from jitgemm.workloads.warming import servable
 
@@ -70,12 +71,15 @@ class Tuner:
         self._device, self._target = device, driver.device(device).target
         self._stores, self._jobs = stores, jobs or default_jobs()
         self._contests = []
+        self._failures: dict[str, None] = {}
         for request in single_calls(servable(requests, self._target)):
             with within(request.name):
-                self._contests.append(Contest(request, self._target, exhaustive))
+                if described_by_config(request.problem, self._target, request.options) == request.problem:
+                    self._contests.append(Contest(request, self._target, exhaustive))
+                else:
+                    self._failures[f"{flags_of(request)}: no kernel decodes this weight, so none can be tuned"] = None
         # Kernels that take every size as an argument let several weights share their heats' compiles.
         self._shares = len({sizes_of(each.request.problem, each.request.options) for each in self._contests}) > 1
-        self._failures: dict[str, None] = {}
         self._abandoned: set[Contest] = set()
         self._stored: dict[Contest, None] = {}
 
@@ -94,7 +98,7 @@ class Tuner:
         """What has been found so far."""
         contests = self._contests
         faults = (
-            f"{flags_of(contest.request)} with {brief(config)}: {fault}"
+            f"{flags_of(contest.request)} with {contender_name(config)}: {fault}"
             for contest in contests
             for config, fault in contest.faults.items()
         )
@@ -120,8 +124,8 @@ class Tuner:
         return [
             contest.request
             for contest in self._stored
-            if resolve(contest.request.problem, self._target, contest.request.options)[0].kernel.config
-            != contest.launches(contest.winner)[0].kernel.config
+            if multiplying(resolve(contest.request.problem, self._target, contest.request.options)).kernel
+            is not multiplying(contest.launches(contest.winner)).kernel
         ]
 
     def _has_time(self) -> bool:
@@ -149,11 +153,8 @@ class Tuner:
             for contest, configs in entries.items()
         }
         in_turn = filter(None, chain.from_iterable(zip_longest(*(field.values() for field in fields.values()))))
-        kernels = {
-            (build := first.kernel.build).key: build
-            for first, *_ in in_turn
-            if not modules.has_cubin(first.kernel.build)
-        }
+        builds = (launch.kernel.build for launches in in_turn for launch in launches if not launch.adds_up)
+        kernels = {build.key: build for build in builds if not modules.has_cubin(build)}
         major = driver.cuda_version()[0]
 
         def compiled(build: Build) -> Fetched | CompileError | None:
@@ -166,13 +167,13 @@ class Tuner:
             cubins = dict(zip(kernels, pool.map(compiled, kernels.values()), strict=True))
 
         def loads(contest: Contest, config: Config, launches: Sequence[Launch]) -> bool:
-            cubin = cubins.get(key := launches[0].kernel.build.key)
-            if key in cubins and cubin is None:
-                return False
             try:
-                if isinstance(cubin, CompileError):
-                    raise cubin
                 for launch in launches:
+                    cubin = cubins.get(key := launch.kernel.build.key)
+                    if key in cubins and cubin is None:
+                        return False
+                    if isinstance(cubin, CompileError):
+                        raise cubin
                     modules.load(launch.kernel.function, self._device, fetched=cubin)
             except (CompileError, DriverError) as error:
                 contest.faults[config] = str(error)

@@ -12,10 +12,12 @@ from jitgemm.dispatch.first_use import covering_command
 from jitgemm.errors import ArgumentError, ConfigError, UnsupportedError
 from jitgemm.gpu import driver
 from jitgemm.jit import modules
+from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import Fetched, fetch, find, missed
 from jitgemm.jit.parallel import in_parallel
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.families import choose_family
+from jitgemm.planning.ranking import described_by_config
 from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
 from jitgemm.planning.results import variants_of
 from jitgemm.process import warn_once
@@ -26,33 +28,38 @@ from jitgemm.spec.problem import without_window
 from jitgemm.spec.request import Request, is_alike_at_every_m
 from jitgemm.spec.shapes import EVERY_M
 from jitgemm.spec.target import Target
+from jitgemm.workloads.packers import packer_builds
 
 
 def load_all(requests: Iterable[Request], device: int, jobs: int | None) -> Iterator[str]:
     """Yields "compiled" or "cached" for each kernel."""
     target, major = driver.device(device).target, driver.cuda_version()[0]
-    needs = kernels_to_warm(requests, target)
+    of_kernels = kernels_to_warm(requests, target)
+    needs, kernels = _with_packers(of_kernels, target), {kernel.build: kernel for kernel in of_kernels}
     settings.on_miss()  # a mistyped one should show at start-up
 
-    def note_miss(*kernels: Kernel) -> None:
-        commands = dict.fromkeys(covering_command(kernel, needs[kernel][0], target) for kernel in kernels)
-        missed(f"{len(kernels)} of the {len(needs)} kernels to preload", " && ".join(commands))
+    def note_miss(*builds: Build) -> None:
+        ms = {build: kernels[build].sizes.m if build in kernels else None for build in builds}
+        commands = dict.fromkeys(covering_command(m, needs[build][0], target) for build, m in ms.items())
+        missed(f"{len(builds)} of the {len(needs)} kernels to preload", " && ".join(commands))
 
     # Looked for first, so that one message covers them all.
-    absent = dict.fromkeys(each for each in needs if not modules.has_cubin(each.build) and not find(each.build, major))
+    absent = dict.fromkeys(each for each in needs if not modules.has_cubin(each) and not find(each, major))
     if absent:
         note_miss(*absent)
 
-    def get(kernel: Kernel) -> tuple[Kernel, Fetched | None]:
-        if modules.has_cubin(kernel.build):
-            return kernel, None
-        return kernel, fetch(kernel.build, major, None if kernel in absent else functools.partial(note_miss, kernel))
+    def get(build: Build) -> tuple[Build, Fetched | None]:
+        if modules.has_cubin(build):
+            return build, None
+        return build, fetch(build, major, None if build in absent else functools.partial(note_miss, build))
 
     # Loaded on this thread, since the context that is meant is the caller's.
     with contextlib.closing(in_parallel(get, needs, jobs)) as results:
-        for kernel, fetched in results:
-            for entry_point in filter(None, (kernel, kernel.summing)):
-                modules.load(entry_point.function, device, functools.partial(note_miss, kernel), fetched)
+        for build, fetched in results:
+            modules.module_of(build, device, functools.partial(note_miss, build), fetched)
+            if kernel := kernels.get(build):
+                for entry_point in filter(None, (kernel, kernel.summing)):
+                    modules.load(entry_point.function, device)
             yield "compiled" if fetched and fetched.compiled else "cached"
 
 
@@ -88,8 +95,21 @@ _MAX_WORKLOADS = 40_000
 _MAX_STATIC_MS = 256
 
 
+def builds_to_warm(requests: Iterable[Request], target: Target) -> dict[Build, list[Request]]:
+    """All that the cache must hold, each with the requests that need it."""
+    return _with_packers(kernels_to_warm(requests, target), target)
+
+
+def _with_packers(kernels: dict[Kernel, list[Request]], target: Target) -> dict[Build, list[Request]]:
+    found = {kernel.build.key: (kernel.build, users) for kernel, users in kernels.items()}
+    for request in {id(user): user for users in kernels.values() for user in users}.values():
+        for build in packer_builds(request.problem, target.arch):
+            found.setdefault(build.key, (build, []))[1].append(request)
+    return dict(found.values())
+
+
 def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel, list[Request]]:
-    """Each distinct kernel, with the requests that need it."""
+    """Each distinct kernel that a call may launch, with the requests that need it."""
     found: dict[str, tuple[Kernel, list[Request]]] = {}
     for request, variant in product(servable(requests, target), variants_of(target)):
         with within(request.name):
@@ -105,7 +125,8 @@ def servable(requests: Iterable[Request], target: Target) -> Iterator[Request]:
     for request in requests:
         try:
             if request.optional:
-                choose_family(traits_of(request.problem, request.options), target, constraints_of(request.options))
+                traits = traits_of(described_by_config(request.problem, target, request.options), request.options)
+                choose_family(traits, target, constraints_of(request.options))
         except (ConfigError, UnsupportedError):
             warn_once(f"leaving out the model's {_kind_of(request)} calls, which no kernel serves as asked on {target}")
         else:

@@ -45,7 +45,7 @@ class RacingDriver(FakeDriver):
 
     def cuMemcpyDtoDAsync(self, destination, source, size, stream):
         assert self._holds(destination, size)
-        assert source + size <= destination
+        assert abs(destination - source) >= size
         return self.cuMemcpyHtoDAsync(destination, source, size, stream)
 
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):

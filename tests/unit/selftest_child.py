@@ -8,7 +8,7 @@ import time
 from jitgemm.gpu import driver
 from jitgemm.jit.build import Build
 from jitgemm.selftest import check
-from tests.unit import fake_driver
+from tests.unit import fake_driver, fake_packing
 
 emulate = fake_driver.emulate
 fake = fake_driver.FakeDriver()
@@ -36,4 +36,5 @@ if __name__ == "__main__":
     driver.bindings = lambda: fake
     Build.compile = None  # the parent has put every kernel in the cache
     fake_driver.emulate = faulty
+    fake_packing.install(fake)
     check.main()

@@ -13,9 +13,10 @@ from jitgemm.spec import epilogues
 from jitgemm.spec.epilogues import EPILOGUES
 from jitgemm.spec.expression import rectify
 from jitgemm.spec.formats import SCALINGS
+from jitgemm.spec.packing import PACKED_FORMATS
 from jitgemm.spec.rows import GROUPINGS
 from jitgemm.spec.target import CARDS
-from tests.unit import fake_driver
+from tests.unit import fake_driver, fake_packing
 
 H100 = CARDS["h100"]
 
@@ -37,7 +38,7 @@ def run(gpu, monkeypatch, capsys):
 def test_right_kernels_pass(run, count):
     status, report = run("--cases", str(count))
     assert (status, report["failures"], report["states"]) == (0, [], {"right": count})
-    assert report["kernels"] <= count // 8 + 5
+    assert report["kernels"] <= count // 8 + 5 + count // 32 * 3  # a packed weight's packers too
     assert len(report["pairs"]) == 12
     assert all(pair["state"] == "right" or (pair["state"] == "refused" and pair["reason"]) for pair in report["pairs"])
 
@@ -78,11 +79,12 @@ def test_a_case_depends_on_the_seed_and_not_on_the_count():
 
 
 def test_the_sample_reaches_the_awkward_cases():
-    cases = sample(H100, 0, 800).cases
+    cases = sample(H100, 0, 1200).cases
     assert {case.config.kernel for case in cases} == set(EVERY_FAMILY) - {"tcgen05"}
     assert {case.problem.scaling for case in cases} == {None, *SCALINGS}
     assert {case.problem.grouping for case in cases} == {None, *GROUPINGS}
     assert any(case.problem.b_dtype for case in cases)
+    assert any(case.problem.act_order_k for case in cases)
     assert any(case.problem.k == 1 for case in cases)
     assert any(case.problem.batch > 1 and case.b.strides[0] == 0 for case in cases)
     assert any(case.out.offset == 1 and max(case.out.strides[1:]) % 2 for case in cases)
@@ -90,11 +92,29 @@ def test_the_sample_reaches_the_awkward_cases():
     assert any((case.config.split_k or 1) > 1 and case.config.swizzle and case.sm_count for case in cases)
 
 
+def test_the_default_sample_has_every_packed_format():
+    assert {case.problem.b_format for case in sample(H100, 0, 400).cases} == {None, *PACKED_FORMATS}
+
+
+@pytest.mark.parametrize("card", ["h100", "t4"])
+def test_packed_cases_pass_and_a_wrong_weight_is_found(gpu, monkeypatch, card):
+    gpu.capability = divmod(CARDS[card].capability, 10)
+    matrices = fake_packing.install(gpu, monkeypatch.setattr)
+    cases = [case for case in sample(driver.device(0).target, 0, 400).cases if case.problem.b_format]
+    with driver.on_device(0):
+        assert [fault for case in cases[7::8] if (fault := check.fault_in(case, 0))] == []
+        dense = next(case for case in cases if not case.problem.grouping)
+        emulate = fake_driver.emulate
+        monkeypatch.setattr(fake_driver, "emulate", lambda *launch: (matrices[-1][:, 0].fill(9), emulate(*launch)))
+        assert "elements are wrong" in check.fault_in(dense, 0)
+        monkeypatch.setattr(fake_packing, "LOSS", 1.5)
+        assert "does not unpack" in check.fault_in(next(case for case in cases if case.problem.b_format == "int4"), 0)
+
+
 def faults_with(activation):
-    """Of the default sample's first kernel that has this activation."""
-    cases = [case for case in sample(H100, 0, 80 + 16 * len(EPILOGUES)).cases if case.problem.activation == activation][
-        :8
-    ]
+    """Of the default sample's first plain kernel that has this activation."""
+    cases = sample(H100, 0, 80 + 16 * len(EPILOGUES)).cases
+    cases = [case for case in cases if case.problem.activation == activation and not case.problem.b_format][:8]
     with driver.on_device(0):
         return [check.fault_in(case, 0) for case in cases]
 

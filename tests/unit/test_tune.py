@@ -32,6 +32,8 @@ FIELD = 6
 def gpu(fake_compiler, monkeypatch):
     def with_config(build):
         compiled = describe(build)
+        if not build.about:  # a Program
+            return compiled
         about = json.loads(compiled.code) | {"config": repr(Config(**build.about["config"]))}
         return compiled._replace(code=json.dumps(about).encode())
 

@@ -21,6 +21,7 @@ from jitgemm.workloads.models.quantisation import UNBLOCKED, Fp8, fp8_of
 from jitgemm.workloads.scope import Scope
 
 _WITHOUT_FP8 = {"scaling": None, "b_dtype": None, "fast_accumulation": False}
+_UNPACKED = {"b_format": None, "group_size": None, "act_order_k": None}
 
 
 def config_file(path: Path) -> Path:
@@ -33,7 +34,8 @@ def requests_for(config: Mapping[str, Any], name: str, scope: Scope) -> Iterator
     dtype = asked if asked and asked not in FP8 else model.dtype()
     if dtype in FP8:  # which says how the weights are stored, and not what lies between the layers
         asked, dtype = asked or dtype, "bf16"
-    fp8 = _fp8(model.quantisation(), asked, scope.fields.get("scaling"), dtype)
+    is_packed = bool(scope.fields.get("b_format"))
+    fp8 = _fp8(None if is_packed else model.quantisation(), asked, scope.fields.get("scaling"), dtype)
     if dtype == "fp32" and not asked:
         log.warning("this model is stored in fp32 and is taken as such; if it is served in bf16, pass that dtype")
     for tp, ep in product(scope.tp, scope.ep):
@@ -41,18 +43,24 @@ def requests_for(config: Mapping[str, Any], name: str, scope: Scope) -> Iterator
             ranks = (f"(tp {tp})" * (tp > 1), f"(ep {ep})" * (ep > 1 and layer.kind == "expert"))
             label = " ".join(filter(None, (name, layer.name, *ranks)))
             with within(layer.name):
-                for fields, optional in _calls(layer, dtype, fp8, asked, scope.fields.get("activation")):
-                    request = scope.request(Shape(EVERY_M, layer.n, layer.k), fields, label)
+                calls = _calls(layer, dtype, fp8, asked, scope.fields.get("activation"))
+                for (fields, optional), packing in product(calls, _packings(layer) if is_packed else [{}]):
+                    request = scope.request(Shape(EVERY_M, layer.n, layer.k), fields | packing, label)
                     yield request._replace(layer=layer, optional=optional)
                     if _is_like_deep_gemm(layer, request):
                         invariant = replace(request.options, batch_invariant=True)
                         yield request._replace(options=invariant, layer=layer, optional=True)
 
 
+def _packings(layer: Layer) -> list[dict[str, Any]]:
+    """Checkpoints often leave routers and the LM head plain. MLA's per-head weights are views, and always are."""
+    return [{}] * (layer.kind != "per_head") + [_UNPACKED] * (layer.kind not in ("dense", "expert"))
+
+
 def _is_like_deep_gemm(layer: Layer, request: Request) -> bool:
     """Whether DeepGEMM's interface could make this call. Its calls are batch-invariant by default."""
     problem, config = request.problem, request.options.config or Config()
-    is_plain = not (problem.bias_dtype or problem.activation or layer.kind == "per_head")
+    is_plain = not (problem.bias_dtype or problem.activation or problem.b_format or layer.kind == "per_head")
     splits_k = (config.split_k or 1) > 1 or config.stream_k
     return is_plain and not splits_k and (problem.dtype == "bf16" or problem.scaling == "block")
 
@@ -64,8 +72,8 @@ def _fp8(scheme: Mapping[str, Any] | None, asked: str | None, scaling: str | Non
         stored = Fp8(asked, stored.scalings if stored else UNBLOCKED)
     elif scheme and not stored:
         log.warning(
-            "this model is quantised (%s), and jitgemm has no kernels for such weights; its layers are taken as %s, "
-            "which serves those that stay unquantised or are dequantised",
+            "this model is quantised (%s); its layers are taken as %s, which serves those that stay unquantised or are "
+            "dequantised. For packed weights, pass their b_format and group_size",
             clipped(str(scheme.get("quant_method", "by an unnamed method"))),
             dtype,
         )
