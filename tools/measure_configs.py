@@ -1,6 +1,6 @@
 """Times many configs on many shapes, for fit_cost_model.py. Needs an H100.
 
-    python -m tools.measure_configs times.jsonl [--kind dense|fp8|grouped]
+    python -m tools.measure_configs times.jsonl [--kind dense|fp8|grouped|packed]
 
 No weight here is in the benchmark suites, so those stay a fair test of the model.
 """
@@ -25,6 +25,7 @@ from jitgemm.planning.resolve import workload_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
+from jitgemm.spec.problem import Problem
 from tools.racing import TARGET, race_configs
 
 # (N, K) of layers from Qwen, Gemma, Phi, Llama-2, Mistral-Nemo, Falcon, OLMo and the GPTs, some sharded.
@@ -50,14 +51,19 @@ FP8 = {"dtype": "e4m3", "scaling": "block"}
 class Race(NamedTuple):
     case: Case
     options: Options
+    b_format: str | None = None
+
+    @property
+    def problem(self) -> Problem:
+        return replace(self.case.problem(), b_format=self.b_format)
 
     @property
     def workload(self) -> Workload:
-        return workload_of(self.case.problem(), TARGET, self.options)
+        return workload_of(self.problem, TARGET, self.options)
 
     @property
     def search_space(self) -> SearchSpace:
-        return search_space_of(wgmma, self.case.problem().traits, TARGET, Config())
+        return search_space_of(wgmma, self.problem.traits, TARGET, Config())
 
 
 def races(kind: str, seed: int) -> list[Race]:
@@ -68,6 +74,10 @@ def races(kind: str, seed: int) -> list[Race]:
         capped = rng.random() < (0.25 if high <= 256 else 0.9)
         other = replace(plain, sm_count=rng.randint(100, 131)) if capped else replace(plain, constant_b=True)
         found += [Race(first._replace(**FP8), plain)] if kind == "fp8" else [Race(first, plain), Race(second, other)]
+    if kind == "packed":  # a format for each weight in turn, and most of the races at few rows
+        formats = dict(zip(WEIGHTS, itertools.cycle(("int4", "mxfp4", "lossless", "int8", "int4", "nvfp4", "e4m3"))))
+        kept = (race for race in found if race.case.m <= 16 or (race.options == plain and rng.random() < 0.7))
+        found = [Race(case, replace(options, constant_b=False), formats[case.n, case.k]) for case, options, _ in kept]
     if kind == "grouped":
         cases = (
             Case(kind, "", m, n, k, "bf16", grouping="offsets", groups=groups)._replace(**fields)
@@ -92,7 +102,7 @@ def contenders(race: Race, count: int) -> list[Config]:
 
 def compile_all(work: dict[Race, list[Config]]) -> None:
     """Every size is dynamic, so that one kernel serves all shapes."""
-    wanted = {(race.case.problem().traits, config) for race, configs in work.items() for config in configs}
+    wanted = {(race.problem.traits, config) for race, configs in work.items() for config in configs}
     sizes = Sizes(None, None, None)
     list(fetch_all([kernel_of(wgmma, traits, sizes, TARGET, config).build for traits, config in wanted]))
 
@@ -100,8 +110,8 @@ def compile_all(work: dict[Race, list[Config]]) -> None:
 def measure(race: Race, configs: list[Config]) -> dict[str, object]:
     case = race.case
     rough_us = float(race.search_space.microseconds([race.workload]).min())
-    times = race_configs(case.problem(), race.options, configs, rough_us)
-    problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping")}
+    times = race_configs(race.problem, race.options, configs, rough_us)
+    problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping")} | {"b_format": race.b_format}
     measured = [[chosen_fields(config), round(times[config], 3)] for config in configs]
     return {"workload": race.workload, "problem": problem, "configs": measured}
 
@@ -109,7 +119,7 @@ def measure(race: Race, configs: list[Config]) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="appended to, one line for each workload")
-    parser.add_argument("--kind", choices=("dense", "fp8", "grouped"), default="dense")
+    parser.add_argument("--kind", choices=("dense", "fp8", "grouped", "packed"), default="dense")
     parser.add_argument("--configs", type=int, default=80, help="for each shape")
     parser.add_argument("--seconds", type=float, default=120, help="stop after this long; 0 only compiles")
     parser.add_argument("--seed", type=int, default=0)

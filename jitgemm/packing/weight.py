@@ -122,6 +122,8 @@ class PackedWeight(Packed):
 
     def _write(self, values: Tensor) -> None:
         self._overflow = Packer(self.storage, self.packing, self.device).pack_values(values)
+        if hasattr(self.storage, "__dict__"):  # a backward pass may keep the storage alone
+            self.storage.jitgemm_overflow = self._overflow
 
 
 def pack(weight: Any, format: str, *, group_size: int | None = None) -> PackedWeight:

@@ -28,6 +28,8 @@ _STEEPNESS = 20
 # Another kernel is worth its compile if it takes this much off the probes' regret in all.
 _LEAST_GAIN = _UNIT * 11 // 100
 
+_PACKED_EMPHASIS = 5
+
 # Sizes for a dynamic dimension: the round ones that servers pad to, and a series of ragged ones 3% apart.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _RAGGED_SIZES = (*(265 * 103**step // 100**step for step in range(84)), 5000, 6500, 11000, 16384, 65536)
@@ -59,6 +61,8 @@ class KernelSet:
         probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else _probes
         first, *others = probes_for(sizes, space.smallest_cluster, target.sm_count)
         probes = [first, *(probe for probe in others if probe.m >= least_m)]
+        if traits.b_format:  # few rows are what a weight is packed for, so they count for more
+            probes += [each for each in others if each.m <= 256 and each.sms == target.sm_count] * _PACKED_EMPHASIS
         self._members = space.subset(_choose(space.microseconds(probes), most))
 
     @property

@@ -23,18 +23,19 @@ class PackedFormat(NamedTuple):
     group_size: int | None  # the default
     has_fixed_group: bool
     group_bytes: int  # for each row's group: its scale and zero point
-    instructions: float  # roughly, to decode two weights
+    instructions: float  # roughly, to decode two weights; a slow one counts as more
+    unscaled_instructions: float = 0  # likewise without the scale, if that is fp32 and could be applied to sums instead
     run_bytes: int = 0  # further ones, for each run's block
     has_row_factors: bool = False  # whether each row has an fp32 factor, which the epilogue applies
     halves_last_block: bool = False  # whether a block's second half is left out if K ends before it
 
 
 PACKED_FORMATS = {
-    "lossless": PackedFormat(12, None, True, 1, 5, run_bytes=16, halves_last_block=True),
-    "int4": PackedFormat(4, 128, False, 5, 4.5),
-    "int8": PackedFormat(8, 128, False, 5, 7.5),
-    "e4m3": PackedFormat(8, WHOLE_ROW, False, 4, 6.5),
-    "mxfp4": PackedFormat(4, 32, True, 1, 5),
+    "lossless": PackedFormat(12, None, True, 1, 6, run_bytes=16, halves_last_block=True),
+    "int4": PackedFormat(4, 128, False, 5, 4.5, 3),
+    "int8": PackedFormat(8, 128, False, 5, 7.5, 5.5),
+    "e4m3": PackedFormat(8, WHOLE_ROW, False, 4, 7, 4.5),
+    "mxfp4": PackedFormat(4, 32, True, 1, 4.5),
     "nvfp4": PackedFormat(4, 16, True, 1, 5, has_row_factors=True),
 }
 

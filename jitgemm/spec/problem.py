@@ -217,8 +217,8 @@ class Problem(_SharedFields):
             )
         if self.layout_b != "col" or self.window or self.grouping == "k":
             raise ArgumentError("a packed weight is [N, K], and serves neither convolutions nor groups along K")
-        if self.act_order_k and (self.grouping or self.act_order_k < self.k):
-            raise ArgumentError(f"act_order_k is for a single weight, and must be at least its K of {self.k}")
+        if self.act_order_k and (self.grouping or self.act_order_k < self.k or not self.b_format.startswith("int")):
+            raise ArgumentError(f"act_order_k is for one weight of integers, and must be at least its K of {self.k}")
 
     @property
     def packing(self) -> Packing | None:

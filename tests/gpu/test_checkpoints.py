@@ -32,10 +32,9 @@ def test_unpack(name):
 def test_linear_of_the_identity(torch, name):
     case = CASES[name]()
     identity = torch.eye(case.expected.shape[1], dtype=torch.bfloat16, device="cuda")
-    result = jitgemm.linear(identity, packed_from(on_gpu(case)), out_dtype=torch.float32)
-    # NVFP4's factor for the tensor comes after the sum, so its weights are not rounded.
-    rounded = torch.from_numpy(case.expected).bfloat16().float().numpy()
-    case.check(result.T.cpu().numpy(), case.expected if case.format == "nvfp4" else rounded)
+    result = jitgemm.linear(identity, packed := packed_from(on_gpu(case)))
+    case.check(packed.unpack().cpu().numpy())
+    assert torch.equal(result.T, packed.unpack().bfloat16())
 
 
 @pytest.mark.parametrize("name", BYTES_AND_WORDS)

@@ -49,7 +49,7 @@ def test_e4m3_rounds_as_torch_does(torch, group_size):
 def test_fp4_takes_the_nearest_code(torch, format):
     weight = weights(torch, 2, 43, 600)
     least = by_group(torch, weight.abs(), PACKED_FORMATS[format].group_size, torch.amax).double() / 6
-    scale = least.log2().ceil().exp2()
+    scale = 2.0 ** (least * (1 - 1e-9)).log2().ceil()
     if format == "nvfp4":
         of_tensor = least.amax((1, 2), keepdim=True) / 448
         scale = (least / of_tensor).float().clamp(max=448).to(torch.float8_e4m3fn).double() * of_tensor

@@ -27,6 +27,8 @@ def exactly(torch, format, *shape):
     weight = integers(*shape) * 2
     weight[..., ::16] = {"int4": 11, "int8": 251, "e4m3": 448, "nvfp4": 10.5}.get(format, 6)
     weight[..., 1::16] = -4
+    if shape[-1] % 16 == 1:  # a group may then be this one weight, whose range its codes must divide
+        weight[..., -1] = 0
     if format == "nvfp4":
         weight = weight.sign() * 10.5
     packed = jitgemm.pack(weight, format)
@@ -104,12 +106,11 @@ def test_many_rows_unpack_into_the_workspace(torch):
 @pytest.mark.parametrize("format", ["int4", "nvfp4", "lossless"])
 @pytest.mark.parametrize(("m", "n"), [(5, 448), (200, 448), (5, 202)])
 def test_a_gated_epilogue_with_every_term(torch, format, family, m, n):
-    packed = jitgemm.pack(torch.randn(n, 640, device="cuda").bfloat16() / 16, format)
+    packed, values = exactly(torch, format, n, 640)
     x, c, bias = integers(m, 640), integers(m, n), integers(n)
     config = Config(kernel=family) if n % 64 == 0 else None
-    terms = {"c": c, "alpha": 0.5, "beta": 2.0, "activation": "swiglu", "out_dtype": "fp32", "config": config}
-    values = packed.unpack() if format == "nvfp4" and config else packed.unpack().bfloat16()
-    gate, up = (0.5 * x.double() @ values.double().T + 2 * c + bias).chunk(2, 1)
+    terms = {"c": c, "alpha": 2**-7, "beta": 2.0, "activation": "swiglu", "out_dtype": "fp32", "config": config}
+    gate, up = (2**-7 * x.double() @ values.T + 2 * c + bias).chunk(2, 1)
     expected = torch.nn.functional.silu(gate) * up
     torch.testing.assert_close(jitgemm.linear(x, packed, bias, **terms).double(), expected, rtol=1e-4, atol=1e-4)
 

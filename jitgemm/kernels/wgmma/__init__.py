@@ -89,5 +89,5 @@ _LAYOUT_CONSTANTS = (
     *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
-    *("lead", "passes_over", "staging", "promotion", "offsets", "slices", "weight_bytes"),
+    *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "weight_bytes"),
 )

@@ -61,18 +61,17 @@ def _image_shapes(size: int) -> Iterator[Shape]:
 
 def _packed_shapes() -> Iterator[Shape]:
     """With few rows of `a` decoding sets the pace, so further warpgroups slice K. Depths count each one's blocks."""
-    for warpgroups, blocks, slices, depths, tile_ms in (
-        *((count, 1, slices, (1, 2), (8, 16)) for count, slices in ((1, 1), (1, 2), (2, 1), (1, 3), (3, 1))),
-        *((count, 1, 4 // count, (1, 2), (8, 16)) for count in (1, 2, 4)),
-        *((count, 1, slices, (1,), (32, 48, 64)) for count in (1, 2, 3, 4) for slices in range(1, 4 // count + 1)),
-        (1, 1, 1, (1,), (96, 128)),
-        (1, 1, 2, (1,), (80, 96, 128)),
-        (2, 1, 1, (1,), (80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)),
-        (3, 1, 1, (1,), (96, 128, 160)),
-        (2, 2, 1, (1,), (64, 96, 128)),
+    cuts = [(warpgroups, slices) for warpgroups in (1, 2, 3, 4) for slices in range(1, 4 // warpgroups + 1)]
+    for warpgroups, slices, depths, tile_ms in (
+        *((*cut, (1, 2), (8, 16)) for cut in cuts),
+        *((*cut, (1,), (32, 48, 64)) for cut in cuts),
+        (1, 1, (1,), (96, 128)),
+        (1, 2, (1,), (96, 128)),
+        (2, 1, (1,), (80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)),
+        (3, 1, (1,), (96, 128)),
     ):
         for depth, tile_m in product(depths, tile_ms):
-            (m, n, k), warp_tile, _ = _shape(warpgroups, blocks, tile_m, True, depth * BLOCK_K)
+            (m, n, k), warp_tile, _ = _shape(warpgroups, 1, tile_m, True, depth * BLOCK_K)
             yield Shape((m, n, k * slices), warp_tile, True)
 
 
@@ -108,9 +107,7 @@ def _clusters(tile: Triple, wanted: Config, is_packed: bool) -> list[tuple[tuple
     if wanted.cluster:
         return [(wanted.cluster, split) for split in splits]
     pairs = [((1, 1), split) for split in splits]
-    if is_packed:  # `a` is then most of a stage
-        return pairs + [((1, 2), split) for split in splits[:2] if tile[0] >= 64]
-    if tile[0] >= 64:  # a shorter tile is meant to hold all of M, and has little of `a` to share
+    if tile[0] >= 64 and not is_packed:  # a shorter tile is meant to hold all of M, and has little of `a` to share
         pairs += [((2, 1), split) for split in splits if wanted.split_k or split in (1, 2, 4)] + [((1, 2), splits[0])]
     return pairs
 

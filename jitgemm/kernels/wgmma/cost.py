@@ -22,7 +22,7 @@ _H100_SMS = 132
 
 # Sustained work runs at the power limit, where every byte fetched slows the clock. Contenders that take short turns
 # share one clock, so a fit cannot see this. It is set so that multicast gains 2% on a 128 x 256 tile.
-_POWER_PER_FETCHED_MB = 0.7
+POWER_PER_FETCHED_MB = 0.7
 
 # A race on an idle GPU cannot see this either. It is a share of the whole time.
 _LATE_CLUSTER = 0.5
@@ -145,9 +145,36 @@ def _eighth_root(total: Any) -> Any:
     return np.sqrt(np.sqrt(np.sqrt(total)))
 
 
-def _soft_maximum(first: Any, second: Any) -> Any:
+def soft_maximum(first: Any, second: Any) -> Any:
     larger = np.maximum(first, second)  # whose own eighth power could overflow
     return larger * _eighth_root(1 + _eighth_power(np.minimum(first, second) / np.maximum(larger, 1e-9)))
+
+
+def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
+    """How the tiles and their steps fall on the clusters that can run at once."""
+    rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
+    if np.any(f.ragged):
+        spread = np.minimum(_GROUP_SPREAD * w.m + np.sqrt(w.m), w.m - 0.5) * f.ragged
+        rows = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1, -0.6, -0.2, 0.2, 0.6, 1)) / 6
+    tiles = rows * columns * w.batch
+    whole_steps = np.ceil(w.k / f.tile_k)
+    steps = np.ceil(whole_steps / f.split_k)
+    capped = np.minimum(sm_count - w.sms, 1)
+    allowed = np.floor(w.sms / f.cluster_size)
+    slots = np.where(capped, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
+    slots = np.maximum(slots, 1)
+    full_waves = np.ceil(tiles / slots) - 1
+    if np.any(f.ragged):  # nobody knows how full the last wave will be
+        full_waves = np.where(f.ragged * full_waves > 0, tiles / slots - 0.5, full_waves)
+    clusters, last_clusters = np.minimum(tiles, slots), np.maximum(tiles - full_waves * slots, 1)
+    return rows, columns, tiles, whole_steps, steps, capped, slots, full_waves, clusters, last_clusters
+
+
+def in_practice(time: Any, f: Features, w: Any, clusters: Any, sm_count: int, in_service: bool) -> Any:
+    """The kernel that a cap makes room for breaks up the GPCs further. A cluster that then finds no place runs late."""
+    placed = f.resident_clusters - np.ceil((sm_count - w.sms) / f.cluster_size)
+    time = time * (1 + in_service * _LATE_CLUSTER * np.minimum(sm_count - w.sms, 1) * (clusters > placed))
+    return np.where(w.sms < f.cluster_size, np.float32(np.inf), time)
 
 
 def microseconds(
@@ -164,21 +191,7 @@ def microseconds(
     Without `in_service`, this leaves out what a race cannot see. For a convolution, `distinct_a` is the share of `a`
     that is in memory, and `fetching` the time that an SM's TMA takes over a stage.
     """
-    rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
-    if np.any(f.ragged):
-        spread = np.minimum(_GROUP_SPREAD * w.m + np.sqrt(w.m), w.m - 0.5) * f.ragged
-        rows = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1, -0.6, -0.2, 0.2, 0.6, 1)) / 6
-    tiles = rows * columns * w.batch
-    whole_steps = np.ceil(w.k / f.tile_k)
-    steps = np.ceil(whole_steps / f.split_k)
-    capped = np.minimum(sm_count - w.sms, 1)
-    allowed = np.floor(w.sms / f.cluster_size)
-    slots = np.where(capped, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
-    slots = np.maximum(slots, 1)
-    full_waves = np.ceil(tiles / slots) - 1
-    if np.any(f.ragged):  # nobody knows how full the last wave will be
-        full_waves = np.where(f.ragged * full_waves > 0, tiles / slots - 0.5, full_waves)
-    clusters, last_clusters = np.minimum(tiles, slots), np.maximum(tiles - full_waves * slots, 1)
+    rows, columns, tiles, whole_steps, steps, capped, slots, full_waves, clusters, last_clusters = waves(f, w, sm_count)
     doubled_up = np.minimum(np.ceil(clusters / f.resident_clusters) - 1, 1)
     ctas, sm_pairs = clusters * f.cluster_size, sm_count / 2
     uneven = np.ceil(ctas / sm_pairs) * sm_pairs / np.maximum(ctas, sm_pairs) - 1
@@ -194,7 +207,7 @@ def microseconds(
 
     # What that stage costs its SM, its CTA, and the whole chip.
     tensor = c.tensor_mflop * f.tensor_mflop + c.tensor_narrow_mflop * f.mflop / f.wgmma_columns
-    tensor = tensor + in_service * _POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
+    tensor = tensor + in_service * POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
     arriving = c.stage + c.arriving_mb * stage_mb + c.arriving_unshared_mb * unshared_mb
     on_sm = _eighth_power(tensor) + _eighth_power(arriving)
     if fetching is not None:
@@ -214,7 +227,7 @@ def microseconds(
     dram = per_dram_mb * dram_mb + c.unshared_mb * unshared_mb
     dram += (c.refetched_mb + c.refetched_split_mb * np.minimum(f.split_k - 1, 1)) * refetched_mb
     dram += c.ragged_fetched_mb * f.ragged * (f.fetched_a_mb + f.fetched_b_mb) * (1 - 1 / rows)
-    on_chip = steps * f.cluster_size * _soft_maximum(c.power_mflop * f.mflop, dram)
+    on_chip = steps * f.cluster_size * soft_maximum(c.power_mflop * f.mflop, dram)
 
     # What a tile costs beyond its stages.
     store = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb
@@ -233,17 +246,13 @@ def microseconds(
     start += capped * (c.launch_alone + c.launch_cluster * np.minimum(f.cluster_size - 1, 1))
     start += (1 - capped) * c.launch_crowded * (2 - f.ctas_per_sm) * (ctas > sm_pairs)
     start += (1 - capped) * uneven * c.launch_uneven_mb * stage_mb * f.stages
-    time = start + full_waves * (_soft_maximum(full_wave, on_chip * slots) + c.between_tiles * between)
-    time += _soft_maximum(last_wave, on_chip * last_clusters) + finish
+    time = start + full_waves * (soft_maximum(full_wave, on_chip * slots) + c.between_tiles * between)
+    time += soft_maximum(last_wave, on_chip * last_clusters) + finish
 
     if np.any(w.constant_b):
-        early = _soft_maximum(c.early_launch + full_waves * full_wave + last_wave, c.early_chip * on_chip * tiles)
+        early = soft_maximum(c.early_launch + full_waves * full_wave + last_wave, c.early_chip * on_chip * tiles)
         idle_mb = (1 - last_clusters / slots) * (f.stage_mb - f.stage_a_mb) * 128 / (f.tile_k * f.in_bytes)
         early += np.where(full_waves > 0, c.early_idle_mb * idle_mb, c.early_one_wave)
         time = np.where(w.constant_b, early + c.early_finish * finish, time)
     time += c.empty_rows * empty_rows * (1 - f.swap_ab)
-
-    # The kernel that a cap makes room for breaks up the GPCs further. A cluster that then finds no place runs late.
-    placed = f.resident_clusters - np.ceil((sm_count - w.sms) / f.cluster_size)
-    time *= 1 + in_service * _LATE_CLUSTER * capped * (clusters > placed)
-    return np.where(allowed < 1, np.float32(np.inf), time)
+    return in_practice(time, f, w, clusters, sm_count, in_service)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from jitgemm.kernels.cluster import receivers_per_cta
 from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.tma import OperandTile
+from jitgemm.kernels.wgmma.decoding import Decoding
 from jitgemm.kernels.wgmma.promotion import Promotion
 from jitgemm.kernels.wgmma.staging import (
     BOOKKEEPING_REGISTERS,
@@ -22,7 +23,7 @@ from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS, Blocks
+from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS
 from jitgemm.spec.problem import GATE_RUN, Traits
 from jitgemm.spec.target import CARDS
 
@@ -59,12 +60,6 @@ class RegisterSplit(NamedTuple):
 REGISTER_SPLITS = {2: RegisterSplit(40, 232), 3: RegisterSplit(32, 160), 4: RegisterSplit(32, 112)}
 
 
-def _decoding_registers(packed: Blocks | None) -> int:
-    """Two halves of wgmma's rows, and the codes and scales of two runs."""
-    if not packed:
-        return 0
-    scales = ceil_div(BLOCK_K // packed.group * packed.known.group_bytes, 4)
-    return 32 + 2 * (packed.known.bits + scales) + packed.known.run_bytes // 2
 
 
 class Layout:
@@ -115,6 +110,7 @@ class Layout:
         self.stage_bytes = self.a.end if packed else self.b.end
         self.weight_bytes = ceil_div(tile[1], PANEL_ROWS) * ceil_div(tile[2], BLOCK_K) * packed.bytes if packed else 0
         self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab)
+        self.decoding = Decoding.of(traits, self.columns, self.consumers)
         self.loads_scales = traits.scaling == "block"
         self.full_arrivals = PRODUCER_WARPS + 32 * self.loads_scales
         self.empty_arrivals = 4 * self.consumers * receivers_per_cta(*cluster)
@@ -189,7 +185,7 @@ class Layout:
         warps = 4 * self.consumers + PRODUCER_WARPS + self.loads_scales
         # A thread keeps these throughout. Beside them, the main loop and the epilogue take turns.
         kept = self.accumulators + _RAGGED_REGISTERS * self.traits.ragged
-        looping = BOOKKEEPING_REGISTERS + self.promotion.registers + _decoding_registers(self.packed)
+        looping = BOOKKEEPING_REGISTERS + self.promotion.registers + self.decoding.registers
 
         def smem(staging: Staging, stages: int) -> int:
             buffers = self.warpgroups * staging.buffers * staging.chunk_bytes
