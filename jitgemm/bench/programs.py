@@ -28,7 +28,7 @@ def holding(sms: int) -> Iterator[None]:
     release = functools.partial(flags[:1].fill_, 1)
     release()  # loading its kernel later would wait for the holder
     flags.zero_()
-    smem_bytes, side = driver.device(driver.current_device()).target.smem_per_cta(), torch.cuda.Stream()
+    smem_bytes, side = driver.current_target().smem_per_cta(), torch.cuda.Stream()
     torch.cuda.synchronize()
     shape: dict[str, Any] = {"grid": sms, "block": 32, "shared_bytes": smem_bytes}
     _program("holder").launch(flags.data_ptr(), _LONGEST_HOLD_SECONDS * 10**9, stream=side, **shape)

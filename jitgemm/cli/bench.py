@@ -14,9 +14,7 @@ from jitgemm.bench import report
 from jitgemm.bench.suites import DEFAULT_SUITES, PACKED_PEERS, Case, suites
 from jitgemm.cli import output, parsing
 from jitgemm.gpu import driver
-from jitgemm.jit.build import Build
 from jitgemm.jit.parallel import fetch_all, in_parallel
-from jitgemm.packing.packer import packing_program, unpacking_program
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec import checks
 from jitgemm.spec.config import brief
@@ -26,6 +24,7 @@ from jitgemm.spec.shapes import parse_shape
 from jitgemm.spec.target import Target
 from jitgemm.spec.window import STEPS
 from jitgemm.workloads.convolutions import parse_convolution
+from jitgemm.workloads.packers import round_trip_builds
 
 _PLAIN_DTYPES = [dtype for dtype in FORMATS if dtype not in FP8]
 _ALL_PACKED = "packed"
@@ -108,7 +107,9 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
         raise jitgemm.Error("bench reaches cuBLAS through torch, and this build of torch cannot use the GPU")
 
     kernels = dict.fromkeys(launch.kernel for each in (*launches.values(), *defaults) for launch in each)
-    builds = [kernel.build for kernel in kernels] + _packing_builds(list(problems.values()), device.target)
+    arch = device.target.arch
+    packers = {build.key: build for problem in problems.values() for build in round_trip_builds(problem, arch)}
+    builds = [*(kernel.build for kernel in kernels), *packers.values()]
     list(output.with_progress(fetch_all(builds), len(builds), "compiling"))
     asked = {name: getattr(arguments, name) for name in ("dtype", "constant_b", "batch_invariant")}
     rows: dict[Case, report.Row] = {}
@@ -128,14 +129,6 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
             rows[case] = report.row(settled, config, times)
         _save(so_far(), arguments.save)  # so that a run that is cut short keeps what it has measured
     return so_far()
-
-
-def _packing_builds(problems: list[jitgemm.Problem], target: Target) -> list[Build]:
-    programs = []
-    for blocks in dict.fromkeys(problem.blocks for problem in problems if problem.blocks):
-        steps = ("scales", "values") if blocks.known.group_size else ("values",)
-        programs += [unpacking_program(blocks, "fp32"), *(packing_program(blocks, step) for step in steps)]
-    return [program.build_for(target.arch) for program in programs]
 
 
 def _race_count(problems: dict[Case, jitgemm.Problem]) -> int:

@@ -78,7 +78,7 @@ def encode(
 
 
 def _faults_on_small_tensors() -> bool:
-    return driver.cuda_version() <= (13, 1) and driver.device(driver.current_device()).target.capability >= 100
+    return driver.cuda_version() <= (13, 1) and driver.current_target().capability >= 100
 
 
 def starts_with_its_address(encoded: bytes, address: int) -> bool:

@@ -16,7 +16,7 @@ def copying_kernel(operand: str, traits: Traits, target: Target) -> Kernel:
 
 
 @process.once
-def _kernel(operand: str, dtype: str, b_format: str, group: int | None, arch: str) -> Kernel:
+def _kernel(operand: str, dtype: str, b_format: str | None, group: int | None, arch: str) -> Kernel:
     verb = "gather" if operand == "a" else "unpack"
     traits = Problem(1, 1, 1, dtype, b_format=b_format, group_size=group).traits
     name, sizes = f"jitgemm_{verb}_{b_format}_{dtype}", Sizes(None, None, None)

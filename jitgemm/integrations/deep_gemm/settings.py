@@ -94,4 +94,4 @@ def set_block_size_multiple_of(multiple: int | tuple[int, int]) -> None:
 
 
 def _device_sms() -> int:
-    return driver.device(driver.current_device()).target.sm_count
+    return driver.current_target().sm_count

@@ -23,7 +23,7 @@ Shape = tuple[int, ...]
 class Groups(NamedTuple):
     """Which of the scales along K each column takes."""
 
-    count: int  # that the tensors must hold
+    held: int  # how many the tensors must have
     length: int
     skipped: int = 0
     of_column: Any = None
@@ -62,7 +62,7 @@ class Layer:
         if groups:
             how |= {"columns_per_element": groups.length, "skipped": groups.skipped}
         field = Field(tensor := self.tensor(name, dtypes), "e" * len(experts) + axes, **how)
-        along_k = groups.count if groups else ceil_div(k, field.columns_per_element)
+        along_k = groups.held if groups else ceil_div(k, field.columns_per_element)
         extents = {"n": ceil_div(n, field.rows_per_element), "k": along_k}
         if tensor.shape != (wanted := (*experts, *(extents[axis] for axis in axes))):
             raise ArgumentError(
@@ -101,7 +101,7 @@ class Layer:
             raise ArgumentError(f"{name} must have shape {[*experts, k]}, but has {list(index.shape)}")
         first, columns = int(index.flat[0]), np.arange(k)
         is_plain = first >= 0 and (index - first == columns // plain.length).all()
-        if is_plain and held == plain.count:  # a shard's index may still count from the whole layer's first group
+        if is_plain and held == plain.held:  # a shard's index may still count from the whole layer's first group
             return plain
         if index.min() < 0 or index.max() >= held:
             raise ArgumentError(
@@ -135,7 +135,7 @@ def groups_of(k: int, size: int) -> Groups:
 
 def check_whole(groups: Groups, k: int, name: str) -> None:
     """For formats that have no short last group, where one means that a shard was cut inside a group."""
-    if groups.count > 1 and k % groups.length:
+    if groups.held > 1 and k % groups.length:
         raise ArgumentError(f"{name} has K = {k}, but a layer or its shard must be whole groups of {groups.length}")
 
 
