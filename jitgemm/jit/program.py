@@ -23,6 +23,7 @@ from jitgemm.jit.signature import Parameter, parameters_in
 from jitgemm.jit.template import Template
 from jitgemm.spec import checks
 from jitgemm.spec.config import Triple
+from jitgemm.spec.target import Target
 from jitgemm.text import shown, times
 
 Extents = int | Sequence[int]
@@ -139,11 +140,12 @@ class Program:
             advice = "leave grid out, and loop over the work" if grid else "use a smaller cluster"
             raise ArgumentError(f"{prod(grid or cluster)} CTAs could take more SMs than sm_count={sm_cap}; {advice}")
         build = self.build_for(target.arch)
-        symbol, facts = modules.module_of(
-            build, device, functools.partial(missed, f"the program {self._entry}")
-        ).symbols
+        symbol, facts = modules.module_of(build, device, functools.partial(self._missed, target)).symbols
         function = Function(build, symbol, block, cluster, shared_bytes)
         return Launcher(function, device, sm_cap, grid=grid), parameters_in(facts)
+
+    def _missed(self, target: Target) -> None:
+        missed(f"the program {self._entry}")
 
 
 def _extents(name: str, value: Extents, least: int) -> Triple:

@@ -15,29 +15,44 @@ from jitgemm.arrays.pooled import PooledLibrary
 from jitgemm.arrays.view import View, packed_strides
 from jitgemm.errors import ArgumentError
 from jitgemm.gpu import driver, streams
+from jitgemm.jit.cache.fetch import missed
 from jitgemm.jit.program import Program
 from jitgemm.kernels.family import template_named
 from jitgemm.packing.act_order import Sorted
 from jitgemm.packing.fields import TYPES, Field, Quantised, Tensor
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.packing import BLOCK_K, RUN_ROWS, Blocks, Packing
+from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS, RUN_ROWS, Blocks, Packing
+from jitgemm.spec.target import Target
 
 _THREADS = 256
 _SCALE_BYTES = 8  # of the kernel's `Scale`
 _SLOT_BYTES = RUN_ROWS * BLOCK_K // 2  # the four bits that each weight of a wide run lacks
 
 
+class _FormatProgram(Program):
+    """Warming any problem of its format builds it, so a miss names a small one."""
+
+    def __init__(self, verb: str, blocks: Blocks, constants: dict[str, Any]) -> None:
+        constants = {"packed": blocks.constants(), **constants, "threads": _THREADS}
+        super().__init__(template_named(f"packing/{verb}.cu.j2"), f"jitgemm_{verb}", constants=constants)
+        self._verb, self._blocks = verb, blocks
+
+    def _missed(self, target: Target) -> None:
+        format, group = self._blocks
+        flags = f"--shape 1x{PANEL_ROWS}x{BLOCK_K}" + " --dtype fp16" * (self._constants.get("out_dtype") == "fp16")
+        flags += f" --b-format {format}" + f" --group-size {group}" * bool(self._blocks.known.group_size)
+        missed(f"the kernel that {self._verb}s {format}", f"jitgemm warm --target {target} {flags}")
+
+
 @process.once
 def packing_program(blocks: Blocks, packs: str) -> Program:
     """`packs` is "scales", which chooses them for "values" to round to, or a checkpoint's "codes"."""
-    constants = {"packed": blocks.constants(), "packs": packs, "types": list(TYPES), "threads": _THREADS}
-    return Program(template_named("packing/pack.cu.j2"), "jitgemm_pack", constants=constants)
+    return _FormatProgram("pack", blocks, {"packs": packs, "types": list(TYPES)})
 
 
 @process.once
 def unpacking_program(blocks: Blocks, dtype: str) -> Program:
-    constants = {"packed": blocks.constants(), "out_dtype": dtype, "threads": _THREADS}
-    return Program(template_named("packing/unpack.cu.j2"), "jitgemm_unpack", constants=constants)
+    return _FormatProgram("unpack", blocks, {"out_dtype": dtype})
 
 
 def empty_like(array: Any, shape: tuple[int, ...], dtype: str, device: int) -> Any:
@@ -84,9 +99,7 @@ class Packer:
                 copy_to_device(order, columns.order)
         first_row = 0
         for part in parts:
-            fields = [
-                each for field in (part.codes, part.scales, part.zeros, part.factors) for each in field.arguments
-            ]
+            fields = [each for field in (part.codes, part.scales, part.zeros, part.factors) for each in field.arguments]
             self._launch("codes", self._storage, self._part(first_row, part.shape[-2]), order, groups, *fields)
             first_row += part.shape[-2]
         streams.synchronize(self._device, self._stream)
@@ -134,9 +147,10 @@ def check_not_capturing(library: Library, device: int) -> None:
         raise ArgumentError("packing waits for the GPU, which a graph cannot capture; pack before the capture begins")
 
 
-def unpacked(storage: Any, packing: Packing, dtype: str, device: int) -> Any:
+def unpacked(storage: Any, packing: Packing, dtype: str, device: int, sm_count: int | None = None) -> Any:
     """A new array of the storage's library, written on that library's current stream."""
     result, (*experts, n, k) = empty_like(storage, packing.shape, dtype, device), packing.shape
     sizes, has_order = (prod(experts), n, packing.stored_k), bool(packing.act_order_k)
-    unpacking_program(packing.blocks, dtype).launch(storage, *sizes, result, k, has_order, block=_THREADS)
+    program = unpacking_program(packing.blocks, dtype)
+    program.launch(storage, *sizes, result, k, has_order, block=_THREADS, sm_count=sm_count)
     return result

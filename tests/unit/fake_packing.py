@@ -9,7 +9,6 @@ import numpy as np
 
 from jitgemm.gpu import driver
 from jitgemm.jit import modules
-from jitgemm.jit.cache.fetch import missed
 from jitgemm.jit.program import Program
 from jitgemm.spec.packing import Blocks, stored_group
 from tests.unit import fake_driver
@@ -40,7 +39,8 @@ def words(address, length):
 
 
 def _run_program(fake, matrices, program, storage, *arguments):
-    modules.module_of(program.build_for(driver.device(0).target.arch), 0, functools.partial(missed, repr(program)))
+    target = driver.device(0).target
+    modules.module_of(program.build_for(target.arch), 0, functools.partial(program._missed, target))
     constants = program._constants
     blocks = Blocks(constants["packed"]["format"], constants["packed"]["group"])
     if "packs" not in constants:
@@ -49,7 +49,8 @@ def _run_program(fake, matrices, program, storage, *arguments):
         values = np.stack([matrices[words(storage.pointer + i * size, 1)[0]] for i in range(experts)])
         if has_order:
             values = values[..., np.argsort(words(storage.pointer + size, stored_k))[-k:]]
-        strided(result.pointer, (values.size,), (4,), "fp32")[:] = values.ravel()
+        dtype = constants["out_dtype"]
+        strided(result.pointer, (values.size,), (DTYPES[dtype].itemsize,), dtype)[:] = values.ravel()
     elif constants["packs"] == "values":
         part, weight, _, order, _ = arguments
         experts, n, stored_k = struct.unpack_from("3I", part)
