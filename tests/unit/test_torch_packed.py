@@ -24,6 +24,7 @@ def pack(*shape, overflow=None):
     weight = object.__new__(jitgemm.PackedWeight)
     weight.packing, weight._overflow = Packing("int8", 128, shape), overflow
     weight.storage = torch.randint(-2, 3, shape, dtype=torch.int8).flatten().clone()
+    weight.storage.jitgemm_overflow = overflow
     return weight
 
 
@@ -41,8 +42,8 @@ def grouped(a, b, offsets, bias=None, activation=None, **_):
 def unpackings(monkeypatch):
     seen = []
 
-    def unpacked(storage, packing, dtype, device):
-        seen.append((packing, dtype))
+    def unpacked(storage, packing, dtype, device, sm_count):
+        seen.append((packing, dtype, sm_count))
         return storage.view(packing.shape).double()
 
     def stand_in(compute, transposes):
@@ -115,7 +116,14 @@ def test_a_weight_is_unpacked_only_in_the_backward_pass_and_only_for_the_input(u
     y = compiled(lambda x: linear(x, weight), "aot_eager_decomp_partition")(x)
     assert not unpackings
     y.sum().backward()
-    assert unpackings == [(weight.packing, "fp64")]
+    assert unpackings == [(weight.packing, "fp64", None)]
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_the_unpacking_keeps_to_the_calls_sm_count(wrap, unpackings):
+    weight, (x,) = pack(6, 5), leaves((3, 5))
+    wrap(lambda x: linear(x, weight, sm_count=7))(x).sum().backward()
+    assert unpackings == [(weight.packing, "fp64", 7)]
 
 
 def test_a_checkpointed_layer_compiles():

@@ -39,18 +39,18 @@ def _packing(format: str, group_size: int | None, shape: list[int], act_order_k:
     return Packing(format, group_size, tuple(shape), act_order_k)
 
 
-def _unpack(after: Tensor, storage: Tensor, dtype: torch.dtype, *fields: Any) -> Any:
-    return unpacked(storage, _packing(*fields), dtype_name("dtype", dtype), storage.get_device())
+def _unpack(after: Tensor, storage: Tensor, dtype: torch.dtype, sm_count: int | None, *fields: Any) -> Any:
+    return unpacked(storage, _packing(*fields), dtype_name("dtype", dtype), storage.get_device(), sm_count)
 
 
-def _fake_unpack(after: Tensor, storage: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
+def _fake_unpack(after: Tensor, storage: Tensor, dtype: torch.dtype, sm_count: int | None, *fields: Any) -> Tensor:
     return storage.new_empty(_packing(*fields).shape, dtype=dtype)
 
 
 # `after` is not read. It keeps a compiler from unpacking early, and so from holding every layer's plain weight at once.
 library.define(
-    "unpack(Tensor after, Tensor storage, ScalarType dtype, str b_format, int? group_size, int[] b_shape, "
-    "int? act_order_k) -> Tensor",
+    "unpack(Tensor after, Tensor storage, ScalarType dtype, int? sm_count, str b_format, int? group_size, "
+    "int[] b_shape, int? act_order_k) -> Tensor",
     tags=torch.Tag.pt2_compliant_tag,
 )
 library.impl("unpack", _unpack, "CompositeExplicitAutograd")
@@ -76,7 +76,7 @@ def _packed_operator(
         grad, a, options = call.through_activation(grad), call.saved["a"], call.options
         if "a" in call.needs:
             fields = (options[name] for name in PACKING_FIELDS)
-            weight = torch.ops.jitgemm.unpack(grad.detach(), call.saved["b"], a.dtype, *fields)
+            weight = torch.ops.jitgemm.unpack(grad.detach(), call.saved["b"], a.dtype, options["sm_count"], *fields)
         else:  # no other gradient reads it
             weight = a.new_empty(0, 0)
         saved = {name: each for name, each in call.saved.items() if name != "out"} | {"b": as_operand(weight)}
