@@ -61,7 +61,7 @@ def test_the_scheme_says_which_scales_are_warmed_beside_the_plain_layers(calls, 
     layers = calls(LLAMA | {"quantization_config": scheme})
     assert kinds(layers["down_proj"]) == {("bf16", None, None), *(("e4m3", scaling, None) for scaling in scalings)}
     assert kinds(layers["lm_head"]) == {("bf16", None, None)}
-    assert ("no kernels" in caplog.text) == (not scalings)
+    assert ("its layers are taken as bf16" in caplog.text) == (not scalings)
 
 
 def test_an_fp8_dtype_narrows_to_fp8_the_layers_that_can_be(calls):

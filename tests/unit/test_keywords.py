@@ -47,6 +47,7 @@ SETTINGS = [
     {"layout_a": "col", "layout_b": "row", "layout_out": "col", "align_a": 4, "align_b": 4, "align_out": 4},
     {"dtype": "e4m3", "b_dtype": "e5m2", "scaling": "row", "fast_accumulation": True},
     {"grouping": "counts", "batch": 3, "expected_m": 5},
+    {"b_format": "int4", "group_size": 32, "act_order_k": 96},
     {"window": "2x2", "image": "6x6", "stride": "2x2", "padding": "1x1", "dilation": "1x2"},
     {"sm_count": 7, "constant_b": True, "batch_invariant": True, "dynamic": "mk"},
     {"kernel": "mma", "tile": "64x64x32", "warp_tile": "32x32x32", "instruction": "16x8x16", "stream_k": True},

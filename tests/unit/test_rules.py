@@ -13,6 +13,8 @@ from tools import write_rule_tables
 
 BROKEN = {
     "tile-depth": (Config(tile=(128, 128, 32)), "it is 32"),
+    "packed-rows": (Config(tile=(16, 64, 128), warp_tile=(16, 64, 64), swap_ab=True), "they are True, 1 and 64"),
+    "no-slices-if-invariant": (Config(tile=(16, 64, 256), warp_tile=(16, 64, 128), swap_ab=True), "it makes 2 slices"),
     "warp-tile-divides": (
         Config(tile=(128, 192, 64), warp_tile=(128, 128, 64)),
         "128x192x64 and the warp tile 128x128x64",
@@ -32,15 +34,21 @@ BROKEN = {
     "registers": (Config(tile=(256, 256, 64), warp_tile=(128, 256, 64), stages=2), r"256 \+ 40 exceeds the 232"),
     "instruction-registers": (Config(tile=(192, 208, 64), warp_tile=(64, 208, 64)), r"208 / 2 \+ 26 exceeds the 128"),
 }
+# What a problem needs for a rule to apply.
+FIELDS = {
+    "mn-major-panels": {"layout_b": "row"},
+    "gate-runs": {"activation": "swiglu"},
+    "packed-rows": {"b_format": "int4"},
+    "no-slices-if-invariant": {"b_format": "int4"},
+}
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_each_rule_refuses_by_name_with_its_arithmetic(rule):
     config, arithmetic = BROKEN[rule.name]
-    traits = {"mn-major-panels": {"layout_b": "row"}, "gate-runs": {"activation": "swiglu"}}.get(rule.name, {})
-    problem = Problem(512, 512, 512, **traits)
+    problem, is_invariant = Problem(512, 512, 512, **FIELDS.get(rule.name, {})), "invariant" in rule.name
     with pytest.raises(jitgemm.ConfigError, match=f"{rule.name}: .*{arithmetic}") as caught:
-        jitgemm.plan(problem, target="h100", config=replace(config, kernel="wgmma"))
+        jitgemm.plan(problem, target="h100", config=replace(config, kernel="wgmma"), batch_invariant=is_invariant)
     assert caught.value.rules == (rule.name,)
 
 
@@ -69,6 +77,7 @@ def test_the_buffers_of_a_legal_config_are_aligned_apart_and_within_the_sm():
             layout.stages * layout.stage_bytes,
             layout.warpgroups * staging.buffers * staging.chunk_bytes,
             (layout.split_k - 1) * layout.inbox_slot_bytes,
+            *(0, 0),  # only a packed weight has slices' sums and stages of its own
             layout.stages * layout.promotion.stage_bytes,
             *(8 * layout.stages, 8 * layout.stages, 8, 8),
         )
@@ -86,6 +95,7 @@ BROKEN_PORTABLE = {
     "no-instruction": (TILE | {"instruction": (16, 8, 16), "kernel": "simt"}, "it is 16x8x16"),
     "whole-fragments": ({"tile": (64, 8, 32), "warp_tile": (32, 8, 32)}, "they are 32 and 8"),
     "whole-substeps": ({"tile": (64, 64, 8), "warp_tile": (32, 32, 8)}, "8 is not a multiple of 16"),
+    "whole-blocks": ({"tile": (16, 32, 128), "warp_tile": (16, 32, 64)}, "they are 64 and 32"),
     "threads": ({"tile": (128, 128, 16), "warp_tile": (16, 16, 16)}, "is 64 warps, or 2048 threads"),
     "loads-per-thread": ({"tile": (64, 64, 288), "warp_tile": (64, 64, 288)}, "32 threads makes 72 of 16 bytes for a"),
     "stages": (TILE | {"stages": 9}, "there are 9"),
@@ -101,9 +111,10 @@ BROKEN_PORTABLE = {
 @pytest.mark.parametrize("name", sorted({rule.name for family in ("mma", "simt") for rule in FAMILIES[family].RULES}))
 def test_each_portable_rule_refuses_by_name_with_its_arithmetic(name):
     fields, arithmetic = BROKEN_PORTABLE[name]
+    kind = {"no-sharing-if-grouped": {"grouping": "offsets"}, "whole-blocks": {"b_format": "int4"}}.get(name, {})
     with pytest.raises(jitgemm.ConfigError, match=f"(?s){name}: .*{arithmetic}.*nearest legal") as caught:
         jitgemm.plan(
-            Problem(512, 512, 512, grouping="offsets" if "grouped" in name else None),
+            Problem(512, 512, 512, **kind),
             target="a100",
             config=Config(**{"kernel": "mma"} | fields),
             batch_invariant="invariant" in name,
