@@ -84,7 +84,9 @@ class Plan:
         for name, array in (("a", a), ("b", b), ("out", out), *extras.items()):
             addresses[name], signatures[name] = _describe(library, array, name, stream, loans)
         device = signatures["out"][3] if isinstance(signatures["out"], tuple) else self._device_of(addresses["out"])
-        prepared = self._prepared.get((device, packing, *signatures.items()), self._prepare, signatures, device, packing)
+        prepared = self._prepared.get(
+            (device, packing, *signatures.items()), self._prepare, signatures, device, packing
+        )
         scratch = 0 if workspace is None else self._workspace_address(library, workspace, device, stream, loans)
         if scratch:
             prepared.check_workspace(scratch, list(addresses.values()))

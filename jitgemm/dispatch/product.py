@@ -89,7 +89,12 @@ def product_of(
 
 def _values_of(packing: Packing, storage: View, dtype: str, linear: bool) -> View:
     """A packed weight is [N, K] wherever it is passed, so a call that takes [K, N] gets its transpose."""
-    if storage.shape != (packing.nbytes,) or storage.strides != (1,) or storage.dtype != "int8" or storage.address_offset:
+    if (
+        storage.shape != (packing.nbytes,)
+        or storage.strides != (1,)
+        or storage.dtype != "int8"
+        or storage.address_offset
+    ):
         raise ArgumentError(f"{storage}, which is not the memory of a packed weight of shape {list(packing.shape)}")
     shape, strides = packing.shape, packed_strides(packing.shape)
     if not linear:

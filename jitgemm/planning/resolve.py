@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jitgemm import process
 from jitgemm.errors import ConfigError, UnsupportedError
-from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels import copies
+from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.family import Kernel, Workload
 from jitgemm.planning import grid, verdict
 from jitgemm.planning.families import able_families, choose_family, search_space_of

@@ -31,9 +31,9 @@ class PackedFormat(NamedTuple):
 
 
 PACKED_FORMATS = {
-    "lossless": PackedFormat(12, None, True, 1, 6, run_bytes=16, halves_last_block=True),
+    "lossless": PackedFormat(12, None, True, 1, 6, run_bytes=24, halves_last_block=True),
     "int4": PackedFormat(4, 128, False, 5, 4.5, 3),
-    "int8": PackedFormat(8, 128, False, 5, 7.5, 5.5),
+    "int8": PackedFormat(8, 128, False, 5, 7.25, 5),
     "e4m3": PackedFormat(8, WHOLE_ROW, False, 4, 7, 4.5),
     "mxfp4": PackedFormat(4, 32, True, 1, 4.5),
     "nvfp4": PackedFormat(4, 16, True, 1, 5, has_row_factors=True),
@@ -84,10 +84,10 @@ class Blocks(NamedTuple):
         return self.header_bytes + self.code_bytes
 
     def matrix_bytes(self, n: int, k: int) -> int:
-        """Its panels and its row factors. The last panel keeps any half block that the others leave out."""
+        """Its panels and its row factors."""
         left_out = self.code_bytes // 2 * (self.known.halves_last_block and 0 < k % BLOCK_K <= BLOCK_K // 2)
         panel_bytes = ceil_div(k, BLOCK_K) * self.bytes - left_out + PANEL_ROWS * 4 * self.known.has_row_factors
-        return ceil_div(n, PANEL_ROWS) * panel_bytes + left_out
+        return ceil_div(n, PANEL_ROWS) * panel_bytes
 
     def constants(self) -> dict[str, Any]:
         sizes = {"header_bytes": self.header_bytes, "block_bytes": self.bytes}

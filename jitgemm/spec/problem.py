@@ -12,7 +12,16 @@ from jitgemm.spec.epilogues import EPILOGUES, Epilogue, is_gated
 from jitgemm.spec.fields import between, check_fields, chosen_fields, fields_of, option
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8, SCALINGS, TERM_DTYPES, dtype_name, result_dtype
 from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
-from jitgemm.spec.packing import ACTIVATIONS, PACKED_FORMATS, PANEL_ROWS, WHOLE_ROW, Blocks, Packing, group_size_for, stored_group
+from jitgemm.spec.packing import (
+    ACTIVATIONS,
+    PACKED_FORMATS,
+    PANEL_ROWS,
+    WHOLE_ROW,
+    Blocks,
+    Packing,
+    group_size_for,
+    stored_group,
+)
 from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS, RowLayout
 from jitgemm.spec.window import MAX_IMAGE_SIDE, MAX_WINDOW_FIELD, Pair, Window, pair, window_of
 from jitgemm.text import shown

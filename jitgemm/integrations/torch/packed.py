@@ -29,9 +29,6 @@ def taken_apart(weight: Any) -> tuple[Tensor, dict[str, Any]]:
             "this PackedWeight was not made from torch tensors, so torch cannot follow its memory; pack it from a "
             "tensor, or call jitgemm's own functions"
         )
-    # A backward pass holds only the storage, and a lossless one points into memory that the weight owns.
-    if weight._overflow is not None:
-        storage.jitgemm_overflow = weight._overflow
     return storage, dict(zip(PACKING_FIELDS, (format, group_size, list(shape), act_order_k), strict=True))
 
 

@@ -31,5 +31,5 @@ class Decoding(NamedTuple):
             return cls(False, True, _ROW_REGISTERS + columns // 2, instructions)
         # Enough warpgroups fill each other's waits, and then a stage is better freed early.
         overlaps = columns > 64 or warpgroups <= (2 if columns > 16 else 1)
-        codes = known.bits * (1 + overlaps) + known.run_bytes // 2
+        codes = known.bits * (1 + overlaps) + 8 * bool(known.run_bytes) + 8 * (columns > 32)
         return cls(overlaps, False, _ROW_REGISTERS + codes + 2 * scales, _ROW_REGISTERS * known.instructions)

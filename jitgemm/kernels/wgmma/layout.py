@@ -60,8 +60,6 @@ class RegisterSplit(NamedTuple):
 REGISTER_SPLITS = {2: RegisterSplit(40, 232), 3: RegisterSplit(32, 160), 4: RegisterSplit(32, 112)}
 
 
-
-
 class Layout:
     """A complete config, worked out. `stages=None` takes as many as leave room for `ctas_per_sm` CTAs on an SM."""
 

@@ -11,7 +11,6 @@ from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.target import Target
 
-
 # As measured at two CTAs on each of 132 SMs, which strands fewer of them than one does.
 _RESIDENT_CLUSTERS_AT_TWO = {1: 264, 2: 132, 3: 79, 4: 62, 5: 47, 6: 39, 7: 32, 8: 30}
 
