@@ -25,6 +25,7 @@ RUNS = {
     "bf16": "",
     "constant-b": "--suite decode --constant-b",
     "batch-invariant": "--batch-invariant",
+    "packed": "--suite packed --rounds 10",
     "beside": "--suite beside",
     "swiglu": "--suite swiglu --rounds 400",
     "other": "--suite fp64 --suite tf32 --suite fp32 --suite int8 --suite mma --suite vocabulary --suite deep",
@@ -60,7 +61,7 @@ def compacted(path: Path) -> str:
         {name: value for name, value in shape.items() if name in kept and (name, value) not in defaults}
         for shape in saved["shapes"]
     )
-    head = json.dumps({name: value for name, value in saved.items() if name not in ("shapes", "suites")})
+    head = json.dumps({name: value for name, value in saved.items() if name not in ("shapes", "suites", "by_m")})
     lines = ",\n".join(json.dumps(shape, separators=(",", ":")) for shape in shapes)
     return f'{head[:-1]}, "shapes": [\n{lines}\n]}}\n'
 
@@ -163,6 +164,30 @@ def _fp8_grouped() -> str:
     return _section(["fp8-grouped"], _table(("Suite", "Peer", "M", "Shapes", *_SUMMARY), lines))
 
 
+def _means_by_m(wanted: Callable[[Row], bool], label: Callable[[Row], str], heading: str) -> str:
+    means: dict[str, dict[int, str]] = {}
+    for mean in filter(wanted, report.by_m(_rows("packed"))):
+        means.setdefault(label(mean), {})[mean["m"]] = f"{mean['geomean']:.2f}x"
+    ms = sorted({m for each in means.values() for m in each})
+    lines = [(name, *(each.get(m, "") for m in ms)) for name, each in means.items()]
+    return _table((heading, *(f"M = {m}" for m in ms)), lines)
+
+
+def _packed_formats() -> str:
+    return _means_by_m(
+        lambda mean: mean["peer"] == "cuBLAS",
+        lambda mean: mean["suite"].removeprefix("packed-"),
+        "Packed weight, over bf16 cuBLAS",
+    )
+
+
+def _packed() -> str:
+    peers = _means_by_m(
+        lambda mean: mean["peer"] != "cuBLAS", lambda mean: f"`{mean['suite']}`, over {mean['peer']}", "Suite and peer"
+    )
+    return _section(["packed"], _packed_formats(), peers)
+
+
 def _convolution() -> str:
     tables = []
     for name, rows in _suites("convolution").items():
@@ -176,6 +201,8 @@ def _convolution() -> str:
 
 _REGIONS: dict[str, Callable[[], str]] = {
     "headlines": _headlines,
+    "packed-formats": _packed_formats,
+    "packed": _packed,
     "bf16": _bf16,
     "batch-invariant": _batch_invariant,
     "beside": lambda: _by_shape("beside"),

@@ -19,6 +19,10 @@ LEAST_ROWS_TO_UNPACK = 1024
 
 _UNPACKING_LAUNCH_US = 2
 
+# Long GEMMs run at the power limit, where decoding slows the clock. The short races that the models are fitted to
+# cannot see that. This is a share of the time, for each instruction that a pair of weights takes.
+_POWER_PER_INSTRUCTION = 0.005
+
 
 class PackedSet(NamedTuple):
     """Answers as a `KernelSet` does. Either of the two sets may be missing."""
@@ -64,7 +68,8 @@ class PackedSet(NamedTuple):
             moved = batch * (self.blocks.matrix_bytes(n, k) + 2 * n * k)
             unpacking = _UNPACKING_LAUNCH_US + moved / (chip_of(self.target).dram_bytes * CYCLES_PER_MICROSECOND * sms)
             ways.append((self.plain, self.plain.microseconds(workload) + unpacking))
-        return min(ways, key=lambda way: way[1])
+        slowed = 1 + _POWER_PER_INSTRUCTION * self.blocks.known.instructions
+        return min(ways, key=lambda way: way[1] * (slowed if way[0] is self.decoding else 1))
 
     def _with_copies(self, kernels: list[Kernel]) -> list[Kernel]:
         return list(dict.fromkeys([*kernels, *(each for kernel in kernels for each in self.copies_before(kernel))]))

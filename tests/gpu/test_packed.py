@@ -95,7 +95,8 @@ def test_many_rows_unpack_into_the_workspace(torch):
     assert plan.workspace_bytes >= 2 * 2048 * 2000
     expected, graph = (x.float() @ values.float().T).bfloat16(), torch.cuda.CUDAGraph()
     workspace = torch.empty(plan.workspace_bytes, device="cuda", dtype=torch.int8)
-    assert torch.equal(plan(x, packed, out := torch.empty_like(expected), workspace=workspace), expected)
+    out = plan(x, packed, torch.empty_like(expected), workspace=workspace)
+    assert torch.equal(out, expected)
     with torch.cuda.graph(graph):
         plan(x, packed, out.zero_())
     graph.replay()

@@ -18,43 +18,44 @@ _RESIDENT_CLUSTERS_AT_TWO = {1: 264, 2: 132, 3: 79, 4: 62, 5: 47, 6: 39, 7: 32, 
 class Coefficients(NamedTuple):
     """Microseconds for each event, instruction, column or MB, but for those marked as ratios."""
 
-    launch: float = 0.782
-    launch_crowded: float = 0.603  # when the previous kernel's CTAs must leave first, so that nothing is read early
-    first_stage_mb: float = 17.0
+    launch: float = 0.861
+    launch_crowded: float = 0.581  # when the previous kernel's CTAs must leave first, so that nothing is read early
+    first_stage_mb: float = 15.4
     # For one warpgroup's block.
-    issue: float = 0.00067  # the SM's time for each of a thread's instructions
-    issue_block: float = 0.0422  # and for those that are not decoding
-    issue_column: float = 0.00105
-    tensor_column: float = 0.00184
-    tensor_instruction: float = 5.95e-05  # what decoding takes from the tensor cores
-    tensor_weight_mb: float = 12.2
-    wait: float = 0.2  # the warpgroup's own time, beside what it issues
-    wait_instruction: float = 0.000168
-    wait_column: float = 0.000284
-    overlapped: float = 1.08  # ratio: what is left of that if decoding overlaps multiplying
-    arriving_mb: float = 8.97  # one SM's port from the L2
-    arriving_weight_mb: float = 13.8
-    latency: float = 0.594  # of a load, spread over the stages in flight
-    latency_mb: float = 2.91
-    neighbour: float = 0.0504  # ratio: the risk of sharing an SM while others stand idle
-    neighbour_cluster: float = 0.0215  # ratio: extra, for clusters of more than a pair
-    neighbour_odd: float = 0.756  # ratio: and for those of an odd size
+    issue: float = 0.000701  # the SM's time for each of a thread's instructions
+    issue_block: float = 0.0486  # and for those that are not decoding
+    issue_column: float = 0.000996
+    tensor_column: float = 0.0019
+    tensor_instruction: float = 4.01e-05  # what decoding takes from the tensor cores
+    tensor_weight_mb: float = 11.4
+    wait: float = 0.211  # the warpgroup's own time, beside what it issues
+    wait_instruction: float = 4.4e-05
+    wait_column: float = 0.000557
+    overlapped: float = 1.02  # ratio: what is left of that if decoding overlaps multiplying
+    arriving_mb: float = 9.3  # one SM's port from the L2
+    arriving_weight_mb: float = 14.0
+    latency: float = 0.534  # of a load, spread over the stages in flight
+    latency_mb: float = 3.57
+    neighbour: float = 0.0726  # ratio: the risk of sharing an SM while others stand idle
+    neighbour_cluster: float = 0.0296  # ratio: extra, for clusters of more than a pair
+    neighbour_odd: float = 0.762  # ratio: and for those of an odd size
     # For the whole chip.
-    dram_mb: float = 0.325
-    dram_latency: float = 0.132
-    dram_start: float = 1.44
-    dram_crowded: float = 0.312
-    unhidden: float = 0.00263  # ratio: how much of the shorter of decoding and reading does not overlap the other
-    refetched_mb: float = 0.00363  # from the L2
-    power_mflop: float = 0.00116
+    dram_mb: float = 0.323
+    dram_latency: float = 0.11
+    dram_start: float = 1.48
+    dram_crowded: float = 0.63
+    unhidden: float = 0.000934  # ratio: how much of the shorter of decoding and reading does not overlap the other
+    refetched_mb: float = 0.00318  # from the L2
+    power_mflop: float = 0.00114
     # For one tile.
-    store_chunk: float = 0.25
-    store_mb: float = 0.839
-    held_saving: float = 0.0308  # ratio
-    slices_mb: float = 12.5
-    push: float = 0.292
-    push_part: float = 0.000805
-    push_mb: float = 18.8
+    store_chunk: float = 0.224
+    store_mb: float = 0.445
+    held_saving: float = 0.0148  # ratio
+    slices_mb: float = 13.3
+    push: float = 0.213
+    push_part: float = 0.000348
+    push_again: float = 0.122  # between tiles, where a cluster's CTAs wait for each other
+    push_mb: float = 20.1
 
 
 FITTED = Coefficients()
@@ -106,7 +107,7 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     store = c.store_chunk * f.chunks + c.store_mb * f.stored_mb
     finish = store + c.slices_mb * f.slices_mb
     finish = finish + c.push * (f.split_k > 1) + c.push_part * (f.split_k - 1) + c.push_mb * f.pushed_mb
-    between = finish - c.held_saving * store * f.held_chunks / f.chunks
+    between = finish - c.held_saving * store * f.held_chunks / f.chunks + c.push_again * (f.split_k > 1)
 
     # The next kernel reads its weights early only if its CTAs fit beside this one's.
     share = clusters / (f.resident_clusters * f.ctas_per_sm)
