@@ -56,7 +56,8 @@ class Form:
         product, options = self.read(signatures, keywords)
         flat, matrices, images = as_gemm(product) if product.window else (product, best_reading(product), None)
         problem = with_window(problem_from(flat, matrices), images) if images else problem_from(flat, matrices)
-        launches = () if problem.is_empty else resolve(problem, driver.device(product.views.a.device).target, options)
+        device, shares_b = product.views.a.device, not matrices.b.batch_stride
+        launches = () if problem.is_empty else resolve(problem, driver.device(device).target, options, shares_b)
         return Prepared(product, matrices, images, problem, options, launches, allocates="out" not in signatures)
 
 

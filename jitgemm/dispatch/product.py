@@ -48,7 +48,12 @@ def product_of(
 ) -> Product:
     """`fields` are the problem's that the call names."""
     if packing:
-        b = _values_of(packing, given["b"], given["a"].dtype, linear)
+        a, b = given["a"], _values_of(packing, given["b"], given["a"].dtype, linear)
+        if a.shape and a.shape[-1] != packing.shape[-1]:
+            raise ArgumentError(
+                f"{a.name} {list(a.shape)} has K = {a.shape[-1]} but the packed weight {list(packing.shape)} has "
+                f"K = {packing.shape[-1]}; it is packed from [N, K], and passed as it is"
+            )
         return product_of({**given, "b": b}, linear, {**fields, **packing.fields}, alignment)._replace(
             storage=given["b"]
         )

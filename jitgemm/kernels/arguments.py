@@ -98,7 +98,7 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "bias_dtype": traits.bias_dtype,
         "activation": epilogue and {"inputs": epilogue.inputs, "cuda": to_cuda(*epilogue)},
         "gated": traits.gated,
-        "packed": traits.blocks and traits.blocks.constants(),
+        "packed": traits.blocks and traits.blocks.constants() | {"gate_skew": traits.gate_skew},
         "scaling": traits.scaling,
         "scale_block": SCALE_BLOCK,
         "promotes": traits.promotes,

@@ -75,11 +75,11 @@ def _moved(array: Any, size: int, device: int | None) -> Any:
     return array
 
 
-def tensor_of(name: str, array: Any) -> Tensor:
-    """An array on the CPU is copied to the current GPU."""
+def tensor_of(name: str, array: Any, device: int | None = None) -> Tensor:
+    """An array on the CPU is copied to `device`, or to the current GPU."""
     if (tensor := Tensor.of(name, array)).dtype not in TYPES:
         raise ArgumentTypeError(f"{name} is {tensor.dtype}, which no packed format is made from")
-    return tensor.on_gpu()
+    return tensor.on_gpu(device)
 
 
 class Field(NamedTuple):

@@ -86,7 +86,7 @@ class Packer:
             self._launch("scales", None, part, *values, order, largest)
         self._launch("scales", scales, part, *values, order, largest)
         self._launch("values", self._storage, part, *values, order, scales)
-        streams.synchronize(self._device, self._stream)
+        self._finish()
         return None
 
     def pack_codes(self, parts: Sequence[Quantised], columns: Sorted | None) -> None:
@@ -102,7 +102,7 @@ class Packer:
             fields = [each for field in (part.codes, part.scales, part.zeros, part.factors) for each in field.arguments]
             self._launch("codes", self._storage, self._part(first_row, part.shape[-2]), order, groups, *fields)
             first_row += part.shape[-2]
-        streams.synchronize(self._device, self._stream)
+        self._finish()
 
     def _pack_lossless(self, part: bytes, values: tuple[Any, bytes]) -> Array | None:
         """The first launch counts the runs that overflow. If there are any, a second one has room for them."""
@@ -110,12 +110,15 @@ class Packer:
         self._launch("values", self._storage, part, *values, None, taken)
         with driver.on_device(self._device):
             copy_to_host(count, library_of(taken).describe(taken, "the count", None, [])[0], self._stream)
-        if not count[0]:
-            return None
-        overflow = allocate((int(count[0]) * _SLOT_BYTES,), "int8", self._device)
-        self._launch("values", self._storage, part, *values, overflow.pointer, self._zeroed(1))
-        streams.synchronize(self._device, self._stream)
+        overflow = allocate((int(count[0]) * _SLOT_BYTES,), "int8", self._device) if count[0] else None
+        if overflow:
+            self._launch("values", self._storage, part, *values, overflow.pointer, self._zeroed(1))
+        self._finish()
         return overflow
+
+    def _finish(self) -> None:
+        streams.synchronize(self._device, self._stream)
+        library_of(self._storage).wrote(self._storage, None)  # so that no call waits for this stream
 
     @property
     def _groups(self) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import numpy as np
 from jitgemm.arrays.array import Array
 from jitgemm.arrays.host import download
 from jitgemm.arrays.library import Library, library_of
+from jitgemm.arrays.pooled import PooledLibrary
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver
 from jitgemm.packing.act_order import sorted_columns
@@ -99,7 +100,7 @@ class PackedWeight(Packed):
 
         It waits for all the GPU's queued work first, and for its own before it returns.
         """
-        values = _values_for(self.format, weight)
+        values = _values_for(self.format, weight, self.device)
         if (values.shape, values.device) != (self.shape, self.device):
             raise ArgumentError(
                 f"the packed weight is {list(self.shape)} on GPU {self.device}, but the new one is "
@@ -122,8 +123,12 @@ class PackedWeight(Packed):
 
     def _write(self, values: Tensor) -> None:
         self._overflow = Packer(self.storage, self.packing, self.device).pack_values(values)
-        if hasattr(self.storage, "__dict__"):  # a backward pass may keep the storage alone
-            self.storage.jitgemm_overflow = self._overflow
+        # A backward pass keeps the storage alone, and a graph keeps its memory. Freeing waits for queued launches.
+        library = library_of(self.storage)
+        memory = library.memory_of(self.storage) if isinstance(library, PooledLibrary) else self.storage.owner
+        for holder in (self.storage, memory):
+            if hasattr(holder, "__dict__"):
+                holder.jitgemm_overflow = self._overflow
 
 
 def pack(weight: Any, format: str, *, group_size: int | None = None) -> PackedWeight:
@@ -142,13 +147,18 @@ def pack(weight: Any, format: str, *, group_size: int | None = None) -> PackedWe
     return packed
 
 
-def _values_for(format: str, weight: Any) -> Tensor:
+def _values_for(format: str, weight: Any, device: int | None = None) -> Tensor:
     group_size_for(format, None, 0)  # a mistyped format should show before anything is copied
-    values, allowed = tensor_of("weight", weight), ("bf16",) if format == "lossless" else ("bf16", "fp16", "fp32")
+    values, allowed = (
+        tensor_of("weight", weight, device),
+        ("bf16",) if format == "lossless" else ("bf16", "fp16", "fp32"),
+    )
     if values.dtype not in allowed:
+        advice = "for a weight that is quantised already, use PackedWeight.from_checkpoint"
+        if values.dtype in ("fp16", "fp32"):
+            advice = "converting it to bf16 would lose bits, so that is left to you"
         raise ArgumentTypeError(
-            f"{format} is packed from {' or '.join(allowed)}, but weight is {values.dtype}; for a weight that is "
-            "quantised already, use PackedWeight.from_checkpoint"
+            f"{format} is packed from {' or '.join(allowed)}, but weight is {values.dtype}; {advice}"
         )
     if len(values.shape) not in (2, 3):
         raise ArgumentError(f"weight must be [N, K] or [E, N, K], but has shape {list(values.shape)}")

@@ -21,7 +21,7 @@ _UNPACKING_LAUNCH_US = 2
 
 # Long GEMMs run at the power limit, where decoding slows the clock. The short races that the models are fitted to
 # cannot see that. This is a share of the time, for each instruction that a pair of weights takes.
-_POWER_PER_INSTRUCTION = 0.005
+_POWER_PER_INSTRUCTION = 0.007
 
 
 class PackedSet(NamedTuple):

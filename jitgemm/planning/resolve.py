@@ -91,8 +91,8 @@ def multiplying(launches: Sequence[Launch]) -> Launch:
     return next(launch for launch in launches if not launch.kernel.copies)
 
 
-def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
-    """The launches that compute `problem`, in order; none if it is empty.
+def resolve(problem: Problem, target: Target, options: Options, shares_b: bool = False) -> tuple[Launch, ...]:
+    """The launches that compute `problem`, in order; none if it is empty. `shares_b` says that a batch has one `b`.
 
     Depends on nothing but its arguments and the snapshot of tuning results and self-test verdicts.
     """
@@ -125,19 +125,22 @@ def resolve(problem: Problem, target: Target, options: Options) -> tuple[Launch,
             f"most {grid.MAX_TILES:,}; cut the problem up"
         )
     if isinstance(kernels, PackedSet):
-        return _after_copies(kernels.copies_before(kernel), launches, problem.gathered)
+        return _after_copies(kernels.copies_before(kernel), launches, problem.gathered, shares_b)
     return launches
 
 
-def _after_copies(kernels: list[Kernel], launches: tuple[Launch, ...], problem: Problem) -> tuple[Launch, ...]:
+def _after_copies(
+    kernels: list[Kernel], launches: tuple[Launch, ...], problem: Problem, shares_b: bool
+) -> tuple[Launch, ...]:
     made: list[Copy] = []
     before, end = [], launches[0].workspace_bytes
     for kernel in kernels:
         lines, per_thread = (problem.m, 1) if kernel.copies == "a" else (problem.n, BLOCK_K // 4)
         offset = ceil_div(end, _COPY_ALIGNMENT) * _COPY_ALIGNMENT
-        made.append(Copy(kernel.copies, offset, problem.batch, lines, problem.k))
+        count = 1 if shares_b and kernel.copies == "b" else problem.batch
+        made.append(Copy(kernel.copies, offset, count, lines, problem.k))
         ctas = max(1, min(ceil_div(lines * problem.k, per_thread * copies.THREADS), 2**16))
-        before.append(Launch(kernel, grid.Schedule(problem.batch, ctas, 1, 1), launches[0].sm_cap, False))
+        before.append(Launch(kernel, grid.Schedule(count, ctas, 1, 1), launches[0].sm_cap, False))
         end = made[-1].end
     return tuple(launch._replace(copies=tuple(made)) for launch in (*before, *launches))
 

@@ -127,9 +127,8 @@ def _sized(subject: Subject, random: Random, large: bool) -> Problem:
     return problem
 
 
-def _gate_runs(problem: Problem) -> tuple[bool, bool]:
-    """A packed weight's runs are longer than those of its unpacked copy."""
-    return problem.traits.whole_gate_runs, problem.unpacked.traits.whole_gate_runs
+def _gate_runs(problem: Problem) -> tuple[bool, int]:
+    return problem.traits.whole_gate_runs, problem.traits.gate_skew
 
 
 def case_of(subject: Subject, problem: Problem, sm_count: int, random: Random) -> Case:

@@ -116,7 +116,8 @@ class Traits(_SharedFields):
     align_b: int
     align_out: int
     promotes: bool  # whether products move into wider sums as they go: FP8 into fp32, or int8 into fp64
-    whole_gate_runs: bool  # whether b is gated, and each half is whole runs of GATE_RUN, or whole panels
+    whole_gate_runs: bool  # whether b is gated, and each half is a multiple of GATE_RUN columns
+    gate_skew: int  # for a gated packed b, how many runs into a panel its second half begins
     window: Window | None
     few_filters: bool  # whether it is a convolution with at most FEW_FILTERS
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
@@ -124,6 +125,10 @@ class Traits(_SharedFields):
     @property
     def sum_dtype(self) -> str:
         return "fp64" if self.promotes and self.dtype == "int8" else FORMATS[self.dtype].sums
+
+    def panels_for(self, tile_n: int) -> int:
+        """Those of a packed `b` that a tile loads."""
+        return ceil_div(tile_n, PANEL_ROWS) + bool(self.gate_skew)
 
     def dtype_of(self, name: str) -> str | None:
         """None for an operand that such problems lack."""
@@ -226,8 +231,9 @@ class Problem(_SharedFields):
             )
         if self.layout_b != "col" or self.window or self.grouping == "k":
             raise ArgumentError("a packed weight is [N, K], and serves neither convolutions nor groups along K")
-        if self.act_order_k and (self.grouping or self.act_order_k < self.k or not self.b_format.startswith("int")):
-            raise ArgumentError(f"act_order_k is for one weight of integers, and must be at least its K of {self.k}")
+        may_sort = not (self.grouping or PACKED_FORMATS[self.b_format].has_fixed_group)
+        if self.act_order_k and (self.act_order_k < self.k or not may_sort):
+            raise ArgumentError(f"act_order_k is for one weight of int4, int8 or e4m3, and is at least K = {self.k}")
 
     @property
     def packing(self) -> Packing | None:
@@ -356,7 +362,8 @@ class Problem(_SharedFields):
             **shared,
             dtype=self.dtype,
             promotes=not self.fast_accumulation if self.dtype in FP8 else may_wrap,
-            whole_gate_runs=self.gated and self.out_columns % (PANEL_ROWS if self.b_format else GATE_RUN) == 0,
+            whole_gate_runs=self.gated and self.out_columns % GATE_RUN == 0,
+            gate_skew=self.out_columns % PANEL_ROWS // GATE_RUN if self.gated and self.b_format else 0,
             window=window,
             few_filters=bool(window) and self.n <= FEW_FILTERS,
         )

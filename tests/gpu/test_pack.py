@@ -126,3 +126,15 @@ def test_a_refused_update_loses_nothing(torch):
     with pytest.raises(jitgemm.ArgumentTypeError, match="cannot be pickled"):
         pickle.dumps(packed)
     assert torch.equal(packed.unpack(), weight.float())
+
+
+def test_a_weight_from_numpy_can_be_captured_on_a_blocking_stream(torch):
+    cupy = pytest.importorskip("cupy")
+    packed, x = jitgemm.pack(weights(torch, 40, 200).half().cpu().numpy(), "int4"), cupy.eye(200, dtype="float16")
+    with cupy.cuda.Stream() as stream:
+        out = jitgemm.linear(x, packed)
+        out.fill(0)
+        stream.begin_capture()
+        jitgemm.linear(x, packed, out=out)
+        stream.end_capture().launch(stream)
+        assert np.array_equal(out.get().T, packed.unpack().astype(np.float16))

@@ -89,6 +89,16 @@ def test_any_layout_of_the_activations(torch, format, layout, shift):
     assert torch.equal(jitgemm.gemm(x, packed, out_dtype="fp32").double(), x.double() @ values.T)
 
 
+def test_a_batch_unpacks_its_one_weight_once(torch):
+    packed, values = exactly(torch, "int4", 1002, 512)
+    x, options = integers(64, 8, 512)[:, :4], {"config": Config(kernel="simt"), "out_dtype": "fp32"}
+    out = jitgemm.linear(x, packed, **options)
+    assert torch.equal(out.double(), x.double() @ values.T)
+    torch.cuda.reset_peak_memory_stats()
+    jitgemm.linear(x, packed, out=out, **options)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 32 * 1002 * 512 * 2
+
+
 def test_many_rows_unpack_into_the_workspace(torch):
     packed, values = exactly(torch, "lossless", 2048, 2000)
     plan, x = jitgemm.plan(Problem(32768, 2048, 2000, b_format="lossless")), integers(32768, 2000)
@@ -105,11 +115,11 @@ def test_many_rows_unpack_into_the_workspace(torch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("format", ["int4", "nvfp4", "lossless"])
-@pytest.mark.parametrize(("m", "n"), [(5, 448), (200, 448), (5, 202)])
+@pytest.mark.parametrize(("m", "n"), [(5, 448), (200, 448), (5, 400), (200, 432), (40, 32), (5, 202)])
 def test_a_gated_epilogue_with_every_term(torch, format, family, m, n):
     packed, values = exactly(torch, format, n, 640)
     x, c, bias = integers(m, 640), integers(m, n), integers(n)
-    config = Config(kernel=family) if n % 64 == 0 else None
+    config = Config(kernel=family) if n % 16 == 0 else None
     terms = {"c": c, "alpha": 2**-7, "beta": 2.0, "activation": "swiglu", "out_dtype": "fp32", "config": config}
     gate, up = (2**-7 * x.double() @ values.T + 2 * c + bias).chunk(2, 1)
     expected = torch.nn.functional.silu(gate) * up

@@ -16,7 +16,7 @@ from jitgemm.kernels.shared_rules import legal
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, varies_along_k
-from jitgemm.spec.packing import PANEL_ROWS
+from jitgemm.spec.packing import RUN_ROWS
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 from jitgemm.text import times
@@ -46,7 +46,7 @@ class Portable:
         if traits.b_format and (self.name == "simt" or target.capability < _OLDEST_TO_DECODE):
             return f"the {self.name} kernels do not decode packed weights on {target.arch}"
         if traits.b_format and traits.gated and not traits.whole_gate_runs:
-            return f"the mma kernels gate a packed weight only if each half is a multiple of {PANEL_ROWS} rows"
+            return f"the mma kernels gate a packed weight only if each half is a multiple of {RUN_ROWS} rows"
         return None
 
     def search_space(self, traits: Traits, target: Target, wanted: Config) -> SearchSpace:

@@ -11,7 +11,7 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS, RUN_ROWS, Blocks
+from jitgemm.spec.packing import BLOCK_K, RUN_ROWS, Blocks
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
 
@@ -122,7 +122,7 @@ class Layout:
         )
 
     def _panels(self, blocks: Blocks, offset: int) -> PanelTile:
-        panels, each = ceil_div(self.tile[1], PANEL_ROWS), ceil_div(self.tile[2], BLOCK_K) * blocks.bytes
+        panels, each = self.traits.panels_for(self.tile[1]), ceil_div(self.tile[2], BLOCK_K) * blocks.bytes
         threads_along = max(1, self.threads // panels)
         return PanelTile(offset, panels, each, 16 // self.size, threads_along, ceil_div(each, 16 * threads_along))
 

@@ -14,7 +14,6 @@ from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, FORMATS
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.packing import PANEL_ROWS
 from jitgemm.spec.problem import GATE_RUN, WRAPPING_K, Traits
 from jitgemm.spec.target import Target
 from jitgemm.text import times
@@ -32,8 +31,9 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if traits.dtype == "int8" and traits.promotes:
         return f"the wgmma kernels add int8 products in int32, which a K of {WRAPPING_K:,} or more can overflow"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
-        unit = 2 * (PANEL_ROWS if traits.b_format else GATE_RUN)
-        return f"for {traits.activation}, the wgmma kernels need a column-major b whose N is a multiple of {unit}"
+        return (
+            f"for {traits.activation}, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
+        )
     if traits.window and (reason := im2col.refusal(traits, traits.window)):
         return reason
     return alignment_refusal(traits)
@@ -89,5 +89,5 @@ _LAYOUT_CONSTANTS = (
     *("tile", "cluster", "split_k", "swap_ab", "stages", "stage_bytes", "cluster_size", "multicast"),
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
-    *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "weight_bytes"),
+    *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "panels", "weight_bytes"),
 )

@@ -23,7 +23,7 @@ from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS
+from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import GATE_RUN, Traits
 from jitgemm.spec.target import CARDS
 
@@ -106,7 +106,8 @@ class Layout:
         )._replace(gated=traits.gated)
         self.packed = packed = traits.blocks
         self.stage_bytes = self.a.end if packed else self.b.end
-        self.weight_bytes = ceil_div(tile[1], PANEL_ROWS) * ceil_div(tile[2], BLOCK_K) * packed.bytes if packed else 0
+        self.panels = traits.panels_for(tile[1])
+        self.weight_bytes = self.panels * ceil_div(tile[2], BLOCK_K) * packed.bytes if packed else 0
         self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab)
         self.decoding = Decoding.of(traits, self.columns, self.consumers)
         self.loads_scales = traits.scaling == "block"
