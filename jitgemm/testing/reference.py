@@ -122,7 +122,7 @@ class Reference:
         problem, epilogue, out_dtype = self._problem, self._problem.epilogue, self._traits.out_dtype
         if problem.gated:
             columns = np.concatenate([columns, columns + problem.out_columns])
-        sums, typical = self._sums(read_b, group, rows, columns, depth, multiply)
+        sums, typical, terms = self._sums(read_b, group, rows, columns, depth, multiply)
 
         def activated(values: Values, error: float = 0) -> Values:
             if not epilogue:
@@ -134,6 +134,8 @@ class Reference:
             return (exact := rounded(exact, out_dtype)), exact
         own = _EPILOGUE_ERROR[epilogue_dtype(out_dtype)]
         shift = (own + (0 if self._exact_sums else self._sum_error)) * (typical + np.abs(sums))
+        if not self._exact_sums:  # the sum is rounded beside c, which the bias may then cancel
+            shift += own * terms
         directions = (np.repeat(signs, exact.shape[1]) for signs in product((-1, 1), repeat=1 + problem.gated))
         error = np.max([np.abs(activated(sums + signs * shift) - exact) for signs in directions], axis=0)
         if own:
@@ -149,8 +151,8 @@ class Reference:
 
     def _sums(
         self, read_b: Reader, group: int, rows: Indices, columns: Indices, depth: slice, multiply: Multiply
-    ) -> tuple[Values, Values | float]:
-        """What goes into the activation, and how large the sums would typically be if nothing cancelled by chance."""
+    ) -> tuple[Values, Values | float, Values | float]:
+        """What goes into the activation, how large the sums would be if nothing cancelled, and how large c and bias."""
         read, sums = self._read, np.zeros((len(rows), len(columns)))
         squares: Values | float = 0.0
         for start in range(depth.start, depth.stop, _K_AT_A_TIME):
@@ -165,10 +167,12 @@ class Reference:
             if not self._exact_sums:
                 squares += np.outer((a * a).sum(axis=1), (b * b).mean(axis=0))
         sums *= self._alpha
+        terms: Values | float = 0.0
         for name, factor in (("c", self._beta), ("bias", 1)):
             if name in read and factor:  # c is not read when beta is 0
-                sums += np.multiply(factor, read[name](group, rows, columns), dtype=np.float64)
-        return sums, abs(self._alpha) * np.sqrt(squares)
+                term = np.multiply(factor, read[name](group, rows, columns), dtype=np.float64)
+                sums, terms = sums + term, terms + np.abs(term)
+        return sums, abs(self._alpha) * np.sqrt(squares), terms
 
     def _windows(self, rows: Indices, ks: Indices) -> Values:
         """A convolution's `a`, from an operand that has a row for each pixel."""

@@ -111,7 +111,7 @@ def test_group_sizes(format, wanted, size, stored):
         ({"grouping": "k"}, ArgumentError, "groups along K"),
         ({"window": (2, 2), "image": (5, 5)}, ArgumentError, "convolutions"),
         ({"act_order_k": 255}, ArgumentError, "is at least K = 256"),
-        ({"act_order_k": 256, "b_format": "e4m3"}, ArgumentError, "one weight of int4, int8 or e4m3"),
+        ({"act_order_k": 256, "b_format": "mxfp4"}, ArgumentError, "one weight of int4, int8 or e4m3"),
         ({"act_order_k": 256, "grouping": "offsets"}, ArgumentError, "one weight of int4, int8 or e4m3"),
     ],
 )

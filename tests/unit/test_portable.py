@@ -151,7 +151,7 @@ def test_mma_decodes_every_format_from_ampere_on(b_format, target, extra):
     assert (kernel.config.kernel, kernel.traits.b_format, kernel.copies) == ("mma", b_format, "")
 
 
-@pytest.mark.parametrize(("n", "activation", "target"), [(4096, None, "t4"), (4096 + 32, "swiglu", "a100")])
+@pytest.mark.parametrize(("n", "activation", "target"), [(4096, None, "t4"), (4096 + 8, "swiglu", "a100")])
 def test_what_mma_cannot_decode_is_unpacked_first(n, activation, target):
     unpacking, multiplying, *_ = launches_for(
         Problem(16, n, 512, "fp16", b_format="int4", activation=activation), target

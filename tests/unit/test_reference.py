@@ -170,3 +170,13 @@ def test_fp8_is_decoded_without_ml_dtypes_as_it_would(dtype):
     expected = bits.view(getattr(ml_dtypes, DTYPES[dtype].long_name)).astype(np.float32)
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(from_bits(bits[finite], dtype), expected[finite])
+
+
+def test_a_tiny_sum_may_be_rounded_beside_a_c_that_the_bias_cancels():
+    problem = Problem(1, 1, 1, out_dtype="fp32", c_dtype="bf16", bias_dtype="bf16")
+    operands = {"a": np.ones((1, 1)), "b": np.full((1, 1), 5e-8), "c": np.ones((1, 1)), "bias": -np.ones(1)}
+    expected = Reference(problem, operands).whole(np.zeros((1, 1)))
+    in_fp32 = np.float32(5e-8) + np.float32(1) - np.float32(1)
+    assert in_fp32 == 0
+    assert not expected.fault_in(np.array([in_fp32]))
+    assert expected.fault_in(np.array([1e-4]))
