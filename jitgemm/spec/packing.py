@@ -33,7 +33,7 @@ class PackedFormat(NamedTuple):
 PACKED_FORMATS = {
     "lossless": PackedFormat(12, None, True, 1, 6, run_bytes=24, halves_last_block=True),
     "int4": PackedFormat(4, 128, False, 5, 4.5, 3),
-    "int8": PackedFormat(8, 128, False, 5, 9, 5),
+    "int8": PackedFormat(8, 128, False, 5, 7.25, 5),
     "e4m3": PackedFormat(8, WHOLE_ROW, False, 4, 7, 4.5),
     "mxfp4": PackedFormat(4, 32, True, 1, 4.5),
     "nvfp4": PackedFormat(4, 16, True, 1, 5, has_row_factors=True),

@@ -18,44 +18,44 @@ _RESIDENT_CLUSTERS_AT_TWO = {1: 264, 2: 132, 3: 79, 4: 62, 5: 47, 6: 39, 7: 32, 
 class Coefficients(NamedTuple):
     """Microseconds for each event, instruction, column or MB, but for those marked as ratios."""
 
-    launch: float = 0.861
-    launch_crowded: float = 0.581  # when the previous kernel's CTAs must leave first, so that nothing is read early
-    first_stage_mb: float = 15.4
+    launch: float = 0.852
+    launch_crowded: float = 0.529  # when the previous kernel's CTAs must leave first, so that nothing is read early
+    first_stage_mb: float = 15.9
     # For one warpgroup's block.
-    issue: float = 0.000701  # the SM's time for each of a thread's instructions
-    issue_block: float = 0.0486  # and for those that are not decoding
-    issue_column: float = 0.000996
-    tensor_column: float = 0.0019
-    tensor_instruction: float = 4.01e-05  # what decoding takes from the tensor cores
-    tensor_weight_mb: float = 11.4
-    wait: float = 0.211  # the warpgroup's own time, beside what it issues
-    wait_instruction: float = 4.4e-05
-    wait_column: float = 0.000557
-    overlapped: float = 1.02  # ratio: what is left of that if decoding overlaps multiplying
-    arriving_mb: float = 9.3  # one SM's port from the L2
-    arriving_weight_mb: float = 14.0
-    latency: float = 0.534  # of a load, spread over the stages in flight
-    latency_mb: float = 3.57
-    neighbour: float = 0.0726  # ratio: the risk of sharing an SM while others stand idle
-    neighbour_cluster: float = 0.0296  # ratio: extra, for clusters of more than a pair
-    neighbour_odd: float = 0.762  # ratio: and for those of an odd size
+    issue: float = 0.000872  # the SM's time for each of a thread's instructions
+    issue_block: float = 0.0255  # and for those that are not decoding
+    issue_column: float = 0.00102
+    tensor_column: float = 0.00196
+    tensor_instruction: float = 1.42e-05  # what decoding takes from the tensor cores
+    tensor_weight_mb: float = 11.0
+    wait: float = 0.193  # the warpgroup's own time, beside what it issues
+    wait_instruction: float = 0.000179
+    wait_column: float = 0.000486
+    overlapped: float = 1.04  # ratio: what is left of that if decoding overlaps multiplying
+    arriving_mb: float = 9.44  # one SM's port from the L2
+    arriving_weight_mb: float = 13.8
+    latency: float = 0.54  # of a load, spread over the stages in flight
+    latency_mb: float = 3.5
+    neighbour: float = 0.0688  # ratio: the risk of sharing an SM while others stand idle
+    neighbour_cluster: float = 0.0268  # ratio: extra, for clusters of more than a pair
+    neighbour_odd: float = 0.76  # ratio: and for those of an odd size
     # For the whole chip.
-    dram_mb: float = 0.323
-    dram_latency: float = 0.11
-    dram_start: float = 1.48
-    dram_crowded: float = 0.63
-    unhidden: float = 0.000934  # ratio: how much of the shorter of decoding and reading does not overlap the other
-    refetched_mb: float = 0.00318  # from the L2
+    dram_mb: float = 0.322
+    dram_latency: float = 0.108
+    dram_start: float = 1.5
+    dram_crowded: float = 0.664
+    unhidden: float = 0.00119  # ratio: how much of the shorter of decoding and reading does not overlap the other
+    refetched_mb: float = 0.00389  # from the L2
     power_mflop: float = 0.00114
     # For one tile.
-    store_chunk: float = 0.224
-    store_mb: float = 0.445
-    held_saving: float = 0.0148  # ratio
-    slices_mb: float = 13.3
-    push: float = 0.213
-    push_part: float = 0.000348
-    push_again: float = 0.122  # between tiles, where a cluster's CTAs wait for each other
-    push_mb: float = 20.1
+    store_chunk: float = 0.214
+    store_mb: float = 0.459
+    held_saving: float = 0.015  # ratio
+    slices_mb: float = 13.0
+    push: float = 0.205
+    push_part: float = 0.000381
+    push_again: float = 0.141  # between tiles, where a cluster's CTAs wait for each other
+    push_mb: float = 20.4
 
 
 FITTED = Coefficients()

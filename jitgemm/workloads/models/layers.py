@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from jitgemm.errors import ArgumentError
 from jitgemm.spec import checks
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.problem import MAX_EXTENT
 
 # vLLM and SGLang pad the vocabulary to a multiple of this before they shard it.
@@ -107,7 +108,7 @@ def experts(config: ModelConfig, tp: int, ep: int, count: int, width_field: str)
         )
     hidden, cuts = config.size("hidden_size"), max(1, tp // ep)
     yield Layer("router", count, hidden, "router")
-    up = Layer("experts.", config.share(width_field, cuts), hidden, "expert", groups=-(-count // ep))
+    up = Layer("experts.", config.share(width_field, cuts), hidden, "expert", groups=ceil_div(count, ep))
     yield from gated_mlp(up, cuts)
 
 
