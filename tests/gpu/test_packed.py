@@ -9,6 +9,7 @@ from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.spec.options import Options
 from jitgemm.spec.packing import PACKED_FORMATS
 from tests.gpu.exact import dtype_of, embedded, integers
+from tests.gpu.test_portable import pose_as
 
 FAMILIES = [pytest.param("wgmma", marks=pytest.mark.hopper), "mma"]
 
@@ -59,6 +60,18 @@ def test_unpacking_first_gives_every_weight_back(torch, format, dtype):
     first, *_ = resolve(Problem(333, 203, 333, dtype, b_format=format), driver.device(0).target, Options(config=config))
     assert first.kernel.copies == "b"
     assert_gives_weights_back(torch, packed, dtype_of(dtype), config=config)
+
+
+@pytest.mark.parametrize("format", PACKED_FORMATS)
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89"])
+def test_kernels_for_older_gpus_give_every_weight_back(torch, cache_dir, monkeypatch, arch, format):
+    packed = jitgemm.pack(awkward(torch, 203, 424), format)
+    values = packed.unpack()
+    pose_as(arch, monkeypatch)
+    for dtype in (torch.bfloat16, torch.float16):
+        identity = torch.eye(424, device="cuda", dtype=dtype)
+        for m in (13, 424):
+            assert torch.equal(jitgemm.linear(identity[-m:], packed).T, values[:, -m:].to(dtype))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
