@@ -51,11 +51,10 @@ FP8 = {"dtype": "e4m3", "scaling": "block"}
 class Race(NamedTuple):
     case: Case
     options: Options
-    b_format: str | None = None
 
     @property
     def problem(self) -> Problem:
-        return replace(self.case.problem(), b_format=self.b_format)
+        return self.case.problem()
 
     @property
     def workload(self) -> Workload:
@@ -77,7 +76,10 @@ def races(kind: str, seed: int) -> list[Race]:
     if kind == "packed":  # a format for each weight in turn, and most of the races at few rows
         formats = dict(zip(WEIGHTS, itertools.cycle(("int4", "mxfp4", "lossless", "int8", "int4", "nvfp4", "e4m3"))))
         kept = (race for race in found if race.case.m <= 16 or (race.options == plain and rng.random() < 0.7))
-        found = [Race(case, replace(options, constant_b=False), formats[case.n, case.k]) for case, options, _ in kept]
+        found = [
+            Race(case._replace(b_format=formats[case.n, case.k]), replace(options, constant_b=False))
+            for case, options in kept
+        ]
     if kind == "grouped":
         cases = (
             Case(kind, "", m, n, k, "bf16", grouping="offsets", groups=groups)._replace(**fields)
@@ -111,7 +113,7 @@ def measure(race: Race, configs: list[Config]) -> dict[str, object]:
     case = race.case
     rough_us = float(race.search_space.microseconds([race.workload]).min())
     times = race_configs(race.problem, race.options, configs, rough_us)
-    problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping")} | {"b_format": race.b_format}
+    problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping", "b_format")}
     measured = [[chosen_fields(config), round(times[config], 3)] for config in configs]
     return {"workload": race.workload, "problem": problem, "configs": measured}
 

@@ -15,7 +15,7 @@ from jitgemm.bench.suites import DEFAULT_SUITES, PACKED_PEERS, Case, suites
 from jitgemm.cli import output, parsing
 from jitgemm.gpu import driver
 from jitgemm.jit.parallel import fetch_all, in_parallel
-from jitgemm.planning.resolve import resolve
+from jitgemm.planning.resolve import multiplying, resolve
 from jitgemm.spec import checks
 from jitgemm.spec.config import brief
 from jitgemm.spec.formats import FORMATS, FP8
@@ -124,7 +124,7 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
             if isinstance(times, str):
                 failures.append(f"{case.suite} {case.m}x{case.n}x{case.k}: {times}")
                 continue
-            config = next(launch.kernel.config for launch in launches[case] if not launch.kernel.copies)
+            config = multiplying(launches[case]).kernel.config
             settled = case._replace(dtype=problems[case].dtype, tf32=problems[case].traits.tf32, kernel=config.kernel)
             rows[case] = report.row(settled, config, times)
         _save(so_far(), arguments.save)  # so that a run that is cut short keeps what it has measured

@@ -15,6 +15,7 @@ from jitgemm.spec.formats import DTYPES
 
 # The types that the kernel reads, and their bytes.
 TYPES = {"uint8": 1, "int8": 1, "int32": 4, "bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e8m0": 1, "e2m1x2": 1}
+FLOATS = ("bf16", "fp16", "fp32")
 
 BLOCK_BYTES = 16  # of the codes in one of gpt-oss's blocks
 

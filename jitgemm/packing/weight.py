@@ -13,7 +13,7 @@ from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver
 from jitgemm.packing.act_order import sorted_columns
 from jitgemm.packing.checkpoints import read_layers
-from jitgemm.packing.fields import Quantised, Tensor, tensor_of
+from jitgemm.packing.fields import FLOATS, Quantised, Tensor, tensor_of
 from jitgemm.packing.packer import Packer, check_not_capturing, empty_like, unpacked
 from jitgemm.spec import checks
 from jitgemm.spec.packing import RUN_ROWS, Packed, Packing, group_size_for
@@ -149,10 +149,8 @@ def pack(weight: Any, format: str, *, group_size: int | None = None) -> PackedWe
 
 def _values_for(format: str, weight: Any, device: int | None = None) -> Tensor:
     group_size_for(format, None, 0)  # a mistyped format should show before anything is copied
-    values, allowed = (
-        tensor_of("weight", weight, device),
-        ("bf16",) if format == "lossless" else ("bf16", "fp16", "fp32"),
-    )
+    values = tensor_of("weight", weight, device)
+    allowed = ("bf16",) if format == "lossless" else FLOATS
     if values.dtype not in allowed:
         advice = "for a weight that is quantised already, use PackedWeight.from_checkpoint"
         if values.dtype in ("fp16", "fp32"):

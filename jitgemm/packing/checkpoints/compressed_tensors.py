@@ -7,9 +7,10 @@ from typing import Any
 from jitgemm.errors import ArgumentError, UnsupportedError
 from jitgemm.packing.checkpoints import floats
 from jitgemm.packing.checkpoints.config import Config
-from jitgemm.packing.checkpoints.layer import FLOATS, WORDS, Layer, Shape, check_whole, groups_of, only_reading
-from jitgemm.packing.fields import Field, Quantised
+from jitgemm.packing.checkpoints.layer import WORDS, Layer, check_whole, groups_of, only_reading
+from jitgemm.packing.fields import FLOATS, Field, Quantised
 from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.formats import Shape
 from jitgemm.spec.packing import PACKED_FORMATS, WHOLE_ROW, group_size_for
 from jitgemm.text import shown
 

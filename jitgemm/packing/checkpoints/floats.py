@@ -4,9 +4,10 @@ import re
 
 from jitgemm.errors import ArgumentError, UnsupportedError
 from jitgemm.packing.checkpoints.config import Config
-from jitgemm.packing.checkpoints.layer import FLOATS, Layer, Shape, check_whole, groups_of
-from jitgemm.packing.fields import BLOCK_BYTES, Field, Quantised
+from jitgemm.packing.checkpoints.layer import Layer, check_whole, groups_of
+from jitgemm.packing.fields import BLOCK_BYTES, FLOATS, Field, Quantised
 from jitgemm.spec import checks
+from jitgemm.spec.formats import Shape
 from jitgemm.spec.packing import WHOLE_ROW, group_size_for
 from jitgemm.spec.problem import MAX_EXTENT
 

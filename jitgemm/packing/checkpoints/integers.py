@@ -5,8 +5,8 @@ import re
 
 from jitgemm.errors import ArgumentError
 from jitgemm.packing.checkpoints.config import Config
-from jitgemm.packing.checkpoints.layer import FLOATS, WORDS, Layer, check_whole, groups_of, only_reading
-from jitgemm.packing.fields import Field, Quantised
+from jitgemm.packing.checkpoints.layer import WORDS, Layer, check_whole, groups_of, only_reading
+from jitgemm.packing.fields import FLOATS, Field, Quantised
 from jitgemm.spec.packing import WHOLE_ROW, group_size_for
 
 

@@ -10,14 +10,12 @@ from jitgemm.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from jitgemm.packing.fields import Field, Quantised, Tensor
 from jitgemm.spec import checks
 from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.formats import Shape
 from jitgemm.spec.packing import WHOLE_ROW
 from jitgemm.spec.problem import MAX_EXTENT
 from jitgemm.text import shown
 
-FLOATS = ("bf16", "fp16", "fp32")
 WORDS = ("int32",)
-
-Shape = tuple[int, ...]
 
 
 class Groups(NamedTuple):
