@@ -45,8 +45,8 @@ def on_copies(execute: Callable[..., Array], form: Form, given: dict[str, Any], 
     result_dtype = numpy_dtype(result.dtype)
     if out is not None:
         overlap.check_distinct_elements(result)
-        views = product.views._replace(b=product.storage or product.views.b)
-        overlap.check_out_is_separate(views, *(arrays[x].ctypes.data if x in arrays else 0 for x in OPERANDS))
+        addresses = (arrays[name].ctypes.data if name in arrays else 0 for name in OPERANDS)
+        overlap.check_out_is_separate(product.in_memory, *addresses)
     if 0 in result.shape:
         return np.empty(result.shape, result_dtype) if out is None else out
 

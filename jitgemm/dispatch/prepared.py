@@ -40,7 +40,7 @@ class Prepared:
         launches: Sequence[Launch],
         allocates: bool = False,
     ) -> None:
-        a, b, out, *extras = self._views = product.views._replace(b=product.storage or product.views.b)
+        a, b, out, *extras = self._views = product.in_memory
         overlap.check_distinct_elements(out)
         self.out, self._device = out, a.device
         self._problem, self._options, self._launches = problem, options, launches

@@ -35,6 +35,11 @@ class Product(NamedTuple):
     def group_count(self) -> int:
         return (self.views.out if self.fields["grouping"] == "k" else self.views.b).shape[0]
 
+    @property
+    def in_memory(self) -> Operands[View]:
+        """The views of the bytes that a call touches."""
+        return self.views._replace(b=self.storage or self.views.b)
+
     def with_views(self, **views: View) -> "Product":
         return self._replace(views=self.views._replace(**views))
 

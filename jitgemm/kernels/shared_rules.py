@@ -46,6 +46,12 @@ def _cuts_k(layout: Any) -> str | None:
 
 WHOLE_K = Rule("whole-k", "Neither `split_k` nor `stream_k` is used", _cuts_k)
 
+NO_SLICES_IF_INVARIANT = Rule[Any](
+    "no-slices-if-invariant",
+    "With `batch_invariant=True`, the warp tile has the tile's K",
+    lambda layout: f"it makes {layout.slices} slices" if layout.traits.batch_invariant and layout.slices > 1 else None,
+)
+
 
 def registers(sharers: Callable[[Any], str]) -> Rule[Any]:
     """`sharers` says among whom a layout divides the SM's registers."""

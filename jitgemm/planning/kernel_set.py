@@ -28,6 +28,7 @@ _STEEPNESS = 20
 # Another kernel is worth its compile if it takes this much off the probes' regret in all.
 _LEAST_GAIN = _UNIT * 11 // 100
 
+# Few rows are what a weight is packed for, so those probes are counted this many more times.
 _PACKED_EMPHASIS = 5
 
 # Sizes for a dynamic dimension: the round ones that servers pad to, and a series of ragged ones 3% apart.
@@ -61,7 +62,7 @@ class KernelSet:
         probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else _probes
         first, *others = probes_for(sizes, space.smallest_cluster, target.sm_count)
         probes = [first, *(probe for probe in others if probe.m >= least_m)]
-        if traits.b_format:  # few rows are what a weight is packed for, so they count for more
+        if traits.b_format:
             probes += [each for each in others if each.m <= 256 and each.sms == target.sm_count] * _PACKED_EMPHASIS
         self._members = space.subset(_choose(space.microseconds(probes), most))
 
@@ -151,7 +152,7 @@ def _image_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload
     return [Workload(m, n, k, 1, sms) for values, sms in settings for m in values]
 
 
-def _choose(times: Floats, most: int = MAX_KERNELS) -> list[int]:
+def _choose(times: Floats, most: int) -> list[int]:
     """Greedily, the rows of [config, probe] that leave the least regret: time lost against each probe's best row."""
     times = times[:, np.isfinite(times).any(axis=0)]
     lost = np.minimum(times / times.min(axis=0) - 1, _WORST_LOSS)

@@ -169,7 +169,8 @@ def _tuned_set(problem: Problem, target: Target, options: Options, most: int) ->
 
 
 def sizes_of(problem: Problem, options: Options) -> Sizes:
-    return Sizes(*(None if letter in options.dynamic else getattr(problem.gathered, letter) for letter in "mnk"))
+    gathered = problem.gathered
+    return Sizes(*(None if letter in options.dynamic else getattr(gathered, letter) for letter in "mnk"))
 
 
 def workload_of(problem: Problem, target: Target, options: Options) -> Workload:

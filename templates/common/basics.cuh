@@ -16,6 +16,9 @@ using fp64 = double;
 using int8 = signed char;
 using int32 = int;
 
+// COUNT neighbours, moved as widely as their size allows.
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector { T at[COUNT]; };
+
 // From a stored element to a number that arithmetic works on, and back.
 template <class T> DEVICE T widen(T value) { return value; }
 DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }

@@ -1,4 +1,3 @@
 extern __shared__ __align__(128) unsigned char shared_memory[];
 
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector { T at[COUNT]; };
 template <class T> DEVICE T& shared(u32 offset) { return *reinterpret_cast<T*>(shared_memory + offset); }

@@ -113,6 +113,4 @@ def _no_sharing_if_grouped(layout: Layout) -> str | None:
     return f"they are {config.split_k} and {config.stream_k}" if layout.traits.grouping and layout.shares_k else None
 
 
-@_rules.add("no-slices-if-invariant", "With `batch_invariant=True`, the warp tile has the tile's K")
-def _no_slices_if_invariant(layout: Layout) -> str | None:
-    return f"it makes {layout.slices} slices" if layout.traits.batch_invariant and layout.slices > 1 else None
+_rules.append(shared_rules.NO_SLICES_IF_INVARIANT)

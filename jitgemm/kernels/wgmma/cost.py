@@ -17,7 +17,7 @@ from jitgemm.spec.target import Target
 
 # Clusters must sit inside one GPC, so large ones strand some SMs. Measured at one CTA on each of 132 SMs.
 _RESIDENT_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
-_H100_SMS = 132
+H100_SMS = 132
 
 
 # Sustained work runs at the power limit, where every byte fetched slows the clock. Contenders that take short turns
@@ -103,7 +103,7 @@ def features(layout: Layout, target: Target) -> Features:
         tile_k=tile_k,
         split_k=layout.split_k,
         cluster_size=layout.cluster_size,
-        resident_clusters=max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // _H100_SMS),
+        resident_clusters=max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // H100_SMS),
         ctas_per_sm=layout.ctas_per_sm,
         multicast=layout.multicast,
         stages=layout.stages,

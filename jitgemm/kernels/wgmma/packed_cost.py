@@ -64,7 +64,8 @@ FITTED = Coefficients()
 def features(layout: Layout, target: Target) -> Features:
     f = cost.features(layout, target)
     if layout.ctas_per_sm == 2:
-        f.resident_clusters = max(1, _RESIDENT_CLUSTERS_AT_TWO[layout.cluster_size] * target.sm_count // 132 / 2)
+        resident = _RESIDENT_CLUSTERS_AT_TWO[layout.cluster_size] * target.sm_count // cost.H100_SMS
+        f.resident_clusters = max(1, resident / 2)
     f.slices, f.consumers = layout.slices, layout.consumers * layout.blocks
     f.depth = layout.warp_tile[2] / BLOCK_K  # a warpgroup's blocks in a stage
     f.instructions, f.overlaps = layout.decoding.instructions, layout.decoding.overlaps

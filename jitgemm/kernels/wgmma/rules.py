@@ -31,10 +31,7 @@ def _packed_rows(layout: Layout) -> str | None:
     return None
 
 
-@RULES.add("no-slices-if-invariant", "With `batch_invariant=True`, the warp tile has the tile's K")
-def _no_slices_if_invariant(layout: Layout) -> str | None:
-    is_sliced = layout.packed and layout.slices > 1
-    return f"it makes {layout.slices} slices" if layout.traits.batch_invariant and is_sliced else None
+RULES.append(shared_rules.NO_SLICES_IF_INVARIANT)
 
 
 @RULES.add("warp-tile-divides", "The warp tile divides the tile, and has the same K unless `b` is packed")
