@@ -7,7 +7,8 @@ from jitgemm import forks as _forks
 
 TYPE_CHECKING = False  # not from typing, which is slow to import
 if TYPE_CHECKING:
-    from jitgemm.api.calls import conv2d, gemm, grouped_gemm, linear
+    from jitgemm import math
+    from jitgemm.api.calls import conv2d, gemm, grouped_gemm, linear, quantize
     from jitgemm.api.planning import configs, explain, plan
     from jitgemm.api.warming import freeze, preload, tune, warm
     from jitgemm.arrays.array import Array
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from jitgemm.jit.tensor_map import TensorMap
     from jitgemm.packing.weight import PackedWeight, pack
     from jitgemm.spec.config import Config
+    from jitgemm.spec.epilogues import Epilogue, epilogue
     from jitgemm.spec.problem import Problem
     from jitgemm.tuning.report import TuneReport
     from jitgemm.workloads.warming import WarmReport
@@ -27,7 +29,7 @@ __version__ = "0.1.0"
 
 # The imports above, for run time.
 _NAMES = {
-    "api.calls": ("conv2d", "gemm", "grouped_gemm", "linear"),
+    "api.calls": ("conv2d", "gemm", "grouped_gemm", "linear", "quantize"),
     "api.planning": ("configs", "explain", "plan"),
     "api.warming": ("freeze", "preload", "tune", "warm"),
     "arrays.array": ("Array",),
@@ -42,6 +44,7 @@ _NAMES = {
     "jit.tensor_map": ("TensorMap",),
     "packing.weight": ("PackedWeight", "pack"),
     "spec.config": ("Config",),
+    "spec.epilogues": ("Epilogue", "epilogue"),
     "spec.problem": ("Problem",),
     "tuning.report": ("TuneReport",),
     "workloads.warming": ("WarmReport",),
@@ -52,9 +55,12 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
     __all__ = sorted(_HOMES)
 
     def __dir__():
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *_HOMES, "math"})
 
     def __getattr__(name):
+        if name == "math":  # not in __all__, where `import *` would hide Python's own
+            with _forks.postponed():
+                return importlib.import_module(f"{__name__}.math")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _forks.postponed():

@@ -55,7 +55,7 @@ def filled(page: str) -> str:
 def compacted(path: Path) -> str:
     """One line for each shape, without what `jitgemm bench --load` works out again. No time is rounded."""
     saved = json.loads(path.read_text(encoding="utf-8"))
-    kept = (*Case._fields, "jitgemm_us", "default_us", "peers_us", "missing", "config")
+    kept = (*Case._fields, "jitgemm_us", "default_us", "plain_us", "peers_us", "missing", "config")
     defaults = [*Case._field_defaults.items(), ("missing", {})]
     shapes = (
         {name: value for name, value in shape.items() if name in kept and (name, value) not in defaults}
@@ -70,7 +70,7 @@ def _suites(run: str) -> dict[str, list[Row]]:
     found: dict[str, list[Row]] = {}
     for row in report.load(FIGURES / f"{run}.json")["shapes"]:
         if not row["peer"]:
-            raise SystemExit(f"{run}.json has no peer for {_shape(row)}: {row['missing']}; measure it again")
+            raise SystemExit(f"{run}.json has no peer for {report.shape_of(row)}: {row['missing']}; measure it again")
         found.setdefault(row["suite"], []).append(row)
     return found
 
@@ -86,10 +86,6 @@ def _summary(rows: list[Row]) -> dict[str, float]:
 
 def _summary_cells(rows: list[Row]) -> list[str]:
     return [f"{_summary(rows)[name]:.2f}" for name in ("geomean", "worst", "best")]
-
-
-def _shape(row: Row) -> str:
-    return times((row["m"], row["n"], row["k"]))
 
 
 def _span_of_m(rows: list[Row]) -> str:
@@ -129,7 +125,7 @@ def _bf16() -> str:
     suites = _suites("bf16") | {"decode, with `constant_b`": _rows("constant-b")}
     lines = [(name, _span_of_m(rows), len(rows), *_summary_cells(rows)) for name, rows in suites.items()]
     losses = sorted((row for row in _rows("bf16") if row["speedup"] < _LOSS), key=lambda row: row["speedup"])
-    listed = ", ".join(f"{_shape(row)} ({row['speedup']:.2f})" for row in losses) or "none"
+    listed = ", ".join(f"{report.shape_of(row)} ({row['speedup']:.2f})" for row in losses) or "none"
     sentence = textwrap.fill(f"Shapes (MxNxK) that lose by more than {1 - _LOSS:.0%}: {listed}.", 120)
     return _section(("bf16", "constant-b"), _table(("Suite", "M", "Shapes", *_SUMMARY), lines), sentence)
 
@@ -137,20 +133,21 @@ def _bf16() -> str:
 def _batch_invariant() -> str:
     lines = []
     for name, rows in _suites("batch-invariant").items():
-        ratio, shape = max((row["jitgemm_us"] / row["default_us"], _shape(row)) for row in rows)
+        ratio, shape = max((row["jitgemm_us"] / row["default_us"], report.shape_of(row)) for row in rows)
         lines.append((name, f"{_summary(rows)['over_default']:.3f}", f"{ratio:.2f}, at {shape}"))
     return _section(["batch-invariant"], _table(("Suite", "Time over the default's, geometric mean", "Worst"), lines))
 
 
 def _by_shape(run: str) -> str:
-    lines = [(_shape(row), *_race_cells(row)) for row in _rows(run)]
+    lines = [(report.shape_of(row), *_race_cells(row)) for row in _rows(run)]
     mean = ("Geometric mean", "", "", _summary_cells(_rows(run))[0])
     return _section([run], _table(("MxNxK", "jitgemm, µs", "Peer, µs", "Speed-up"), [*lines, mean]))
 
 
 def _other() -> str:
     lines = [
-        (row["suite"], row["dtype"], _shape(row), row["kernel"], *_race_cells(row, "tflops")) for row in _rows("other")
+        (row["suite"], row["dtype"], report.shape_of(row), row["kernel"], *_race_cells(row, "tflops"))
+        for row in _rows("other")
     ]
     headings = ("Suite", "Dtype", "MxNxK", "Family", "jitgemm, T(FL)OP/s", "cuBLAS", "Speed-up")
     return _section(["other"], _table(headings, lines))

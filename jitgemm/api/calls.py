@@ -1,12 +1,16 @@
-"""`gemm`, `linear`, `grouped_gemm` and `conv2d`."""
+"""`gemm`, `linear`, `grouped_gemm`, `conv2d` and `quantize`."""
 
 from typing import Any
 
 from jitgemm.api.keywords import takes
 from jitgemm.dispatch.calls import execute
 from jitgemm.dispatch.forms import CONV2D, GEMM, GROUPED, LINEAR
+from jitgemm.dispatch.quantizing import Recipe, quantized
 from jitgemm.errors import ArgumentError, UnsupportedError
+from jitgemm.gpu.streams import stream_handle
 from jitgemm.spec import checks
+from jitgemm.spec.formats import SCALINGS, check_scaling, dtype_name
+from jitgemm.spec.quantising import LARGEST_CODES
 from jitgemm.spec.window import grouped_advice, pair
 
 
@@ -24,6 +28,7 @@ def gemm(a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Any) -> A
         scale_a, scale_b: fp32 arrays that the elements of `a` and `b` are multiplied by. They may differ by batch.
             With `scaling="tensor"` each is one value, with "row" they are [M, 1] and [1, N], and with "block"
             [M, K / 128] and [K / 128, N / 128], rounded up.
+        operands: The numbers and arrays that an `Epilogue` takes, by name. An array broadcasts to the result.
         stream: Defaults to the array library's current stream.
     """
     if c is not None:
@@ -102,3 +107,36 @@ def conv2d(
     options["padding"] = padding if type(padding) is int else pair("padding", padding, 0)
     options["dilation"] = dilation if type(dilation) is int else pair("dilation", dilation, 1)
     return execute(CONV2D, x, weight, out, options)
+
+
+def quantize(
+    x: Any,
+    scaling: str,
+    *,
+    dtype: Any = "e4m3",
+    weight: bool = False,
+    power_of_two: bool = False,
+    out: Any = None,
+    sm_count: int | None = None,
+    stream: Any = None,
+) -> tuple[Any, Any]:
+    """Returns `(values, scales)`, such that `values * scales` is near `x`, which is [..., K] in bf16, fp16 or fp32.
+
+    The scales are fp32, and ready to be `scale_a`. Only finite elements count towards them. Any other becomes NaN, or
+    in int8 becomes 0 and makes its row's own scale NaN.
+
+    Args:
+        scaling: "tensor" gives scales of [1], "row" of [..., 1], and "block" of [..., K / 128], rounded up.
+        dtype: That of the values: e4m3, e5m2, or without blocks int8.
+        weight: `x` is [N, K] or [E, N, K], and the scales are ready to be `linear`'s `scale_b`. A block is then
+            128 x 128, and each matrix has its own tensor scale.
+        power_of_two: Rounds each scale up to one, as UE8M0 does.
+        out: A pair of arrays to write, with any strides.
+    """
+    scaling, codes = checks.choice("scaling", scaling, SCALINGS), dtype_name("dtype", dtype)
+    check_scaling(scaling, checks.choice("dtype", codes, LARGEST_CODES))
+    flags = checks.flag("weight", weight), checks.flag("power_of_two", power_of_two)
+    cap = None if sm_count is None else checks.integer("sm_count", sm_count, 1)
+    return quantized(
+        x, Recipe(scaling, codes, *flags, False, cap), out, None if stream is None else stream_handle(stream)
+    )

@@ -12,10 +12,10 @@ from jitgemm import process
 from jitgemm.errors import Error
 from jitgemm.gpu import driver
 from jitgemm.jit.program import Program
+from jitgemm.kernels.epilogue import activation_constants
 from jitgemm.kernels.family import TEMPLATES
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.epilogues import EPILOGUES
-from jitgemm.spec.expression import to_cuda
+from jitgemm.spec.problem import Problem
 
 _LONGEST_HOLD_SECONDS = 30
 _ACTIVATION_THREADS = 256
@@ -46,12 +46,13 @@ def activate(activation: str, sums: Any, out: Any) -> None:
     """A gated one, for packed bf16 matrices, whose rows are multiples of 16 bytes."""
     rows, vectors = out.shape[0], out.shape[1] // 8
     grid = (ceil_div(vectors, _ACTIVATION_THREADS), rows)
-    _program("activate", activation).launch(sums, out, vectors, grid=grid, block=_ACTIVATION_THREADS)
+    _program("gate", activation).launch(sums, out, vectors, grid=grid, block=_ACTIVATION_THREADS)
 
 
 @process.once
 def _program(name: str, activation: str | None = None) -> Program:
-    constants = {"activation": to_cuda(EPILOGUES[activation].expression, ("gate", "up"))} if activation else {}
+    of_activation = activation_constants(Problem(1, 2, 1, activation=activation).traits)
+    constants = {"activation": of_activation, "epilogue_dtype": "fp32"}
     program = Program(TEMPLATES / "bench" / f"{name}.cu", name, constants=constants)
     program.compile()  # which may compile even where calls are forbidden to
     return program

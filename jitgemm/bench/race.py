@@ -6,15 +6,17 @@ from typing import Any
 import torch
 
 from jitgemm.bench import graphs, programs
+from jitgemm.bench.fused_peers import plain_call, unfused_peers
 from jitgemm.bench.peers import Call, Tensors, peers_of, why_missing
 from jitgemm.bench.report import Times
 from jitgemm.bench.suites import Case
 from jitgemm.dispatch.calls import execute
+from jitgemm.dispatch.epilogue_operands import slot_names
 from jitgemm.dispatch.forms import CONV2D, GEMM, GROUPED
 from jitgemm.errors import ArgumentError, DriverError, Error
 from jitgemm.gpu import driver
 from jitgemm.spec.formats import DTYPES
-from jitgemm.spec.operands import Operands
+from jitgemm.spec.operands import NAMED_EXTRAS, Operands
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.testing.operands import RandomOperands
@@ -44,19 +46,25 @@ class Race:
         known = vars(options) | case._asdict() | {"tf32": self._problem.tf32, "weight_layout": "krsc"}
         known = {name: value for name, value in known.items() if name in form.keywords} | (layer.steps if layer else {})
 
+        names = slot_names(case.activation)
+
         def call(x: Tensors) -> None:
-            extras = {name: tensor for name, tensor in x._asdict().items() if name not in ("a", "b", "out")}
-            execute(form, x.a, x.b, x.out, known | extras)
+            extras = {name: getattr(x, name) for name in NAMED_EXTRAS}
+            operands = {name: array for slot, name in names.items() if (array := getattr(x, slot)) is not None}
+            out = (x.out, x.scale_out) if case.quantize_out else x.out
+            execute(form, x.a, x.b, out, known | extras | {"operands": operands or None})
 
         return call
 
     def fault_in(self, call: Call, slack: float = 0) -> str | None:
         """A sample of the result is compared, and the rest must at least have been written."""
-        out = self.copies[0].out
+        out, scales = self.copies[0].out, self.copies[0].scale_out
 
         def into_out(*_: int) -> None:
             if (result := call(self.copies[0])) is not None:
-                out.copy_(result)
+                out.copy_(result if scales is None else result[0])
+                if scales is not None:
+                    scales.copy_(result[1])
 
         fault, matrices = self._operands.fault_in(into_out, slack), out.view(-1, self._problem.m, out.shape[-1])
         has_nan = any(matrices[group % len(matrices), rows].isnan().any() for group, rows, _ in self._operands.parts)
@@ -64,7 +72,8 @@ class Race:
 
     def peers(self) -> tuple[dict[str, list[Call]], dict[str, str]]:
         """Those that give the right result, and for each of the others, why it is missing."""
-        peers, missing = peers_of(self._case, self._problem, self.copies[0]), {}
+        case = self._case
+        peers, missing = unfused_peers(case) if case.is_fused else peers_of(case, self._problem, self.copies[0]), {}
         for name, calls in peers.items():
             try:
                 fault = next(filter(None, (self.fault_in(call, _PEER_SLACK) for call in calls)), None)
@@ -85,6 +94,7 @@ class Race:
         start = self._operands.address_of(name, copy) - array.addresses[0]
         tensor = memory[start:].view(getattr(torch, DTYPES[array.dtype].long_name))
         rank = len(self._problem.shape_of(name)) if self._case.grouping else 2
+        rank -= bool((kind := self._problem.slots.get(name)) and "m" not in kind.axes)
         if layer:
             shape = {"a": layer.x, "b": layer.weight, "out": layer.out_shape}[name]
             return tensor[: torch.Size(shape).numel()].view(shape)
@@ -109,8 +119,11 @@ def against_peers(case: Case, problem: Problem, options: Options, rounds: int, d
             raise Error(f"jitgemm failed on {case.suite} {shape} in {problem.dtype}: {fault}; please report this")
         try:
             peers, missing = race.peers()
-            times = race.times([*(call for calls in peers.values() for call in calls), *ours], rough_us, rounds)
+            plain = [plain_call(case, race.copies[0])] if case.is_fused else []
+            times = race.times([*(call for calls in peers.values() for call in calls), *ours, *plain], rough_us, rounds)
         except torch.cuda.OutOfMemoryError:
             raise Error(f"{shape} does not fit in the GPU's free memory") from None
     fastest = {name: min(times[call] for call in calls) for name, calls in peers.items()}
-    return Times(times[ours[0]], fastest, missing, times[ours[1]] if ours[1:] else None)
+    return Times(
+        times[ours[0]], fastest, missing, times[ours[1]] if ours[1:] else None, times[plain[0]] if plain else None
+    )

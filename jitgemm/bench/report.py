@@ -21,6 +21,7 @@ class Times(NamedTuple):
     peers: dict[str, float]
     missing: dict[str, str]  # why each of the other peers did not race
     default: float | None = None  # jitgemm's without batch_invariant, if that was asked for
+    plain: float | None = None  # that of the same work with nothing fused
 
 
 def row(case: Case, config: Config, times: Times) -> Row:
@@ -31,8 +32,13 @@ def row(case: Case, config: Config, times: Times) -> Row:
     fastest = times.peers[peer] if peer else None
     for name, us in (("jitgemm", times.jitgemm), ("cublas", times.peers.get("cuBLAS")), ("peer", fastest)):
         found |= {f"{name}_us": us, f"{name}_tflops": None if us is None else 2 * rows * case.n * case.k / 1e6 / us}
-    also = {} if times.default is None else {"default_us": times.default}
+    also = {f"{name}_us": us for name, us in (("default", times.default), ("plain", times.plain)) if us is not None}
     return found | {"speedup": fastest and fastest / times.jitgemm} | also | {"config": chosen_fields(config)}
+
+
+def shape_of(row: Row) -> str:
+    """`quantize` has no N."""
+    return "x".join(str(row[letter]) for letter in "mnk" if row[letter] or letter != "n")
 
 
 def summaries(rows: list[Row]) -> dict[str, dict[str, float]]:
@@ -82,7 +88,9 @@ def _again(saved: Row) -> Row:
     case = Case(**{name: value for name, value in saved.items() if name in Case._fields})
     case = case._replace(suite=str(case.suite), name=str(case.name), dtype=str(case.dtype))
     peers = saved["peers_us"] if "peers_us" in saved else {"cuBLAS": saved["cublas_us"]}
-    times = Times(saved["jitgemm_us"], peers, dict(saved.get("missing", {})), saved.get("default_us"))
+    times = Times(
+        saved["jitgemm_us"], peers, dict(saved.get("missing", {})), saved.get("default_us"), saved.get("plain_us")
+    )
     return row(case, Config(**saved["config"]), times)
 
 

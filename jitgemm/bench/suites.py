@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitgemm.spec.epilogues import EPILOGUES
+from jitgemm.spec.formats import SCALINGS
 from jitgemm.spec.packing import PACKED_FORMATS
 from jitgemm.spec.problem import Problem
+from jitgemm.spec.quantising import RESULT_CODES
 from jitgemm.spec.window import Pair
 from jitgemm.testing.groups import uneven_shares, vector_for
 from jitgemm.workloads.convolutions import Convolution
@@ -45,11 +47,20 @@ class Case(NamedTuple):
     alignment: int = 1  # of each group's first row
     convolution: Convolution | None = None
     b_format: str | None = None
+    operands: str | None = None
+    quantize_a: bool = False  # into e4m3
+    quantize_out: bool = False
+    measures: str = "gemm"  # or "quantize", which has no N, or "host" for a warm call's time on the CPU
 
     @classmethod
     def of_convolution(cls, suite: str, name: str, layer: Convolution, dtype: str | None = None) -> "Case":
         problem = layer.problem("fp16")
         return cls(suite, name, problem.m, problem.n, problem.k, dtype, convolution=layer)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it is raced against unfused ways, and against jitgemm's plain GEMM."""
+        return self.suite in ("epilogues", "quantize-a", "quantize-out")
 
     @property
     def sizes(self) -> list[int]:
@@ -68,7 +79,10 @@ class Case(NamedTuple):
             return self.convolution.problem(dtype, tf32=tf32)
         terms: dict[str, Any] = {"activation": self.activation, "scaling": self.scaling, "grouping": self.grouping}
         m = _MASKED_ROWS if self.grouping == "counts" else sum(size + -size % self.alignment for size in self.sizes)
-        return Problem(m, self.n, self.k, dtype, tf32=tf32, batch=self.groups, b_format=self.b_format, **terms)
+        terms |= {"operands": self.operands, "quantize_out": self.quantize_out}
+        terms |= {"quantize_a": True, "b_dtype": RESULT_CODES} if self.quantize_a else {}
+        n = self.n or 16  # a GEMM that needs the same quantiser
+        return Problem(m, n, self.k, dtype, tf32=tf32, batch=self.groups, b_format=self.b_format, **terms)
 
 
 _GATED = [name for name, epilogue in EPILOGUES.items() if epilogue.gated]
@@ -117,6 +131,34 @@ _SCALED_AND_GROUPED_CASES = (
     ),
 )
 
+_RESIDUAL = {
+    "activation": "plain(y, gain, residual): gain * y + residual",
+    "operands": "gain=column:bf16,residual=element:bf16",
+}
+_CLAMPED = "gate = clamp(gate, max=limit); gate * sigmoid(1.702 * gate) * (clamp(up, -limit, limit) + 1)"
+
+# Each has its torch form in fused_peers.py.
+_EPILOGUES: dict[str, tuple[int, int, dict[str, Any]]] = {
+    "GeGLU": (28672, 4096, {"activation": "geglu"}),
+    "soft-cap": (4096, 4096, {"activation": "plain(y, limit=30): limit * tanh(y / limit)"}),
+    "clamped SwiGLU": (5760, 2880, {"activation": f"interleaved(gate, up, limit=7): {_CLAMPED}"}),
+    "gain and residual": (4096, 4096, _RESIDUAL),
+}
+
+_FUSED_CASES = (
+    *(Case("epilogues", name, m, n, k, "bf16", **how) for name, (n, k, how) in _EPILOGUES.items() for m in (16, 4096)),
+    *(Case("quantize-a", "block", m, 4096, 4096, "bf16", scaling="block", quantize_a=True) for m in (16, 256, 4096)),
+    *(
+        Case("quantize-out", "SwiGLU", m, 28672, 4096, "e4m3", activation="swiglu", scaling="block", quantize_out=True)
+        for m in (16, 4096)
+    ),
+    *(
+        Case("quantize", scaling, 4096, 0, 7168, "bf16", scaling=scaling, quantize_a=True, measures="quantize")
+        for scaling in SCALINGS
+    ),
+    Case("host-time", "gain and residual", 16, 256, 256, "bf16", measures="host", **_RESIDUAL),  # type: ignore[arg-type]
+)
+
 
 def _same(batch: int, image: Pair, channels: int, filters: int, size: int, stride: int = 1) -> Convolution:
     return Convolution((batch, *image, channels), (filters, size, size, channels), stride, size // 2)
@@ -160,7 +202,7 @@ def suites() -> dict[str, list[Case]]:
             Case(row["suite"], row["name"], int(row["m"]), int(row["n"]), int(row["k"])) for row in csv.DictReader(file)
         ]
     found: dict[str, list[Case]] = {}
-    for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES):
+    for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES, *_FUSED_CASES):
         found.setdefault(case.suite, []).append(case)
     for suite, named in _CONVOLUTIONS.items():
         found[suite] = [Case.of_convolution(suite, name, layer, "fp16") for name, layer in named.items()]

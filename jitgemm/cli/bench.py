@@ -15,7 +15,8 @@ from jitgemm.bench.suites import DEFAULT_SUITES, PACKED_PEERS, Case, suites
 from jitgemm.cli import output, parsing
 from jitgemm.gpu import driver
 from jitgemm.jit.parallel import fetch_all, in_parallel
-from jitgemm.planning.resolve import multiplying, resolve
+from jitgemm.planning.launch import multiplying
+from jitgemm.planning.resolve import resolve
 from jitgemm.spec import checks
 from jitgemm.spec.config import brief
 from jitgemm.spec.formats import FORMATS, FP8
@@ -124,7 +125,7 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
             if isinstance(times, str):
                 failures.append(f"{case.suite} {case.m}x{case.n}x{case.k}: {times}")
                 continue
-            config = multiplying(launches[case]).kernel.config
+            config = jitgemm.Config() if case.measures == "quantize" else multiplying(launches[case]).kernel.config
             settled = case._replace(dtype=problems[case].dtype, tf32=problems[case].traits.tf32, kernel=config.kernel)
             rows[case] = report.row(settled, config, times)
         _save(so_far(), arguments.save)  # so that a run that is cut short keeps what it has measured
@@ -140,11 +141,14 @@ def _races(
 ) -> Iterator[dict[Case, report.Times | str]]:
     from jitgemm.bench.packed_race import PackedRace
     from jitgemm.bench.race import against_peers
+    from jitgemm.bench.side_races import race_on_the_host, race_quantize
 
     by_weight: dict[tuple[int, int], dict[Case, Options]] = {}
     for case, problem in problems.items():
         if case.b_format:
             by_weight.setdefault((case.n, case.k), {})[case] = options[case]
+        elif case.measures != "gemm":
+            yield {case: (race_quantize if case.measures == "quantize" else race_on_the_host)(case, rounds)}
         else:
             yield {case: against_peers(case, problem, options[case], rounds, device)}
     with driver.on_device(device.ordinal):
@@ -201,12 +205,16 @@ def _options(case: Case, arguments: argparse.Namespace, target: Target) -> Optio
 
 def _print_tables(results: list[dict[str, Any]], summaries: dict[str, dict[str, float]]) -> None:
     figures = {"jitgemm us": "jitgemm_us", "Peer us": "peer_us", "Speed-up": "speedup"}
+    figures |= {"Plain us": "plain_us"} if any("plain_us" in result for result in results) else {}
     figures |= {"jitgemm TFLOP/s": "jitgemm_tflops", "Peer TFLOP/s": "peer_tflops"}
     rows = [
         (
             *(result["suite"], result["name"], "tf32" if result["tf32"] else result["dtype"]),
-            ("{groups} of {m}x{n}x{k}" if result["grouping"] else "{m}x{n}x{k}").format(**result),
-            *(f"{result[key]:.{2 if key == 'speedup' else 1}f}" if result[key] else "-" for key in figures.values()),
+            "{groups} of ".format(**result) * bool(result["grouping"]) + report.shape_of(result),
+            *(
+                f"{result[key]:.{2 if key == 'speedup' else 1}f}" if result.get(key) else "-"
+                for key in figures.values()
+            ),
             result["peer"] or "missing",
             brief(jitgemm.Config(**result["config"])),
         )

@@ -8,7 +8,7 @@ from jitgemm.explaining.explanation import explanation_of, launches_of
 from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.sass import disassemble
-from jitgemm.planning.resolve import multiplying
+from jitgemm.planning.launch import multiplying
 from jitgemm.spec.fields import chosen_fields
 
 

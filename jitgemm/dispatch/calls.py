@@ -4,28 +4,31 @@ from typing import Any
 
 from jitgemm import process
 from jitgemm.arrays.library import LIBRARIES, Library, Loan, library_of, settle
+from jitgemm.dispatch.epilogue_operands import by_slot, is_number
 from jitgemm.dispatch.forms import PACKING, PER_CALL, Form
 from jitgemm.dispatch.host_arrays import on_copies
 from jitgemm.dispatch.layouts import Scattered
-from jitgemm.dispatch.prepared import NO_EXTRAS, ONE
+from jitgemm.dispatch.prepared import NO_EXTRAS, ONE, SCALES, Prepared
 from jitgemm.dispatch.shortcut import never, shortcut_for
+from jitgemm.errors import ArgumentTypeError
 from jitgemm.gpu.streams import stream_handle
 from jitgemm.spec import checks
-from jitgemm.spec.operands import EXTRAS, OPERANDS
+from jitgemm.spec.operands import EXTRAS, OPERANDS, SLOTS
 from jitgemm.spec.packing import Packed
 
 # For calls whose operands have as many elements, but other layouts or keywords.
 _MOST_SHORTCUTS = 8
 
 
-def split(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any, Any, int | None]:
-    """A call's options, its optional operands, alpha, beta and its stream."""
+def split(keywords: dict[str, Any], activation: Any) -> tuple[dict[str, Any], dict[str, Any], Any, Any, int | None]:
+    """A call's options, its optional operands, alpha, beta and its stream. An epilogue's operands may be numbers."""
     options, extras, stream = {}, {}, keywords.get("stream")
     for name, value in keywords.items():
         if name not in PER_CALL:
             options[name] = value
         elif value is not None and name in OPERANDS:
             extras[name] = value
+    extras |= by_slot(activation, keywords.get("operands"))
     if (sm_count := options.get("sm_count")) is not None and type(sm_count) is not int:
         options["sm_count"] = checks.integer("sm_count", sm_count, 1)  # a tensor, say, whose value can change
     alpha, beta = keywords.get("alpha", ONE), keywords.get("beta", ONE)
@@ -48,9 +51,14 @@ def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> A
             if (result := repeat(a, b, out, keywords)) is not None:
                 return result
 
-    options, extras, alpha, beta, stream = split(keywords) if keywords else (keywords, keywords, ONE, ONE, None)
+    options, extras, alpha, beta, stream = (
+        split(keywords, keywords.get("activation")) if keywords else (keywords, keywords, ONE, ONE, None)
+    )
+    given_out = out
+    if out is not None and options and options.get("quantize_out"):
+        out, extras["scale_out"] = codes_and_scales(out)
     if library.on_host:
-        again = options | {"alpha": alpha, "beta": beta, "stream": stream}
+        again = options | {"alpha": alpha, "beta": beta, "stream": stream, "operands": keywords.get("operands")}
         return on_copies(execute, form, {"a": a, "b": b, "out": out, **extras}, again)
     loans: list[Loan] = []
     describe = library.describe
@@ -62,8 +70,10 @@ def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> A
     addresses: Any = NO_EXTRAS
     if extras:
         addresses = list(NO_EXTRAS)
-        for name, array in extras.items():
-            addresses[EXTRAS.index(name)], signature = describe(array, form.name_of(name, options), stream, loans)
+        for name, value in extras.items():
+            is_array = name not in SLOTS or not is_number(value)
+            described = describe(value, form.name_of(name, options), stream, loans) if is_array else (value, None)
+            addresses[EXTRAS.index(name)], signature = described
             key += (signature,)
     try:
         prepared = calls.recent[key]
@@ -75,20 +85,40 @@ def execute(form: Form, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> A
             prepared = calls.get(key, form.prepare, signatures, options)
         except Scattered as refusal:
             a, b = _repacked(refusal, library, a, b, stream, keywords := dict(keywords), loans)
-            return execute(form, a, b, out, keywords)
+            return execute(form, a, b, given_out, keywords)
 
-    result = out
+    result = completed(
+        prepared, library, given_out, (a_address, b_address, out_address, addresses, alpha, beta, stream), loans
+    )
+    if guess and (repeat := shortcut_for(prepared, library, a, b, out, keywords)) is not never:
+        calls.keep(guess, (repeat, *shortcuts[: _MOST_SHORTCUTS - 1]))
+    return result
+
+
+def codes_and_scales(out: Any) -> tuple[Any, Any]:
+    if not isinstance(out, tuple | list) or len(out) != 2 or any(each is None for each in out):
+        raise ArgumentTypeError("a quantised result is two arrays, so out must be a pair: (values, scales)")
+    return out[0], out[1]
+
+
+def completed(prepared: Prepared, library: Library, out: Any, arguments: tuple[Any, ...], loans: list[Loan]) -> Any:
+    """Allocates the result unless `out` is given, launches, and returns it. `arguments` are those of `Prepared.run`."""
+    a, b, out_address, extras, alpha, beta, stream = arguments
     if out is None:
         result, out_address = library.empty(prepared.out, stream)
         library.lend_result(result, stream, loans)
-    used = prepared.run(library, a_address, b_address, out_address, addresses, alpha, beta, stream)
+        if prepared.scales:
+            extras = list(extras)
+            scales, extras[SCALES] = library.empty(prepared.scales, stream)
+            library.lend_result(scales, stream, loans)
+    used = prepared.run(library, a, b, out_address, extras, alpha, beta, stream)
     if loans and used is not None:
         settle(loans, prepared.out.device, used)
-    if guess and (repeat := shortcut_for(prepared, library, a, b, out, keywords)) is not never:
-        calls.keep(guess, (repeat, *shortcuts[: _MOST_SHORTCUTS - 1]))
     if out is None:
-        return library.deliver(result, used)
-    (LIBRARIES.get(type(out)) or library_of(out)).wrote(out, used)
+        result = library.deliver(result, used)
+        return (result, library.deliver(scales, used)) if prepared.scales else result
+    for written in out if prepared.scales else (out,):
+        (LIBRARIES.get(type(written)) or library_of(written)).wrote(written, used)
     return out
 
 

@@ -12,7 +12,7 @@ from jitgemm.jit import modules
 from jitgemm.jit.cache.fetch import missed
 from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.resolve import Launch
+from jitgemm.planning.launch import Launch
 from jitgemm.process import log
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem, Traits

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitgemm.arrays.view import Signature, View, view_of
+from jitgemm.dispatch.epilogue_operands import slot_names
 from jitgemm.dispatch.images import as_gemm, convolution_of, with_window
 from jitgemm.dispatch.layouts import best_reading, problem_from
 from jitgemm.dispatch.prepared import Prepared
@@ -14,12 +15,13 @@ from jitgemm.errors import ArgumentTypeError
 from jitgemm.gpu import driver
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec import checks
-from jitgemm.spec.operands import EXTRAS
+from jitgemm.spec.operands import NAMED_EXTRAS, SLOTS
 from jitgemm.spec.options import CALL_FIELDS, OPTIONS, Options, options_from
 from jitgemm.spec.window import STEPS
+from jitgemm.text import clipped
 
 # These keywords may change from one call to the next without changing the launch.
-PER_CALL = frozenset((*EXTRAS, "alpha", "beta", "stream"))
+PER_CALL = frozenset((*NAMED_EXTRAS, "operands", "alpha", "beta", "stream"))
 
 # A packed weight goes on as its storage, with its `Packing` among the keywords under this name.
 PACKING = "packing of b"
@@ -36,6 +38,10 @@ class Form:
     def name_of(self, operand: str, keywords: Mapping[str, Any]) -> str:
         if operand == "groups":
             return "offsets" if keywords.get("grouping") == "k" else str(keywords.get("grouping", operand))
+        if operand in SLOTS:
+            return f"the operand {clipped(slot_names(keywords['activation'])[operand])}"
+        if operand == "scale_out":
+            return "out's scales"
         return {"a": "x", "b": "weight"}.get(operand, operand) if self.is_linear else operand
 
     def read(self, signatures: Mapping[str, Signature], keywords: Mapping[str, Any]) -> tuple[Product, Options]:
@@ -44,7 +50,7 @@ class Form:
         if packing and self is CONV2D:
             raise ArgumentTypeError("conv2d takes plain filters, not a PackedWeight")
         named = (name for name in keywords if name != PACKING)
-        checks.keywords(self.function, (*(name for name in signatures if name in EXTRAS), *named), self.keywords)
+        checks.keywords(self.function, (*(name for name in signatures if name in NAMED_EXTRAS), *named), self.keywords)
         options = options_from(keywords, keywords.get("grouping"))
         fields = {name: value for name, value in keywords.items() if name in CALL_FIELDS or name == "grouping"}
         views = views_of(signatures, functools.partial(self.name_of, keywords=keywords))
@@ -64,9 +70,8 @@ class Form:
 GEMM = Form("gemm", _COMMON)
 LINEAR = Form("linear", _COMMON, is_linear=True)
 GROUPED = Form("grouped_gemm", _COMMON | {"groups", "grouping", "alignment", "expected_m"})
-CONV2D = Form(
-    "conv2d", _COMMON - {"scale_a", "scale_b", "scaling", "fast_accumulation"} | {*STEPS, "weight_layout"}, True
-)
+_OF_SCALES = {"scale_a", "scale_b", "scaling", "fast_accumulation", "quantize_a", "quantize_out"}
+CONV2D = Form("conv2d", _COMMON - _OF_SCALES | {*STEPS, "weight_layout"}, True)
 
 
 def views_of(signatures: Mapping[str, Signature], name_of: Callable[[str], str] = str) -> dict[str, View]:

@@ -58,15 +58,16 @@ def _layout_of(weight: View, channels: int) -> str:
 
 def as_gemm(product: Product, may_be_plain: bool = True) -> tuple[Product, Operands[Matrix], Images | None]:
     """The same product with a row of `a` for each window, its matrices, and the images unless it is a plain GEMM."""
-    (x, weight, out, c, *_), window = product.views, product.window
+    (x, weight, out, c, _, _, _, _, *others), window = product.views, product.window
     assert window
     is_plain = may_be_plain and window.is_pointwise and merged_stride(list(x.shape[:3]), x.strides[:3]) is not None
     flat = product.with_views(a=x if is_plain else _windows(x, window), b=_filters(weight))
     matrices = next(readings(flat), None)
     if not matrices or (matrices.out.batch > 1 and 0 not in out.shape):
         raise UnsupportedError(
-            f"the pixels of out and of c must be evenly spaced, as in an NHWC array or a slice of its channels "
-            f"({'; '.join(str(view) for view in (out, c) if view)}); pass contiguous arrays of the result's whole shape"
+            f"the pixels of out, of c and of an epilogue's operands must be evenly spaced, as in an NHWC array or "
+            f"a slice of its channels ({'; '.join(str(view) for view in (out, c, *others) if view)}); pass "
+            "contiguous arrays of the result's whole shape"
         )
     (count, height, width, _), (images, lines, pixels) = x.shape, _pixel_strides(x)
     return flat, matrices, None if is_plain else Images(window, (count, height, width), (images, lines, pixels))

@@ -9,7 +9,7 @@ from jitgemm.jit.launcher import Frame, Launcher
 from jitgemm.jit.tensor_map import MAP_BYTES, starts_with_its_address
 from jitgemm.kernels.arguments import TERMS, TERMS_OFFSET, image_fields, operand_fields, pack_arguments
 from jitgemm.kernels.family import TensorMapSpec
-from jitgemm.planning.resolve import Launch
+from jitgemm.planning.launch import Launch
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import EXTRAS, Images, Matrix, Operands
@@ -70,9 +70,12 @@ class GemmLauncher(Launcher):
             "max_utilization": (launch.max_utilization or 0) % 100,
         }
         of_images = image_fields(self.images, self.kernel.patch) if self.images else {}
-        return overlaps, pack_arguments(
-            operand_fields(self.matrices) | of_images | schedule.fields() | hints | self._fields
+        fields = (
+            operand_fields(self.matrices) | of_images | schedule.fields() | hints | self._fields | dict(launch.fields)
         )
+        if self.kernel.copies:
+            fields["dynamic_k"] = self.matrices.out.columns
+        return overlaps, pack_arguments(self.kernel.constants["arguments"], fields)
 
     def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
         """`terms` are packed by `arguments.TERMS`."""
@@ -100,31 +103,24 @@ class GemmLauncher(Launcher):
 
 
 class CopyLauncher(GemmLauncher):
-    """For a call that copies operands into its workspace. A launch either writes one of the copies, or reads all."""
+    """For a launch that reads or writes some of its operands in the workspace."""
 
     def __init__(self, launch: Launch, matrices: Operands[Matrix], device: int, **fields: int) -> None:
-        k = launch.copies[0].k
-        matrices = matrices._replace(a=matrices.a._replace(columns=k), b=matrices.b._replace(rows=k))
-        self._offsets: dict[int, int] = {}  # in the workspace, by the place among a, b and out
-        for copy in launch.copies:
-            source = getattr(matrices, copy.operand)
-            batch_stride = copy.lines * copy.pitch if source.batch_stride or copy.operand == "a" else 0
-            lines = Matrix(source.dtype, copy.matrices, copy.lines, k, batch_stride, copy.pitch, 1)
-            if launch.kernel.copies == copy.operand:
-                matrices, self._offsets[2] = matrices._replace(out=lines), copy.offset
-            elif not launch.kernel.copies and copy.operand == "a":
-                matrices, self._offsets[0] = matrices._replace(a=lines), copy.offset
-            elif not launch.kernel.copies:
-                columns = lines._replace(rows=k, columns=copy.lines, row_stride=1, column_stride=copy.pitch)
-                matrices, self._offsets[1] = matrices._replace(b=columns), copy.offset
-        super().__init__(launch, matrices, device, None, **fields)
+        copies = {copy.operand: copy.matrix for copy in launch.copies}
+        if "b" in copies and not matrices.b.batch_stride:
+            copies["b"] = copies["b"]._replace(batch_stride=0)
+        if "out" in copies:
+            fields["zeroes_unowned"] = False
+        self._offsets = [(Operands._fields.index(copy.operand), copy.offset) for copy in launch.copies]
+        super().__init__(launch, matrices._replace(**copies), device, None, **fields)
 
     def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
-        workspace, addresses = TERMS.unpack(terms)[0], [a, b, out]
-        for index, offset in self._offsets.items():
+        workspace, alpha, beta, *extras = TERMS.unpack(terms)
+        addresses = [a, b, out, *extras]
+        for index, offset in self._offsets:
             addresses[index] = workspace + offset
-        a, b, out = addresses
-        super().launch(a, b, out, terms, stream)
+        a, b, out, *extras = addresses
+        super().launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), stream)
 
 
 def launcher_for(
@@ -168,7 +164,8 @@ def _encode_matrix(spec: TensorMapSpec, matrix: Matrix, address: int) -> bytes |
     extents, box = [length, lines, batch], [spec.line_bytes // size, box_lines, 1]
     if run := spec.gate_run:  # the lines become (line of a run, half, run)
         extents[1:2], box[1:2] = (run, 2, lines // (2 * run)), (run, 2, box_lines // (2 * run))
-        strides[1:1] = strides[0] * (lines // 2), strides[0] * run
+        line = strides[0]
+        strides[:1] = (2 * line, line, 2 * line * run) if spec.interleaved else (line, line * (lines // 2), line * run)
     return tensor_map.encode("Tiled", size, address, extents, strides, [box], **_moved_as(spec))
 
 

@@ -22,9 +22,9 @@ class Scattered(UnsupportedError):
 
 
 def best_reading(product: Product) -> Operands[Matrix]:
-    a, _, out, c, _, scale_a, *_ = product.views
+    a, _, out, c, _, scale_a, _, _, *others = product.views
     if not (options := list(readings(product))):
-        views = "; ".join(str(view) for view in (a, out, c, scale_a) if view)
+        views = "; ".join(str(view) for view in (a, out, c, scale_a, *others) if view)
         copy_helps = any(readings(product.with_views(a=a._replace(strides=packed_strides(a.shape)))))
         message = f"the leading dimensions do not reduce to two strides ({views}); make them contiguous"
         raise Scattered(message, "a" if copy_helps else None)
@@ -36,12 +36,16 @@ def problem_from(product: Product, matrices: Operands[Matrix]) -> Problem:
     fields = product.fields.copy()
     fields["batch"] = product.group_count if matrices.groups else matrices.out.batch
     for name, matrix in matrices._asdict().items():
-        if matrix and OPERANDS[name].dtype in PROBLEM_FIELDS:
+        if matrix and name != "out" and OPERANDS[name].dtype in PROBLEM_FIELDS:
             fields[OPERANDS[name].dtype] = matrix.dtype
         if usual := PROBLEM_FIELDS.get(f"layout_{name}"):
             layout, alignment = _layout(matrix, getattr(product.views, name), str(usual.default), name == "out")
             # Kernels for the least alignment go element by element, and so through any strides.
             fields |= {usual.name: layout, f"align_{name}": alignment or DTYPES[matrix.dtype].bytes}
+    if fields.get("quantize_a"):  # the quantiser goes through any strides, so these would only tell calls apart
+        del fields["layout_a"], fields["align_a"]
+    if fields.get("quantize_out"):
+        del fields["layout_out"], fields["align_out"]
     if product.storage:
         fields["layout_b"] = "col"
     return Problem(matrices.out.rows, matrices.b.columns, matrices.a.columns, **fields)

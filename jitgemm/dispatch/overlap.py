@@ -5,7 +5,7 @@ import numpy as np
 from jitgemm.arrays.view import View, numpy_stand_in
 from jitgemm.errors import ArgumentError
 from jitgemm.spec.formats import DTYPES
-from jitgemm.spec.operands import Operands
+from jitgemm.spec.operands import OPERANDS, SLOTS, Operands
 
 # Bounds NumPy's search for a shared element, which is exponential at worst.
 _MAX_WORK = 100_000
@@ -36,13 +36,13 @@ def same_elements(one: View, other: View) -> bool:
     )
 
 
-def check_disjoint(out: View, out_address: int, source: View, source_address: int) -> None:
+def check_disjoint(out: View, out_address: int, source: View, source_address: int, may_be_same: bool = False) -> None:
     """Exact, since views whose ranges meet may only interleave, as two column slices of one buffer do."""
     arrays = [
         numpy_stand_in(at, v.shape, v.strides, v.dtype) for v, at in ((out, out_address), (source, source_address))
     ]
     if np.may_share_memory(arrays[0], arrays[1], max_work=_MAX_WORK):  # type: ignore[arg-type]
-        but = ", unless it is exactly the same view" if (out.name, source.name) == ("out", "c") else ""
+        but = ", unless it is exactly the same view" * may_be_same
         raise ArgumentError(f"{out.name} overlaps {source.name}, which it must not{but}; pass a separate array")
 
 
@@ -52,9 +52,15 @@ def _byte_range(view: View) -> tuple[int, int]:
     return sum(min(0, reach) for reach in reaches), sum(max(0, reach) for reach in reaches) + size
 
 
+def may_be_out(name: str, view: View, out: View) -> bool:
+    """Whether each of its elements is read only for the result that then replaces it."""
+    return name in ("c", *SLOTS) and same_elements(view, out)
+
+
 def check_out_is_separate(views: Operands[View], *addresses: int) -> None:
-    out = addresses[2]
-    for view, address in zip(views, addresses, strict=True):
-        in_place = view and view is views.c and address == out and same_elements(view, views.out)
-        if view and view is not views.out and not in_place:
-            check_disjoint(views.out, out, view, address)
+    placed = [(name, view, at) for name, view, at in zip(OPERANDS, views, addresses, strict=True) if view]
+    for target, out, out_address in (each for each in placed if each[0] in ("out", "scale_out")):
+        for name, view, address in placed:
+            in_place = target == "out" and address == out_address and may_be_out(name, view, out)
+            if name != target and not in_place:
+                check_disjoint(out, out_address, view, address, name in ("c", *SLOTS) and target == "out")

@@ -1,12 +1,14 @@
 """`Plan`: a problem whose kernel is settled, launched with the least work per call."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from jitgemm.arrays.library import LIBRARIES, Library, Loan, library_of, settle
 from jitgemm.arrays.view import Signature, View, packed_bytes, packed_strides
-from jitgemm.dispatch.calls import split
-from jitgemm.dispatch.forms import PACKING, PER_CALL, views_of
+from jitgemm.dispatch.calls import codes_and_scales, split
+from jitgemm.dispatch.epilogue_operands import is_number
+from jitgemm.dispatch.forms import GEMM, PACKING, PER_CALL, views_of
 from jitgemm.dispatch.images import as_gemm, convolution_of
 from jitgemm.dispatch.layouts import alignment_as
 from jitgemm.dispatch.prepared import Prepared
@@ -14,11 +16,13 @@ from jitgemm.dispatch.product import Product, product_of, readings
 from jitgemm.dispatch.shortcut import Shortcut, never, shortcut_for
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver
-from jitgemm.planning.resolve import multiplying, resolve
+from jitgemm.planning.launch import multiplying, workspace_of
+from jitgemm.planning.resolve import resolve
 from jitgemm.process import RecentCalls
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, Shape
+from jitgemm.spec.operand_kinds import Kind
 from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, Images, Matrix, Operands
 from jitgemm.spec.options import Options
 from jitgemm.spec.packing import Packed, Packing
@@ -37,6 +41,8 @@ class Plan:
         self._weight_layout = weight_layout
         self._problem, self._target, self._options = problem, target, options
         self._launches = resolve(problem, target, options)
+        self._numbers = {slot for slot, kind in problem.slots.items() if not kind}
+        self._name_of = functools.partial(GEMM.name_of, keywords={"activation": problem.activation})
         self._prepared = RecentCalls()
         self._shortcuts: dict[tuple[str, ...], Shortcut] = {}  # by the names of a call's keywords
         self._repeat: Shortcut = never  # for a call with none
@@ -53,7 +59,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that a call needs, for partial sums and for copies of its operands."""
-        return max((launch.workspace_bytes for launch in self._launches), default=0)
+        return workspace_of(self._launches)
 
     def __repr__(self) -> str:
         return f"<Plan for {self._problem} on {self._target} with {self.config}>"
@@ -61,9 +67,10 @@ class Plan:
     def __call__(self, a: Any, b: Any, out: Any, **keywords: Any) -> Any:
         """Writes the result to `out` and returns it.
 
-        The keywords are `c`, `bias`, `scale_a`, `scale_b`, `groups`, `alpha`, `beta`, `stream` and `workspace`.
-        Each operand is a GPU array, or the address of one that is contiguous in the problem's layout (`c` in that of
-        `out`). With a `b_format`, `b` is a `PackedWeight`.
+        The keywords are `c`, `bias`, `scale_a`, `scale_b`, `groups`, `operands`, `alpha`, `beta`, `stream` and
+        `workspace`. With `quantize_out`, `out` is a pair of the values and their scales.
+        Each operand is a GPU array, or the address of one that is contiguous in the problem's layout (`c` and an
+        epilogue's arrays in that of `out`). With a `b_format`, `b` is a `PackedWeight`.
         `workspace` is an array or address with `workspace_bytes` of scratch memory, which calls that may run
         together must not share. Without one, the call allocates its own.
 
@@ -75,14 +82,25 @@ class Plan:
         repeat = self._shortcuts.get(tuple(keywords), never) if keywords else self._repeat
         if repeat(a, b, out, keywords) is not None:
             return out
-        others, extras, alpha, beta, stream = split(keywords)
+        others, extras, alpha, beta, stream = split(keywords, self._problem.activation)
+        given_out = out
+        if self._problem.quantize_out:
+            out, extras["scale_out"] = codes_and_scales(out)
         workspace, packing = others.pop("workspace", None), others.pop(PACKING, None)
         checks.keywords("Plan", others, (*PER_CALL, "workspace"))
         library = LIBRARIES.get(type(a)) or library_of(a)
+        for slot in self._numbers:
+            if not is_number(extras[slot]):
+                raise ArgumentTypeError(
+                    f"{self._name_of(slot)} is a number in this plan; for an array, set the Problem's operands"
+                )
         loans: list[Loan] = []
         addresses, signatures = dict.fromkeys(OPERANDS, 0), {}
         for name, array in (("a", a), ("b", b), ("out", out), *extras.items()):
-            addresses[name], signatures[name] = _describe(library, array, name, stream, loans)
+            if name in self._numbers:
+                addresses[name] = array
+            else:
+                addresses[name], signatures[name] = _describe(library, array, self._name_of(name), stream, loans)
         device = signatures["out"][3] if isinstance(signatures["out"], tuple) else self._device_of(addresses["out"])
         prepared = self._prepared.get(
             (device, packing, *signatures.items()), self._prepare, signatures, device, packing
@@ -94,12 +112,12 @@ class Plan:
         used = prepared.run(library, a_address, b_address, out_address, rest, alpha, beta, stream, scratch)
         if loans and used is not None:
             settle(loans, device, used)
-        for written in (out, workspace) if scratch else (out,):
+        for written in (out, *[workspace] * bool(scratch), *([extras["scale_out"]] if prepared.scales else ())):
             (LIBRARIES.get(type(written)) or library_of(written)).wrote(written, used)
         if library.has_guards and workspace is None:
             self._shortcuts[tuple(keywords)] = shortcut_for(prepared, library, a, b, out, keywords)
             self._repeat = self._shortcuts.get((), never)
-        return out
+        return given_out
 
     def _workspace_address(
         self, library: Library, workspace: Any, device: int, stream: int | None, loans: list[Loan]
@@ -138,9 +156,12 @@ class Plan:
             {
                 name: (*_packed(problem, name), device, each, 0) if isinstance(each, int) else each
                 for name, each in signatures.items()
-            }
+            },
+            self._name_of,
         )
-        fields = {name: getattr(problem, name) for name in ("activation", "scaling", "grouping")}
+        fields = {name: getattr(problem, name) for name in ("activation", "scaling", "grouping", "quantize_a")}
+        if problem.quantize_out:
+            fields |= {"quantize_out": True, "out_dtype": problem.out_dtype}
         # A 1x1 convolution's problem is a plain GEMM, so that too may be given images.
         has_images = len(views["a"].shape) == len(views["b"].shape) == 4 and not (problem.scaling or problem.grouping)
         if problem.window or has_images:
@@ -168,7 +189,8 @@ def _describe(library: Library, operand: Any, name: str, stream: int | None, loa
 def _packed(problem: Problem, name: str) -> tuple[Shape, Shape, str | None]:
     """The shape, the strides and the dtype that a raw pointer stands for."""
     shape, dtype = problem.array_shape(name), problem.traits.dtype_of(name)
-    is_column_major = getattr(problem, f"layout_{'out' if name == 'c' else name}", "row") == "col"
+    is_like_out = name == "c" or name in problem.slots
+    is_column_major = getattr(problem, f"layout_{'out' if is_like_out else name}", "row") == "col"
     if problem.window and name == "b":
         rsck = (1, *packed_strides((*shape[1:], problem.n))[:3])
         return shape, packed_strides(shape) if is_column_major else rsck, dtype
@@ -192,12 +214,25 @@ def _check_images(problem: Problem, x: View, windows: View, images: Images | Non
         )
 
 
+def _check_kind(kind: Kind, view: Any, matrix: Any) -> None:
+    """A kernel for more axes than an array varies along serves it too."""
+    axes = "m" * bool(matrix.row_stride) + "n" * bool(matrix.column_stride)
+    if view.dtype != kind.dtype or not set(axes) <= set(kind.axes):
+        raise ArgumentTypeError(
+            f"{view.name} is {view.dtype} of shape {list(view.shape)}, but in this plan's problem it is {kind}; set "
+            "the Problem's operands to match"
+        )
+
+
 def _check_fits(problem: Problem, product: Product, matrices: Operands[Matrix]) -> None:
     traits, batch = problem.traits, product.group_count if problem.grouping else matrices.out.batch
     given = (batch, matrices.out.rows, matrices.b.columns, matrices.a.columns)
     if given != (planned := (problem.batch, problem.m, problem.n, problem.k)):
         raise ArgumentError(f"this plan is for (batch, M, N, K) = {planned}, but the arrays make {given}")
     for name, view, matrix in zip(OPERANDS, product.views, matrices, strict=True):
+        if kind := problem.slots.get(name):
+            _check_kind(kind, view, matrix)
+            continue
         if (view and view.dtype) != (dtype := traits.dtype_of(name)):
             raise ArgumentTypeError(
                 f"{name} is {view.dtype if view else 'absent'}, but in this plan's problem it is {dtype}; set the "
@@ -206,8 +241,8 @@ def _check_fits(problem: Problem, product: Product, matrices: Operands[Matrix]) 
         layout, needed = getattr(traits, f"layout_{name}", ""), getattr(traits, f"align_{name}", 0)
         if name == "b" and problem.b_format:
             continue
-        if name == "a" and problem.act_order_k:  # which is gathered element by element
-            continue
+        if (name == "a" and problem.multiplied is not problem) or (name == "out" and problem.quantize_out):
+            continue  # which is copied through any strides
         if not (view and matrix) or needed <= DTYPES[view.dtype].bytes or (name == "out" and needed < FULL_ALIGNMENT):
             continue  # moved element by element, through any strides
         if alignment_as(layout, matrix, view, name == "out") < needed:

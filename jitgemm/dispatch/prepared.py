@@ -8,12 +8,13 @@ from typing import Any
 from jitgemm.arrays.library import Library
 from jitgemm.arrays.view import FOREIGN, View
 from jitgemm.dispatch import first_use, overlap
+from jitgemm.dispatch.epilogue_operands import slot_names
 from jitgemm.dispatch.launcher import GemmLauncher, launcher_for
 from jitgemm.dispatch.product import Product
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver, streams
-from jitgemm.kernels.arguments import TERMS
-from jitgemm.planning.resolve import Launch
+from jitgemm.kernels.arguments import TERMS, terms_of
+from jitgemm.planning.launch import Launch, workspace_of
 from jitgemm.spec.formats import DTYPES, epilogue_dtype
 from jitgemm.spec.operands import EXTRAS, Images, Matrix, Operands
 from jitgemm.spec.options import Options
@@ -26,6 +27,7 @@ _LARGEST = {"fp32": 3.4028234663852886e38, "fp64": math.inf, "int32": 2**31 - 1}
 
 
 NO_EXTRAS = (0,) * len(EXTRAS)
+SCALES = EXTRAS.index("scale_out")
 PLAIN_TERMS = TERMS.pack(0, ONE, ONE, *NO_EXTRAS)
 
 
@@ -42,19 +44,34 @@ class Prepared:
     ) -> None:
         a, b, out, *extras = self._views = product.in_memory
         overlap.check_distinct_elements(out)
-        self.out, self._device = out, a.device
+        self.out, self.scales, self._device = out, product.views.scale_out, a.device
+        if self.scales:
+            overlap.check_distinct_elements(self.scales)
         self._problem, self._options, self._launches = problem, options, launches
         self._zeroes_unowned = allocates and problem.ragged
         fields = {"zeroes_unowned": self._zeroes_unowned, "group_alignment": product.alignment}
         self._launcher_of = lambda launch: launcher_for(launch, matrices, a.device, images, **fields)
         self.launchers: list[GemmLauncher] | None = None
-        self.workspace_bytes = max((launch.workspace_bytes for launch in launches), default=0)
-        self._arithmetic = epilogue_dtype(out.dtype)
+        self.workspace_bytes = workspace_of(launches)
+        self._arithmetic = epilogue_dtype(problem.traits.out_dtype)
+        self.pack_terms = terms_of(slots := problem.slots).pack
+        # Where the epilogue's numbers are among the extras, and the magnitude below which they need no further check.
+        names = slot_names(problem.activation)
+        self.activation = problem.activation
+        self.numbers = [(EXTRAS.index(slot), names[slot]) for slot, kind in slots.items() if not kind]
+        self.plain_limit = 0 if self._arithmetic == "int32" else _LARGEST[self._arithmetic]
         self.is_aligned = not any(view.address_offset for view in (a, b, out))
         self._foreign = bool((a.flags | out.flags) & FOREIGN)
         self.zones = (*overlap.danger_zone(out, a), *overlap.danger_zone(out, b))
-        self._extra_zones = [(index, *overlap.danger_zone(out, view)) for index, view in enumerate(extras) if view]
-        self._c_may_be_out = bool(product.views.c and overlap.same_elements(product.views.c, out))
+        self.extra_zones = [(index, *overlap.danger_zone(out, view)) for index, view in enumerate(extras) if view]
+        self._may_be_out = [
+            view and overlap.may_be_out(name, view, out) for name, view in zip(EXTRAS, extras, strict=True)
+        ]
+        self._scale_zones = [
+            (index, *overlap.danger_zone(self.scales, view))
+            for index, view in enumerate(self._views)
+            if self.scales and view and view is not self.scales
+        ]
 
     def run(
         self,
@@ -62,25 +79,31 @@ class Prepared:
         a: int,
         b: int,
         out: int,
-        extras: Sequence[int],
+        extras: Any,
         alpha: Any,
         beta: Any,
         stream: int | None,
         workspace: int = 0,
     ) -> int | None:
-        """Takes addresses, with 0 for whatever is absent. Returns the stream on which `out` is being written."""
+        """Takes addresses, with 0 for whatever is absent, and among the `extras` an epilogue's numbers.
+
+        Returns the stream on which `out` is being written.
+        """
         if alpha is not ONE:
             alpha = scalar("alpha", alpha, self._arithmetic)
         if beta is not ONE:
             beta = scalar("beta", beta, self._arithmetic)
+        for index, name in self.numbers:
+            extras[index] = scalar(f"the operand {name}", extras[index], self._arithmetic)
         a_low, a_high, b_low, b_high = self.zones
         if not (a and b and out) or a_low < out - a < a_high or b_low < out - b < b_high:
             self._check_addresses(a, b, out, extras)
-        for index, low, high in self._extra_zones:
+        for index, low, high in self.extra_zones:
             address = extras[index]
-            if not address or (
-                low < out - address < high and not (address == out and index == 0 and self._c_may_be_out)
-            ):
+            if not address or (low < out - address < high and not (address == out and self._may_be_out[index])):
+                self._check_addresses(a, b, out, extras)
+        for index, low, high in self._scale_zones:
+            if low < extras[SCALES] - (a, b, out, *extras)[index] < high:
                 self._check_addresses(a, b, out, extras)
 
         launchers = self.launchers
@@ -91,16 +114,18 @@ class Prepared:
         if self.workspace_bytes and not workspace:
             with library.scratch(self.workspace_bytes, self._device, stream) as workspace:
                 for launcher in launchers:
-                    launcher.launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), handle)
+                    launcher.launch(a, b, out, self.pack_terms(workspace, alpha, beta, *extras), handle)
         else:
             for launcher in launchers:
-                launcher.launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), handle)
+                launcher.launch(a, b, out, self.pack_terms(workspace, alpha, beta, *extras), handle)
         if not launchers:
             if not (self._zeroes_unowned and out):
                 return None
             with driver.on_device(self._device):  # there are rows, but no group to own any
-                size = math.prod(self.out.shape) * DTYPES[self.out.dtype].bytes
-                driver.call("cuMemsetD8Async", out, 0, size, handle or streams.LEGACY_STREAM)
+                for view, address in ((self.out, out), (self.scales, extras[SCALES])):
+                    if view:
+                        size = math.prod(view.shape) * DTYPES[view.dtype].bytes
+                        driver.call("cuMemsetD8Async", address, 0, size, handle or streams.LEGACY_STREAM)
         if self._foreign and stream is None and not streams.is_capturing(self._device, handle):
             # The caller's library does not know this stream, and may read or free the memory as soon as we return.
             streams.synchronize(self._device, handle)

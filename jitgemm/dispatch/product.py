@@ -1,20 +1,25 @@
 """Checks that a call's arrays fit together, and reads them as batches of matrices."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from jitgemm.arrays.view import READ_ONLY, View, packed_strides
+from jitgemm.dispatch.epilogue_operands import broadcasts, kinds_of
 from jitgemm.dispatch.scales import read_scale, scaling_of
 from jitgemm.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec import checks
-from jitgemm.spec.epilogues import is_gated
-from jitgemm.spec.formats import FP8, Shape, dtype_name, result_dtype, scale_shapes, varies_along_k
-from jitgemm.spec.operands import Matrix, Operands
+from jitgemm.spec import checks, quantising
+from jitgemm.spec.basics import ceil_div
+from jitgemm.spec.epilogues import epilogue_of, is_gated
+from jitgemm.spec.formats import FP8, SCALE_BLOCK, Shape, dtype_name, result_dtype, scale_shapes, varies_along_k
+from jitgemm.spec.operands import SLOTS, Matrix, Operands
 from jitgemm.spec.packing import Packing
 from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS
 from jitgemm.spec.window import Window
+
+# The operands whose rows are the result's.
+_BY_ROW = ("a", "out", "c", "scale_a", "scale_out", *SLOTS)
 
 
 class Product(NamedTuple):
@@ -71,30 +76,39 @@ def product_of(
         alignment = checks.integer("alignment", alignment, allowed[0], allowed[-1])
         sums = _grouped_shape(a, b, given.get("groups"), grouping)
         batch = (sums if grouping == "k" else b.shape)[:1]
-    if a.dtype != b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
-        raise ArgumentTypeError(f"{a.name} is {a.dtype} but {b.name} is {b.dtype}; convert one of them")
-    for view in given.values():
-        if view.device != a.device:
-            raise ArgumentError(f"{a.name} is on GPU {a.device} but {view.name} on GPU {view.device}; move one of them")
-    views = {**given, "out": _result(given, sums, fields)}
-    if c and (
-        len(c.shape) > len(sums) or any(x not in (1, y) for x, y in zip(c.shape[::-1], sums[::-1], strict=False))
-    ):
+    if quantize_a := checks.flag("quantize_a", fields.get("quantize_a", False)):
+        quantising.check_dtypes(a.dtype, "packed" if fields.get("b_format") else b.dtype)
+    elif a.dtype != b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
+        advice = quantising.advice(a.dtype, b.dtype)
+        raise ArgumentTypeError(f"{a.name} is {a.dtype} but {b.name} is {b.dtype}; convert one of them{advice}")
+    check_one_device(given)
+    results, out_dtype = _results(given, sums, fields)
+    views = {**given, **results}
+    if c and not broadcasts(c.shape, sums):
         raise ArgumentError(f"c must broadcast to the product's shape {list(sums)}, but has shape {list(c.shape)}")
     if bias and bias.shape != sums[-1:] and not (grouping and bias.shape == (*batch, sums[-1])):
         per_group = f" or [G, N] = {[*batch, sums[-1]]}" if grouping else ""
         raise ArgumentError(f"bias must have shape [N] = [{sums[-1]}]{per_group}, not {list(bias.shape)}")
 
-    scaling = scaling_of(fields.get("scaling"), scale_a, scale_b)
-    if scaling and scale_a and scale_b:
+    is_stacked = "G" not in ROW_LAYOUTS[grouping].out
+    scaling = scaling_of(fields.get("scaling"), scale_a, scale_b, quantize_a)
+    if scaling and scale_b:
         of_a, of_b = scale_shapes(scaling, a.shape[:-1] if linear else a.shape[-2:-1], sums[-1], a.shape[-1])
         cuts_k = grouping == "k" and varies_along_k(scaling)
-        views["scale_a"] = read_scale(scale_a, scaling, of_a, batch, -1, cuts_k or "G" not in ROW_LAYOUTS[grouping].out)
+        if scale_a:
+            views["scale_a"] = read_scale(scale_a, scaling, of_a, batch, -1, cuts_k or is_stacked)
         views["scale_b"] = read_scale(
             scale_b, scaling, of_b[::-1] if linear else of_b, batch, -1 if linear else -2, cuts_k
         )
-    settled = {**fields, "scaling": scaling, "grouping": grouping, "out_dtype": views["out"].dtype}
+    operands = kinds_of(given, fields.get("activation"), views["out"].shape, batch[0] if is_stacked else None)
+    settled = {**fields, "scaling": scaling, "grouping": grouping, "out_dtype": out_dtype, "operands": operands}
     return Product(Operands(**views), linear, settled, alignment)
+
+
+def check_one_device(views: Mapping[str, View]) -> None:
+    for view in views.values():
+        if view.device != (a := views["a"]).device:
+            raise ArgumentError(f"{a.name} is on GPU {a.device} but {view.name} on GPU {view.device}; move one of them")
 
 
 def _values_of(packing: Packing, storage: View, dtype: str, linear: bool) -> View:
@@ -112,25 +126,42 @@ def _values_of(packing: Packing, storage: View, dtype: str, linear: bool) -> Vie
     return storage._replace(shape=shape, strides=strides, dtype=dtype)
 
 
-def _result(given: Mapping[str, View], shape: Shape, fields: Mapping[str, Any]) -> View:
-    """`shape` is the product's."""
-    a, out, out_dtype = given["a"], given.get("out"), fields.get("out_dtype")
+def _results(given: Mapping[str, View], shape: Shape, fields: Mapping[str, Any]) -> tuple[dict[str, View], str]:
+    """The arrays that a call writes, and the dtype that its epilogue rounds to. `shape` is the product's."""
+    a, out, wanted = given["a"], given.get("out"), fields.get("out_dtype")
     if is_gated(activation := fields.get("activation")):
         if shape[-1] % 2:
             raise ArgumentError(
-                f"{activation} needs an even N, the gate's columns and then as many more, but {given['b'].name} has "
-                f"N = {shape[-1]}"
+                f"{epilogue_of(activation).title} needs an even N, the gate's columns and as many more, but "
+                f"{given['b'].name} has N = {shape[-1]}"
             )
         shape = (*shape[:-1], shape[-1] // 2)
-    dtype = result_dtype(a.dtype, dtype_name("out_dtype", out_dtype) if out_dtype is not None else out and out.dtype)
-    out = out or View("out", shape, packed_strides(shape), dtype, a.device)
-    if out.shape != shape:
-        raise ArgumentError(f"out must have the result's shape {list(shape)}, not {list(out.shape)}")
-    if out.dtype != dtype:
+    wanted = None if wanted is None else dtype_name("out_dtype", wanted)
+    if checks.flag("quantize_out", fields.get("quantize_out", False)):
+        of_scales = (*shape[:-1], ceil_div(shape[-1], SCALE_BLOCK))
+        return quantised_results(given, shape, quantising.RESULT_CODES, of_scales), result_dtype(a.dtype, wanted)
+    dtype = result_dtype(a.dtype, wanted or (out and out.dtype))
+    if out and out.shape == shape and out.dtype != dtype:
         raise ArgumentTypeError(f"out is {out.dtype} but out_dtype is {dtype}; drop out_dtype, or make them agree")
-    if out.flags & READ_ONLY:
-        raise ArgumentError("out is read-only; pass a writable array")
-    return out
+    return {"out": _written(out, "out", shape, dtype, a.device)}, dtype
+
+
+def quantised_results(given: Mapping[str, View], shape: Shape, codes: str, of_scales: Shape) -> dict[str, View]:
+    return {
+        "out": _written(given.get("out"), "out", shape, codes, given["a"].device),
+        "scale_out": _written(given.get("scale_out"), "out's scales", of_scales, "fp32", given["a"].device),
+    }
+
+
+def _written(view: View | None, name: str, shape: Shape, dtype: str, device: int) -> View:
+    view = view or View(name, shape, packed_strides(shape), dtype, device)
+    if view.shape != shape:
+        raise ArgumentError(f"{name} must have the result's shape {list(shape)}, not {list(view.shape)}")
+    if view.dtype != dtype:
+        raise ArgumentTypeError(f"{name} must be {dtype}, not {view.dtype}")
+    if view.flags & READ_ONLY:
+        raise ArgumentError(f"{name} is read-only; pass a writable array")
+    return view
 
 
 def _grouped_shape(a: View, b: View, groups: View | None, grouping: str) -> tuple[int, ...]:
@@ -190,47 +221,41 @@ def _linear_shape(x: View, weight: View) -> tuple[int, ...]:
 
 def readings(product: Product) -> Iterator[Operands[Matrix]]:
     """Each way to read the leading dimensions as one batch and one M, the one with the longest M first."""
-    a, b, out, c, bias, scale_a, scale_b, groups = product.views
+    _, b, out, _, bias, _, scale_b, groups, *_ = product.views
     if groups:
         if bias and len(bias.shape) == 2:  # one row for each group
             bias = bias._replace(shape=(bias.shape[0], 1, bias.shape[1]), strides=(bias.strides[0], 0, bias.strides[1]))
-        yield Operands._make(view and _matrix(view) for view in product.views._replace(bias=bias))
+        yield Operands._make(view and matrix_of(view) for view in product.views._replace(bias=bias))
         return
     if product.b_transposed:
         b, scale_b = _transposed(b), scale_b and _transposed(scale_b)
     rank = max(2, len(out.shape))
-    *leading, out_columns = (1, *out.shape)[-rank:]
-    n, k = b.shape[-1], a.shape[-1]
-    by_row = [_broadcast_strides(view, rank) for view in (a, out, c, scale_a)]
-    by_batch = [_broadcast_strides(view, rank) for view in (b, scale_b)]
+    leading, n = (1, *out.shape)[-rank:-1], b.shape[-1]
+    by_row = {name: view for name in _BY_ROW if (view := getattr(product.views, name))}
+    by_batch = {name: view for name, view in (("b", b), ("scale_b", scale_b)) if view}
+    strides = {name: _broadcast_strides(view, rank) for name, view in (by_row | by_batch).items()}
     # Rows can only be stacked where they meet the same b, and the same scales if those are not by row.
-    fixed = [*by_batch, by_row[-1]] if product.fields["scaling"] == "tensor" else by_batch
+    fixed = [*by_batch, *["scale_a"] * (product.fields["scaling"] == "tensor" and "scale_a" in by_row)]
 
     for split in range(rank - 1):
-        if any(any(strides[split:-2]) for strides in fixed):
+        if any(any(strides[name][split:-2]) for name in fixed):
             continue
-        batch, m = math.prod(leading[:split]), math.prod(leading[split:])
-        merged = [
-            (merged_stride(leading[:split], s[:split]), merged_stride(leading[split:], s[split:-1]), s[-1])
-            for s in by_row
-        ]
-        merged += [(merged_stride(leading[:split], s[:split]), s[-2], s[-1]) for s in by_batch]
-        whole = [(outer, row, column) for outer, row, column in merged if outer is not None and row is not None]
-        if len(whole) < len(merged):
-            continue
-        of_a, of_out, of_c, of_scale_a, of_b, of_scale_b = whole
-        yield Operands(
-            Matrix(a.dtype, batch, m, k, *of_a),
-            Matrix(b.dtype, batch, k, n, *of_b),
-            Matrix(out.dtype, batch, m, out_columns, *of_out),
-            Matrix(c.dtype, batch, m, n, *of_c) if c else None,
-            _matrix(bias) if bias else None,
-            Matrix("fp32", batch, m, scale_a.shape[-1], *of_scale_a) if scale_a else None,
-            Matrix("fp32", batch, scale_b.shape[-2], scale_b.shape[-1], *of_scale_b) if scale_b else None,
-        )
+        batch, m, matrices = math.prod(leading[:split]), math.prod(leading[split:]), {}
+        for name, view in (by_row | by_batch).items():
+            own = strides[name]
+            outer = merged_stride(leading[:split], own[:split])
+            rows, row = (
+                (view.shape[-2], own[-2]) if name in by_batch else (m, merged_stride(leading[split:], own[split:-1]))
+            )
+            if outer is None or row is None:
+                break
+            columns = n if name == "c" else (1, *view.shape)[-1]
+            matrices[name] = Matrix(view.dtype, batch, rows, columns, outer, row, own[-1])
+        else:
+            yield Operands(**matrices, bias=bias and matrix_of(bias))
 
 
-def _matrix(view: View) -> Matrix:
+def matrix_of(view: View) -> Matrix:
     batch, rows, columns = (1, 1, 1, *view.shape)[-3:]
     return Matrix(view.dtype, batch, rows, columns, *_broadcast_strides(view, 3))
 
@@ -239,14 +264,12 @@ def _transposed(view: View) -> View:
     return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
 
 
-def _broadcast_strides(view: View | None, rank: int) -> tuple[int, ...]:
-    if not view:
-        return (0,) * rank
+def _broadcast_strides(view: View, rank: int) -> tuple[int, ...]:
     own = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
     return (0,) * (rank - len(own)) + own
 
 
-def merged_stride(extents: list[int], strides: tuple[int, ...]) -> int | None:
+def merged_stride(extents: Sequence[int], strides: tuple[int, ...]) -> int | None:
     """The stride of these dimensions taken as one, or None if their elements are not evenly spaced."""
     real = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
     if any(outer != extent * stride for (_, outer), (extent, stride) in pairwise(real)):

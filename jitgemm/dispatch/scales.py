@@ -10,22 +10,24 @@ from jitgemm.spec import checks
 from jitgemm.spec.formats import SCALINGS, Shape, varies_along_k
 
 
-def scaling_of(scaling: Any, scale_a: View | None, scale_b: View | None) -> str | None:
+def scaling_of(scaling: Any, scale_a: View | None, scale_b: View | None, quantize_a: bool) -> str | None:
     if scaling is not None:
         checks.choice("scaling", scaling, SCALINGS)
-    elif not scale_a and not scale_b:
+    elif not (scale_a or scale_b or quantize_a):
         return None
-    if not scale_a or not scale_b:
+    if quantize_a and (scale_a or not scale_b):
+        raise ArgumentError("quantize_a makes scale_a itself, so pass scale_b alone")
+    if not (scale_a or quantize_a) or not scale_b:
         missing = " and ".join(name for name, view in (("scale_a", scale_a), ("scale_b", scale_b)) if not view)
         raise ArgumentError(f"a scaled call needs both scales, but lacks {missing}; pass ones for an unscaled operand")
-    for view in (scale_a, scale_b):
+    views = [view for view in (scale_a, scale_b) if view]
+    for view in views:
         if view.dtype != "fp32":
             raise ArgumentTypeError(f"{view.name} is {view.dtype}, but scales must be fp32; convert it")
-    if scaling is None and (math.prod(scale_a.shape), math.prod(scale_b.shape)) != (1, 1):
-        raise ArgumentError(
-            f"scale_a {list(scale_a.shape)} and scale_b {list(scale_b.shape)} need their kind named; pass "
-            "scaling='tensor', 'row' or 'block'"
-        )
+    if scaling is None and (quantize_a or any(math.prod(view.shape) != 1 for view in views)):
+        shapes = " and ".join(f"{view.name} {list(view.shape)}" for view in views)
+        of_a = "the scales of a and " * quantize_a
+        raise ArgumentError(f"{of_a}{shapes} need their kind named; pass scaling='tensor', 'row' or 'block'")
     return scaling or "tensor"
 
 

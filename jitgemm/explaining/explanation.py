@@ -1,5 +1,6 @@
 """One problem's launch, as numbers and as a report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -10,11 +11,13 @@ from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.cluster import Role, roles
 from jitgemm.kernels.family import Kernel
-from jitgemm.planning.resolve import Launch, multiplying, resolve
+from jitgemm.planning.launch import Launch, multiplying, workspace_of
+from jitgemm.planning.resolve import resolve
 from jitgemm.planning.roofline import Roofline, roofline
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config, brief
 from jitgemm.spec.formats import FP8
+from jitgemm.spec.operand_kinds import kinds_in
 from jitgemm.spec.options import Options
 from jitgemm.spec.packing import WHOLE_ROW
 from jitgemm.spec.problem import Problem
@@ -99,6 +102,8 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
     sections = {
         "Problem": [_problem_line(problem, target, launch.sm_cap)],
         "Weight": _weight_lines(problem, kernel),
+        "Epilogue": _epilogue_lines(problem),
+        "Quantising": _quantising_lines(problem, launches),
         "Config": [f"{brief(launch.config)}, swizzle {launch.config.swizzle}"],
         "Why": reasons,
         "Grid": [
@@ -116,7 +121,7 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
         ],
         "Free SMs": [f"at least {free_sms} of {target.sm_count}" if free_sms else "none"],
         "Multicast": _multicast_lines(senders),
-        "Workspace": [_workspace_line(launch, launches[-1].adds_up)],
+        "Workspace": [_workspace_line(problem, launches)],
         "Bound": _bound_lines(roof, target),
         "Warning": warnings,
     }
@@ -136,10 +141,10 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
         occupancy_limits=limits,
         free_sms=free_sms,
         multicast_masks=tuple((role.a_receivers, role.b_receivers) for role in senders),
-        workspace_bytes=launch.workspace_bytes,
+        workspace_bytes=workspace_of(launches),
         packed_bytes=problem.packing.nbytes if problem.packing else None,
         unpacks_first="b" in copied,
-        gathers="a" in copied,
+        gathers=bool(problem.act_order_k),
         bound=roof.bound if roof else None,
         warnings=tuple(warnings),
         _report="\n".join(
@@ -182,11 +187,37 @@ def _weight_lines(problem: Problem, kernel: Kernel) -> list[str]:
     return [*lines, "decoded in each tile" + f", whose K is cut into {slices} slices within the CTA" * (slices > 1)]
 
 
-def _workspace_line(launch: Launch, is_summed: bool) -> str:
-    if not launch.copies:
-        return f"{launch.workspace_bytes:,} bytes, which a second launch adds up" if is_summed else "none"
-    uses = [{"a": "the gathered a", "b": "the unpacked weight"}[copy.operand] for copy in launch.copies]
-    return f"{launch.workspace_bytes:,} bytes, for {' and '.join(uses + ['partial sums'] * is_summed)}"
+def _epilogue_lines(problem: Problem) -> list[str]:
+    if not (epilogue := problem.epilogue):
+        return []
+    kinds = kinds_in(problem.operands)
+    operands = [
+        f"{name} is " + (f"{kinds[name].dtype} for each {kinds[name].per}" if name in kinds else "a number")
+        for name in epilogue.slots
+    ]
+    return [f"{problem.activation}, about {counted(epilogue.instructions, 'instruction')} a result", *operands]
+
+
+def _quantising_lines(problem: Problem, launches: Sequence[Launch]) -> list[str]:
+    launch = multiplying(launches)
+    of_a = f"a becomes {problem.multiplied.dtype} in {counted(launches.index(launch), 'kernel')} before the GEMM"
+    of_out = "the result is quantised " + ("in the epilogue" if launch.kernel.quantizes else "by a launch after it")
+    return [of_a] * problem.quantize_a + [of_out] * problem.quantize_out
+
+
+def _workspace_line(problem: Problem, launches: Sequence[Launch]) -> str:
+    size, is_summed, copies = (
+        workspace_of(launches),
+        any(each.adds_up for each in launches),
+        multiplying(launches).copies,
+    )
+    if not copies:
+        return f"{size:,} bytes, which a second launch adds up" if is_summed else "none"
+    of_a = "the quantised a" if problem.quantize_a else "the gathered a"
+    names = {"a": of_a, "scale_a": "its scales", "b": "the unpacked weight", "out": "the 16-bit result"}
+    return (
+        f"{size:,} bytes, for {' and '.join([names[each.operand] for each in copies] + ['partial sums'] * is_summed)}"
+    )
 
 
 def _work_line(launch: Launch) -> str:

@@ -1,13 +1,15 @@
 """The `Arguments` struct that every kernel takes, defined once for the templates and for the host."""
 
+import functools
 import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jitgemm.kernels.epilogue import activation_constants
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.expression import to_cuda
 from jitgemm.spec.formats import SCALE_BLOCK, epilogue_dtype
-from jitgemm.spec.operands import EXTRAS, OPERANDS, Images, Matrix, Operands
+from jitgemm.spec.operand_kinds import Kind
+from jitgemm.spec.operands import EXTRAS, OPERANDS, SLOTS, Images, Matrix, Operands
 from jitgemm.spec.problem import Traits
 from jitgemm.spec.window import Pair
 
@@ -36,7 +38,7 @@ _POINTERS = [Field(operand.pointer, name) for name, operand in OPERANDS.items()]
 _MATRICES = tuple(_POINTERS[: -len(EXTRAS)])
 _TERMS = (Field("void*", "workspace"), Field("double", "alpha"), Field("double", "beta"), *_POINTERS[-len(EXTRAS) :])
 _PER_SHAPE = (
-    *(Field("i64", stride) for name in OPERANDS for stride in _stride_names(name)),  # in elements
+    *(Field("i64", stride) for name in OPERANDS if name not in SLOTS for stride in _stride_names(name)),  # in elements
     Field("u32*", "sm_trace", "debug builds record each CTA's SM here"),
     Field("int", "dynamic_m"),
     Field("int", "dynamic_n"),
@@ -58,6 +60,10 @@ _PER_SHAPE = (
     Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
     Field("u32", "max_utilization", "of the tensor cores, in percent; 0 for no cap"),
     Field("bool", "zeroes_unowned", "whether out is new and packed, and rows that no group owns must be cleared"),
+    Field("bool", "power_of_two", "this and the next three are the quantiser's: whether scales are rounded up"),
+    Field("bool", "like_helpers", "whether it follows DeepGEMM's helpers"),
+    Field("bool", "square_blocks", "whether a block has as many rows as columns"),
+    Field("u32", "prefetched_bytes", "of each of b's lines"),
 )
 # Only convolutions have these.
 _IMAGES = (
@@ -71,24 +77,37 @@ _IMAGES = (
     Field("Divisor", "patches_down", "in one image"),
     Field("Divisor", "patches_across"),
 )
-_CODES = {"double": "d", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I"}
+_CODES = {"double": "d", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I", "u64": "Q"}
 
 
-def _struct(fields: tuple[Field, ...]) -> struct.Struct:
+@functools.cache
+def struct_of(fields: tuple[Field, ...]) -> struct.Struct:
     # The closing "0q" pads to a multiple of 8 bytes, as C does.
     return struct.Struct("".join("Q" if "*" in field.type else _CODES[field.type] for field in fields) + "0q")
 
 
-FIELDS = _MATRICES + _TERMS + _PER_SHAPE
-TERMS, TERMS_OFFSET = _struct(_TERMS), _struct(_MATRICES).size
-ARGUMENTS = _struct(FIELDS)
-CONVOLUTION_FIELDS = FIELDS + _IMAGES
-CONVOLUTION_ARGUMENTS = _struct(CONVOLUTION_FIELDS)
+# What `terms_of` packs, with the bits of a number where an address could be.
+TERMS, TERMS_OFFSET = struct_of(_TERMS), struct_of(_MATRICES).size
+
+
+def _terms(slots: Mapping[str, Kind | None]) -> tuple[Field, ...]:
+    types = {name: f"const {kind.dtype}*" if kind else "double" for name, kind in slots.items()}
+    return tuple(field._replace(type=types.get(field.name, field.type)) for field in _TERMS)
+
+
+def terms_of(slots: Mapping[str, Kind | None]) -> struct.Struct:
+    """Packs the workspace, alpha, beta and then each of `EXTRAS`: an address, or for an epilogue's number its value."""
+    return struct_of(_terms(slots))
+
+
+def fields_for(slots: Mapping[str, Kind | None], convolves: bool) -> tuple[Field, ...]:
+    strides = [Field("i64", stride) for name, kind in slots.items() if kind for stride in _stride_names(name)]
+    return (*_MATRICES, *_terms(slots), *_PER_SHAPE, *_IMAGES * convolves, *strides)
 
 
 def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
     """What the shared templates need."""
-    epilogue = traits.epilogue
+    fields = fields_for(traits.slots, bool(traits.window))
     return {
         "dtype": traits.dtype,
         "sum_dtype": traits.sum_dtype,
@@ -96,8 +115,12 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "out_dtype": traits.out_dtype,
         "c_dtype": traits.c_dtype,
         "bias_dtype": traits.bias_dtype,
-        "activation": epilogue and {"inputs": epilogue.inputs, "cuda": to_cuda(*epilogue)},
+        "activation": activation_constants(traits),
         "gated": traits.gated,
+        "interleaved": traits.interleaved,
+        "halved": traits.halved,
+        "staged": None,
+        "quantizes": None,
         "packed": traits.blocks and traits.blocks.constants() | {"gate_skew": traits.gate_skew},
         "scaling": traits.scaling,
         "scale_block": SCALE_BLOCK,
@@ -108,8 +131,8 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "may_zero_unowned": traits.rows.clears_unowned,
         "sizes": sizes._asdict(),
         "window": traits.window,
-        "arguments": CONVOLUTION_FIELDS if traits.window else FIELDS,
-        "arguments_bytes": (CONVOLUTION_ARGUMENTS if traits.window else ARGUMENTS).size,
+        "arguments": fields,
+        "arguments_bytes": struct_of(fields).size,
         "trace_sms": False,
     }
 
@@ -130,13 +153,12 @@ def image_fields(images: Images, patch: Pair | None) -> dict[str, int]:
     return {field.name: value for field, value in zip(_IMAGES, values, strict=True)}
 
 
-def pack_arguments(fields: Mapping[str, int]) -> bytes:
+def pack_arguments(layout: tuple[Field, ...], fields: Mapping[str, int]) -> bytes:
     """The whole struct. Fields that are not given are zero, or divide by one."""
     values: list[int] = []
-    layout, packing = (CONVOLUTION_FIELDS, CONVOLUTION_ARGUMENTS) if "height" in fields else (FIELDS, ARGUMENTS)
     for field in layout:
         values += divisor(fields.get(field.name, 1)) if field.type == "Divisor" else (fields.get(field.name, 0),)
-    return packing.pack(*values)
+    return struct_of(layout).pack(*values)
 
 
 def divisor(value: int) -> tuple[int, int, int]:

@@ -1,4 +1,6 @@
-"""The kernels that may precede a packed GEMM, and leave it a copy of an operand in the workspace."""
+"""Kernels that multiply nothing, and only copy an operand in another form. These two precede a packed GEMM."""
+
+from typing import Any
 
 from jitgemm import process
 from jitgemm.kernels.arguments import Sizes, problem_constants
@@ -8,23 +10,33 @@ from jitgemm.spec.problem import Problem, Traits
 from jitgemm.spec.target import Target
 
 THREADS = 256
+CTAS_PER_SM = 4
 
 
-def copying_kernel(operand: str, traits: Traits, target: Target) -> Kernel:
+def packed_copy(operand: str, traits: Traits, target: Target) -> Kernel:
     """For `a` it gathers an act-order weight's columns, and for `b` it unpacks. One serves every size and epilogue."""
-    return _kernel(operand, traits.dtype, traits.b_format, traits.group_size, target.arch)
+    return _packed_copy(operand, traits.dtype, traits.b_format, traits.group_size, target.arch)
 
 
 @process.once
-def _kernel(operand: str, dtype: str, b_format: str | None, group: int | None, arch: str) -> Kernel:
-    verb = "gather" if operand == "a" else "unpack"
-    traits = Problem(1, 1, 1, dtype, b_format=b_format, group_size=group).traits
-    name, sizes = f"jitgemm_{verb}_{b_format}_{dtype}", Sizes(None, None, None)
+def _packed_copy(operand: str, dtype: str, b_format: str | None, group: int | None, arch: str) -> Kernel:
+    verb, traits = (
+        "gather" if operand == "a" else "unpack",
+        Problem(1, 1, 1, dtype, b_format=b_format, group_size=group),
+    )
+    return copying_kernel(
+        f"jitgemm_{verb}_{b_format}_{dtype}", f"packing/{verb}.cu.j2", operand, traits.traits, arch, {}
+    )
+
+
+def copying_kernel(name: str, template: str, copies: str, traits: Traits, arch: str, more: dict[str, Any]) -> Kernel:
+    sizes = Sizes(None, None, None)
+    constants = problem_constants(traits, sizes) | {"name": name, "threads": THREADS, "ctas_per_sm": CTAS_PER_SM} | more
     return Kernel(
         name=name,
         arch=arch,
-        template=f"packing/{verb}.cu.j2",
-        constants=problem_constants(traits, sizes) | {"name": name, "threads": THREADS},
+        template=template,
+        constants=constants,
         traits=traits,
         sizes=sizes,
         config=Config(),
@@ -32,6 +44,6 @@ def _kernel(operand: str, dtype: str, b_format: str | None, group: int | None, a
         cluster_size=1,
         threads=THREADS,
         smem_bytes=0,
-        ctas_per_sm=4,
-        copies=operand,
+        ctas_per_sm=CTAS_PER_SM,
+        copies=copies,
     )

@@ -56,6 +56,7 @@ class TensorMapSpec(NamedTuple):
     rounds_to_tf32: bool = False
     boxes: Literal["all", "whole", "edge", "none"] = "all"  # which of the matrix's boxes go through this map
     gate_run: int = 0  # if set, a box takes this many lines from each half of the matrix in turn
+    interleaved: bool = False  # whether those halves are the even and the odd lines
 
     def box_lines_for(self, lines: int) -> int:
         """The box's height in a matrix of `lines` lines, or 0 if no box goes through this map."""
@@ -87,7 +88,8 @@ class Kernel:
     entry_suffix: str = ""
     ctas_per_tile: int = 1
     patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels
-    copies: str = ""  # the operand, if all that it does is to copy one into the workspace
+    copies: str = ""  # if it only copies: "a" or "b" for a packed GEMM's operand, or "quantised"
+    quantizes: bool = False  # whether its epilogue quantises the result, where otherwise a second launch would
 
     @classmethod
     def of(

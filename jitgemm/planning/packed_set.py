@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jitgemm.kernels.copies import copying_kernel
+from jitgemm.kernels.copies import packed_copy
 from jitgemm.kernels.family import Kernel, Workload
 from jitgemm.kernels.portable.cost import CYCLES_PER_MICROSECOND, chip_of
 from jitgemm.planning.kernel_set import KernelSet
@@ -56,7 +56,7 @@ class PackedSet(NamedTuple):
 
     def copies_before(self, kernel: Kernel) -> list[Kernel]:
         operands = "a" * self.gathers + "b" * (not kernel.traits.b_format)
-        return [copying_kernel(operand, self.traits, self.target) for operand in operands]
+        return [packed_copy(operand, self.traits, self.target) for operand in operands]
 
     def _may_unpack(self, workload: Workload) -> bool:
         return not self.decoding or workload.m >= LEAST_ROWS_TO_UNPACK

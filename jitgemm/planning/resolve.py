@@ -1,18 +1,17 @@
 """The one road from a problem to its launches. Calls, plans and warming all take it."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from jitgemm import process
-from jitgemm.errors import ConfigError, UnsupportedError
-from jitgemm.kernels import copies
+from jitgemm.errors import ArgumentError, ConfigError, UnsupportedError
 from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.family import Kernel, Workload
-from jitgemm.planning import grid, verdict
+from jitgemm.kernels.quantiser import MOST_QUANTISERS
+from jitgemm.planning import copies, grid, verdict
 from jitgemm.planning.families import able_families, choose_family, search_space_of
 from jitgemm.planning.kernel_set import MAX_KERNELS, KernelSet, kernel_of, kernel_set
+from jitgemm.planning.launch import Launch, check_tiles
 from jitgemm.planning.packed_set import LEAST_ROWS_TO_UNPACK, MOST_DECODING, MOST_PLAIN, PackedSet
 from jitgemm.planning.results import Results, results_for
 from jitgemm.planning.tuned_set import TunedSet, Winner
@@ -21,74 +20,11 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import Problem, Traits
+from jitgemm.spec.quantising import LARGEST_CODES
 from jitgemm.spec.target import Target
 
 _UNCONSTRAINED = Config()
-
-_COPY_ALIGNMENT = 256  # bytes, so that a copy's lines do not straddle the L2's
-
-
-class Copy(NamedTuple):
-    """An operand's 16-bit copy in the workspace: matrices of `lines` lines along K, which lie `pitch` apart."""
-
-    operand: str
-    offset: int
-    matrices: int
-    lines: int
-    k: int
-
-    @property
-    def pitch(self) -> int:
-        return ceil_div(self.k, 64) * 64
-
-    @property
-    def end(self) -> int:
-        return self.offset + max(_COPY_ALIGNMENT, 2 * self.matrices * self.lines * self.pitch)
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    schedule: grid.Schedule
-    sm_cap: int | None  # None when the whole GPU may be used
-    constant_b: bool
-    max_utilization: int | None = None
-    copies: tuple[Copy, ...] = ()  # those of the whole call
-
-    @property
-    def adds_up(self) -> bool:
-        """Whether this is the second launch, which sums the parts that the first left in the workspace."""
-        return bool(self.kernel.entry_suffix)
-
-    @property
-    def hands_over(self) -> bool:
-        """Not where K is shared out: started early, the second launch would read all the parts through a few SMs."""
-        return self.kernel.hands_over and not self.schedule.parts
-
-    @property
-    def config(self) -> Config:
-        return replace(self.kernel.config, swizzle=self.schedule.band_rows, max_utilization=self.max_utilization)
-
-    @property
-    def units(self) -> int:
-        """How many clusters this launch can keep busy."""
-        schedule = self.schedule
-        if self.adds_up:
-            return schedule.shared_tiles * self.kernel.ctas_per_tile
-        return schedule.tiles - schedule.shared_tiles + schedule.parts
-
-    @property
-    def workspace_bytes(self) -> int:
-        # A slot for each part, and one more for each boundary between tiles that a part may straddle.
-        schedule = self.schedule
-        sums = (schedule.parts + schedule.shared_tiles) * self.kernel.partial_tile_bytes
-        return self.copies[-1].end if self.copies else sums
-
-
-def multiplying(launches: Sequence[Launch]) -> Launch:
-    """The launch that a config describes, which copies may precede and a sum may follow."""
-    return next(launch for launch in launches if not launch.kernel.copies)
 
 
 def resolve(problem: Problem, target: Target, options: Options, shares_b: bool = False) -> tuple[Launch, ...]:
@@ -118,45 +54,34 @@ def resolve(problem: Problem, target: Target, options: Options, shares_b: bool =
 
     is_constant = bool(kernel.traits.b_format) if problem.b_format else options.constant_b
     first = Launch(kernel, schedule, sm_cap, is_constant and not problem.grouping, max_utilization)
-    launches = (first, first._replace(kernel=kernel.summing)) if kernel.summing and schedule.parts else (first,)
-    if (units := max(launch.units for launch in launches)) > grid.MAX_TILES:
-        raise UnsupportedError(
-            f"{problem.batch} x {problem.m} x {problem.n} makes {units:,} tiles, and one launch takes at "
-            f"most {grid.MAX_TILES:,}; cut the problem up"
-        )
+    launches: copies.Launches = (first,)
+    if kernel.summing and schedule.parts:
+        launches += (first._replace(kernel=kernel.summing),)
     if isinstance(kernels, PackedSet):
-        return _after_copies(kernels.copies_before(kernel), launches, problem.gathered, shares_b)
+        launches = copies.after_packed_copies(kernels.copies_before(kernel), launches, problem.multiplied, shares_b)
+    if problem.quantize_a:
+        launches = copies.after_quantising(launches, problem, target)
+    if problem.quantize_out and not kernel.quantizes:
+        launches = copies.before_quantising(launches, problem, target)
+    check_tiles(launches, problem.batch, problem.m, problem.n)
     return launches
-
-
-def _after_copies(
-    kernels: list[Kernel], launches: tuple[Launch, ...], problem: Problem, shares_b: bool
-) -> tuple[Launch, ...]:
-    made: list[Copy] = []
-    before, end = [], launches[0].workspace_bytes
-    for kernel in kernels:
-        lines, per_thread = (problem.m, 1) if kernel.copies == "a" else (problem.n, BLOCK_K // 4)
-        offset = ceil_div(end, _COPY_ALIGNMENT) * _COPY_ALIGNMENT
-        count = 1 if shares_b and kernel.copies == "b" else problem.batch
-        made.append(Copy(kernel.copies, offset, count, lines, problem.k))
-        ctas = max(1, min(ceil_div(lines * problem.k, per_thread * copies.THREADS), 2**16))
-        before.append(Launch(kernel, grid.Schedule(count, ctas, 1, 1), launches[0].sm_cap, False))
-        end = made[-1].end
-    return tuple(launch._replace(copies=tuple(made)) for launch in (*before, *launches))
 
 
 def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet | TunedSet | PackedSet:
     """Every kernel that `resolve` can give for this problem, whatever its dynamic sizes, batch and SM cap."""
     if not (blocks := problem.blocks):
-        return _tuned_set(problem, target, options, MAX_KERNELS)
+        # A call with quantize_a takes the same set as one without, and so gives the same bits.
+        may_quantise = problem.scaling and problem.multiplied.dtype in LARGEST_CODES
+        spare = (MOST_QUANTISERS if may_quantise else 0) + problem.quantize_out
+        return _tuned_set(problem, target, options, MAX_KERNELS - spare)
     traits, wanted = traits_of(problem, options), constraints_of(options)
     decoding = plain = None
     with contextlib.suppress(UnsupportedError):  # the plain kernels serve what no family decodes
-        decoding = _tuned_set(problem, target, options, MOST_DECODING)
+        decoding = _tuned_set(problem, target, options, MOST_DECODING - problem.quantize_out)
     # A config names a way to decode, and the two ways may round differently. Most experts see few rows.
     if not decoding or (wanted == _UNCONSTRAINED and not problem.grouping):
         of_copy, sizes = traits_of(problem.unpacked, options), sizes_of(problem, options)
-        limits = (MOST_PLAIN, LEAST_ROWS_TO_UNPACK) if decoding else (MOST_DECODING + MOST_PLAIN, 0)
+        limits = (MOST_PLAIN, LEAST_ROWS_TO_UNPACK) if decoding else (MOST_DECODING + MOST_PLAIN - 1, 0)
         plain = kernel_set(choose_family(of_copy, target, wanted), of_copy, sizes, target, wanted, *limits)
     return PackedSet(decoding, plain, traits, blocks, target, bool(problem.act_order_k))
 
@@ -169,13 +94,13 @@ def _tuned_set(problem: Problem, target: Target, options: Options, most: int) ->
 
 
 def sizes_of(problem: Problem, options: Options) -> Sizes:
-    gathered = problem.gathered
-    return Sizes(*(None if letter in options.dynamic else getattr(gathered, letter) for letter in "mnk"))
+    multiplied = problem.multiplied
+    return Sizes(*(None if letter in options.dynamic else getattr(multiplied, letter) for letter in "mnk"))
 
 
 def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
     sms = min(options.sm_count or target.sm_count, target.sm_count)
-    m, n, k, batch = problem.m, problem.n, problem.gathered.k, problem.batch
+    m, n, k, batch = problem.m, problem.n, problem.multiplied.k, problem.batch
     if problem.grouping == "k":
         k = ceil_div(k, max(1, batch))
     elif problem.grouping:  # a typical group, and how many may have rows
@@ -192,7 +117,11 @@ def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
 
 
 def traits_of(problem: Problem, options: Options) -> Traits:
-    traits = problem.gathered.traits
+    if options.batch_invariant and problem.quantize_a and problem.scaling == "tensor":
+        raise ArgumentError(
+            "a tensor's scale depends on all its rows, which batch_invariant=True forbids; quantise by 'row' or 'block'"
+        )
+    traits = problem.multiplied.traits
     return replace(traits, batch_invariant=True) if options.batch_invariant else traits
 
 

@@ -63,7 +63,7 @@ def roofline(problem: Problem, target: Target, sms: int, expected_m: int | None 
     card = _OTHER_CARDS.get(target.card or "") or _CARDS.get(target.capability)
     if card is None:
         return None
-    traits = problem.traits
+    traits = problem.multiplied.traits
     # Smaller cards of a kind have less of both. A cap on SMs leaves the whole memory system in use.
     bytes_per_us = card.gb_per_second * 1e3 * target.sm_count / card.sm_count
     rate = 2 * card.fp16 if traits.dtype in FP8 else getattr(card, "tf32" if traits.tf32 else traits.dtype)
@@ -81,8 +81,11 @@ def _least_bytes(problem: Problem, count: int, m: int, k: int) -> float:
 
     n, traits = problem.n, problem.traits
     distinct = traits.window.distinct_share if traits.window else 1
-    weight = blocks.matrix_bytes(n, k) if (blocks := problem.blocks) else n * k * size(traits.dtype)
-    row = distinct * k * size(traits.dtype) + problem.out_columns * size(traits.out_dtype) + n * size(traits.c_dtype)
-    each = weight + m * row
+    weight = blocks.matrix_bytes(n, k) if (blocks := problem.blocks) else n * k * size(traits.b_dtype)
+    row = distinct * k * size(traits.dtype) + problem.out_columns * size(traits.dtype_of("out"))
+    row += n * size(traits.c_dtype)
+    arrays = [kind for kind in traits.slots.values() if kind]
+    operands = sum(size(x.dtype) * m ** ("m" in x.axes) * problem.out_columns ** ("n" in x.axes) for x in arrays)
+    each = weight + m * row + operands
     scales = traits.scaling and sum(map(prod, scale_shapes(traits.scaling, (m,), n, k)))
     return count * (each + (scales or 0) * size("fp32")) + n * size(traits.bias_dtype)

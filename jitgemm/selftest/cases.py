@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, Shape
-from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
+from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, SLOTS
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import LAYOUTS, Problem
 
@@ -52,6 +52,7 @@ class Case(NamedTuple):
     c: Placement | None = None  # None if there is no c, or if it is `out` itself
     scale_a: Placement | None = None
     scale_b: Placement | None = None
+    operands: tuple[Placement | None, ...] = ()  # the epilogue's, with None for a number
 
     @property
     def options(self) -> Options:
@@ -139,9 +140,10 @@ def case_of(subject: Subject, problem: Problem, sm_count: int, random: Random) -
     alpha = random.choice(factors)
     if traits.epilogue and not traits.epilogue.is_exact:
         alpha /= 2 ** round(log2(_PRODUCT_DEVIATION * problem.k**0.5))  # to where it bends, and still exact
-    names = [name for name in OPERANDS if traits.dtype_of(name) and len(OPERANDS[name].axes) == 2]
+    names = [name for name in OPERANDS if traits.dtype_of(name) and len(OPERANDS[name].axes) == 2 and name not in SLOTS]
     if traits.c_dtype == traits.out_dtype and not traits.gated and random.random() < 0.4:
         names.remove("c")
+    place = _placed_images if problem.window else _placed
     return Case(
         problem,
         replace(subject.config, swizzle=random.choice((None, None, 1, 2, 3, 8))),
@@ -151,7 +153,8 @@ def case_of(subject: Subject, problem: Problem, sm_count: int, random: Random) -
         random.choice((0.0, *factors)),
         random.getrandbits(32),
         _groups(problem, random),
-        **{name: (_placed_images if problem.window else _placed)(problem, name, random) for name in names},
+        **{name: place(problem, name, random) for name in names},
+        operands=tuple(kind and place(problem, slot, random) for slot, kind in problem.slots.items()),
     )
 
 
@@ -197,13 +200,15 @@ def _placed(problem: Problem, name: str, random: Random) -> Placement:
     strides = [batch_stride, line, step] if layout == "row" else [batch_stride, step, line]
     if name != "out" and random.random() < 0.25:
         strides[0] = 0
-    if name == "c" and random.random() < 0.2:
+    if name in ("c", *SLOTS) and random.random() < 0.2:
         strides[random.choice((1, 2))] = 0
     return Placement(offset, tuple(strides))
 
 
 def _placed_images(problem: Problem, name: str, random: Random) -> Placement:
     """Packed, but for gaps after the input's pixels and lines, each filter, and the result's pixels."""
+    if len(problem.array_shape(name)) == 1:
+        return Placement(0, (1,))
     gap = FULL_ALIGNMENT // DTYPES[str(problem.traits.dtype_of(name))].bytes
     strides, gaps_after = [1], {"a": (2, 3), "b": (1,)}.get(name, (3,))
     for axis in (3, 2, 1):

@@ -9,6 +9,7 @@ import numpy as np
 
 from jitgemm.arrays.array import Array, allocate
 from jitgemm.arrays.host import copy_to_device, copy_to_host, download
+from jitgemm.dispatch.epilogue_operands import slot_names
 from jitgemm.dispatch.plan import Plan
 from jitgemm.errors import DriverError, Error
 from jitgemm.gpu import driver
@@ -16,7 +17,7 @@ from jitgemm.gpu.streams import LEGACY_STREAM
 from jitgemm.packing.weight import PackedWeight
 from jitgemm.selftest.cases import Case, Placement
 from jitgemm.spec.formats import DTYPES, Shape
-from jitgemm.spec.operands import OPERANDS
+from jitgemm.spec.operands import OPERANDS, SLOTS
 from jitgemm.spec.problem import Problem
 from jitgemm.testing.packed import packed_for
 from jitgemm.testing.reference import Reference
@@ -95,7 +96,13 @@ def fault_in(case: Case, device: int) -> str | None:
             return "the weight does not unpack to values near those that were packed"
         values["b"] = unpacked
     for name in (name for name in OPERANDS if traits.dtype_of(name) and name not in packed):
-        placement = getattr(case, name) if len(OPERANDS[name].axes) == 2 else _VECTOR
+        placement = (
+            case.operands[SLOTS.index(name)]
+            if name in SLOTS
+            else getattr(case, name)
+            if len(OPERANDS[name].axes) == 2
+            else _VECTOR
+        )
         shape, dtype, poison = problem.array_shape(name), traits.dtype_of(name), _UNWRITTEN if name == "out" else NAN
         buffer = buffers[name] = Buffer(shape, str(dtype), placement, poison, device) if placement else buffers["out"]
         if name == "groups":
@@ -107,11 +114,13 @@ def fault_in(case: Case, device: int) -> str | None:
         buffers["workspace"] = Buffer((plan.workspace_bytes,), "int8", _VECTOR, NAN, device)
 
     arrays = {name: buffer.upload() for name, buffer in buffers.items()}
-    plan(**arrays, **packed, alpha=case.alpha, beta=case.beta, stream=0)
+    numbers = {slot: float(generator.integers(1, 4)) for slot, kind in problem.slots.items() if not kind}
+    operands = {name: numbers.get(slot) or arrays.pop(slot) for slot, name in slot_names(problem.activation).items()}
+    plan(**arrays, **packed, operands=operands, alpha=case.alpha, beta=case.beta, stream=0)
     out, alignment = buffers["out"], problem.rows.alignments[0]
     expected = Reference(
         problem,
-        values,
+        values | numbers,
         alpha=case.alpha,
         beta=case.beta,
         groups=case.groups,

@@ -14,8 +14,9 @@ from jitgemm.planning.families import able_families, can_complete, search_space_
 from jitgemm.selftest.cases import Case, Subject, aligned_problem, case_of, cases_of
 from jitgemm.selftest.trial import trial_cases, trial_subjects
 from jitgemm.spec.config import Config, Triple
-from jitgemm.spec.epilogues import EPILOGUES, is_gated
+from jitgemm.spec.epilogues import EPILOGUES, epilogue_of, is_gated
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8, TERM_DTYPES, epilogue_dtype
+from jitgemm.spec.operand_kinds import KINDS
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.packing import ACTIVATIONS, PACKED_FORMATS, PANEL_ROWS, WHOLE_ROW
 from jitgemm.spec.problem import GATE_RUN, LAYOUTS, Problem, geometry_fields
@@ -46,6 +47,13 @@ _WIDE_LAYER = Problem.conv2d((1, 8, 8, 64), (72, 3, 3, 64), "fp16", padding=1)
 _CONVOLUTIONS_SHARE = 0.2
 
 _MOST_DRAWS = 1000
+
+# These have every kind of operand.
+_OPERANDS = "limit, columns, rows, elements, groups"
+_WITH_OPERANDS = (
+    f"plain(y, {_OPERANDS}): where(y > rows, limit * tanh(y / limit), y * columns) + elements * groups",
+    f"interleaved(gate, up, {_OPERANDS}): clamp(gate, -limit, limit) * (up + columns) - rows * elements + groups",
+)
 
 
 class Pair(NamedTuple):
@@ -91,7 +99,7 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
     cases += trial
 
     if count is None:
-        of_epilogues = [_random_subject(target, name, random) for name in EPILOGUES]
+        of_epilogues = [_random_subject(target, name, random) for name in _activations()]
         packed = [_packed_subject(target, name, random) for name in PACKED_FORMATS]
         for subject in (*_every_subject(target), *of_epilogues, *packed):
             cases += cases_of(subject, sms, random)
@@ -103,10 +111,14 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
     return Sample(cases, pairs)
 
 
+def _activations() -> tuple[str, ...]:
+    return *EPILOGUES, *_WITH_OPERANDS
+
+
 def _random_subjects(target: Target, random: Random) -> Iterator[Subject]:
     """Activations and packed formats come in turn, so that none is missed."""
     formats = cycle(PACKED_FORMATS)
-    for turn, activation in enumerate(cycle(EPILOGUES)):
+    for turn, activation in enumerate(cycle(_activations())):
         yield _random_subject(target, activation, random)
         yield _packed_subject(target, next(formats), random) if turn % 2 else _random_subject(target, None, random)
 
@@ -155,7 +167,7 @@ def _subject_among(families: list[Family], problem: Problem, target: Target, ran
 
 
 def _packed_subject(target: Target, format: str, random: Random) -> Subject:
-    activation = random.choice((None, random.choice(list(EPILOGUES))))
+    activation = random.choice((None, random.choice(_activations())))
     problem = _random_gemm(activation, random, [(dtype, False) for dtype in ACTIVATIONS])
     problem = replace(
         problem,
@@ -172,6 +184,12 @@ def _packed_subject(target: Target, format: str, random: Random) -> Subject:
     return _subject_among(_families(problem.unpacked, target), problem.unpacked, target, random)._replace(
         problem=problem
     )
+
+
+def _operands(activation: str | None, dtypes: Sequence[str], random: Random) -> str:
+    """An array is named after its kind."""
+    names = epilogue_of(activation).operands if activation else ()
+    return ",".join(f"{name}={name[:-1]}:{random.choice(dtypes)}" for name in names if name[:-1] in KINDS)
 
 
 def _random_convolution(activation: str | None, random: Random) -> Problem:
@@ -191,13 +209,14 @@ def _random_convolution(activation: str | None, random: Random) -> Problem:
         bias_dtype=random.choice((None, dtype)),
         c_dtype=random.choice((None, None, dtype)),
         activation=activation,
+        operands=_operands(activation, (dtype, "fp32"), random),
         **geometry_fields(window, window.span),
     )
 
 
 def _random_gemm(activation: str | None, random: Random, inputs: Sequence[tuple[str, bool]] = _INPUTS) -> Problem:
     dtype, tf32 = random.choice(inputs)
-    is_exact = not activation or EPILOGUES[activation].is_exact
+    is_exact = not activation or epilogue_of(activation).is_exact
     results = [each for each in FORMATS[dtype].results if is_exact or not DTYPES[each].is_integer]
     out_dtype = random.choice((results[0], random.choice(results)))
     terms = (out_dtype, random.choice(TERM_DTYPES[epilogue_dtype(out_dtype)]))
@@ -226,6 +245,7 @@ def _random_gemm(activation: str | None, random: Random, inputs: Sequence[tuple[
         c_dtype=random.choice((None, None, *terms)),
         bias_dtype=random.choice((None, None, *terms)),
         activation=activation,
+        operands=_operands(activation, terms, random),
     )
     if is_fp8 and (scaling == "block" or random.random() < 0.5):  # the only operands that wgmma takes
         return replace(problem, layout_a="row", layout_b="col", align_a=FULL_ALIGNMENT, align_b=FULL_ALIGNMENT)

@@ -1,77 +1,61 @@
-"""Elementwise expressions as data, from which come CUDA source, values and derivatives."""
+"""Elementwise expressions as data, from which come values and derivatives."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jitgemm.spec.primitives import PRIMITIVES
 
-class Primitive(NamedTuple):
-    cuda: str  # a function in templates/common/arithmetic.cuh
-    instructions: int  # roughly
-    is_exact: bool  # whether integers give integers
-    evaluate: Callable[..., Any]  # takes a namespace with where, exp, sigmoid and erf, and then the arguments
-    slopes: Callable[..., Sequence["Term"]]  # the partial derivatives, from the arguments
-
-    def __call__(self, *arguments: "Term") -> "Expression":
-        return Expression(self, arguments)
+INPUT, CONSTANT = "input", "constant"
 
 
-@dataclass(frozen=True)
-class Expression:
-    """A primitive and its arguments, or the number of an input."""
-
-    head: Primitive | int
-    arguments: tuple["Term", ...] = ()
-
-    def __mul__(self, other: "Term") -> "Expression":
-        return multiply(self, other)
-
-    def __rmul__(self, other: float) -> "Expression":
-        return multiply(other, self)
+class Node(NamedTuple):
+    operation: str  # a primitive's name, INPUT or CONSTANT
+    arguments: tuple[int, ...] = ()  # the places of earlier nodes
+    text: str = ""  # an input's name or a constant's digits, since as numbers 0.0 and -0.0 would count as equal
 
 
-Term = Expression | float
-
-multiply = Primitive("product", 1, True, lambda _, x, y: x * y, lambda x, y: (y, x))
-multiply_add = Primitive("multiply_add", 1, True, lambda _, x, y, z: x * y + z, lambda x, y, _: (y, x, 1))
-is_positive: Primitive = Primitive("is_positive", 1, True, lambda xp, x: xp.where(x > 0, 1, 0), lambda _: (0,))
-rectify = Primitive("rectify", 2, True, lambda xp, x: xp.where(x < 0, 0, x), lambda x: (is_positive(x),))
-exp: Primitive = Primitive("exp", 3, False, lambda xp, x: xp.exp(x), lambda x: (exp(x),))
-one_plus_erf = Primitive(
-    "one_plus_erf", 24, False, lambda xp, x: 1 + xp.erf(x), lambda x: (2 / math.sqrt(math.pi) * exp(-1 * x * x),)
-)
-# 1 / (1 + 2**x). The GPU's exponential is in base 2, so callers fold the change of base into their own constants.
-logistic2: Primitive = Primitive(
-    "logistic2",
-    3,
-    False,
-    lambda xp, x: xp.sigmoid(x * -math.log(2)),
-    lambda x: (-math.log(2) * logistic2(x) * logistic2(-1 * x),),
-)
+# No two nodes are equal, and the last one is the result.
+Expression = tuple[Node, ...]
 
 
-def parts_of(term: Term) -> Iterator[Expression]:
-    if isinstance(term, Expression):
-        yield term
-        for argument in term.arguments:
-            yield from parts_of(argument)
+def fold(expression: Expression, leaf: Callable[[Node], Any], apply: Callable[..., Any]) -> list[Any]:
+    """Something for every node: `leaf(node)`, or `apply(operation, *those of its arguments)`."""
+    found: list[Any] = []
+    for node in expression:
+        found.append(apply(node.operation, *(found[at] for at in node.arguments)) if node.arguments else leaf(node))
+    return found
 
 
-def to_cuda(term: Term, inputs: Sequence[str]) -> str:
-    if not isinstance(term, Expression):
-        return f"Value({term!r})"
-    if isinstance(term.head, int):
-        return inputs[term.head]
-    return f"{term.head.cuda}({', '.join(to_cuda(argument, inputs) for argument in term.arguments)})"
+def values_of(expression: Expression, xp: Any, inputs: Mapping[str, Any]) -> list[Any]:
+    """Every node's, in arrays of the library `xp`. Its `constant` makes one of a number."""
+    return fold(
+        expression,
+        lambda node: inputs[node.text] if node.operation == INPUT else xp.constant(float(node.text)),
+        lambda operation, *arguments: PRIMITIVES[operation].evaluate(xp, *arguments),
+    )
 
 
-def evaluate(term: Term, xp: Any, inputs: Sequence[Any], known: Mapping[Expression, Callable[[Any], Any]] = {}) -> Any:
-    """On arrays of the library `xp`. `known` has that library's functions for expressions of the first input."""
-    if not isinstance(term, Expression):
-        return term
-    if term in known:
-        return known[term](inputs[0])
-    if isinstance(term.head, int):
-        return inputs[term.head]
-    return term.head.evaluate(xp, *(evaluate(argument, xp, inputs, known) for argument in term.arguments))
+def depends_on(expression: Expression, inputs: Sequence[str]) -> list[bool]:
+    """For every node, whether it reads any of these."""
+    return fold(expression, lambda node: node.operation == INPUT and node.text in inputs, lambda _, *each: any(each))
+
+
+def gradients(
+    expression: Expression, xp: Any, inputs: Mapping[str, Any], grad: Any, wanted: Sequence[str]
+) -> dict[str, Any]:
+    """The chain rule, from the result's gradient back to each wanted input that has one."""
+    values, matters = values_of(expression, xp, inputs), depends_on(expression, wanted)
+    grads = {len(expression) - 1: grad}
+    for at, node in reversed(list(enumerate(expression))):
+        if not (node.arguments and matters[at] and at in grads):
+            continue
+        above, arguments = grads.pop(at), [values[each] for each in node.arguments]
+        for each, slope in zip(
+            node.arguments, PRIMITIVES[node.operation].slopes(xp, values[at], *arguments), strict=False
+        ):
+            if slope is not None and matters[each]:
+                part = above if type(slope) is int and slope == 1 else above * slope
+                if node.operation == "where":  # the branch that is not taken gets 0, even of an infinite gradient
+                    part = xp.where(slope != 0, part, 0)
+                grads[each] = grads[each] + part if each in grads else part
+    return {expression[at].text: each for at, each in grads.items() if matters[at]}

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jitgemm.errors import ArgumentTypeError
+from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec.basics import ceil_div
 from jitgemm.text import clipped
 
@@ -92,6 +92,13 @@ SCALINGS = {
 def varies_along_k(scaling: str | None) -> bool:
     """Whether a main loop must apply the scales, where otherwise the epilogue does."""
     return SCALINGS[scaling or "tensor"].k is not None
+
+
+def check_scaling(scaling: str | None, dtype: str) -> None:
+    if scaling not in (None, *FORMATS[dtype].scalings):
+        having = " and ".join(name for name, format in FORMATS.items() if scaling in format.scalings)
+        others = " or ".join(map(repr, FORMATS[dtype].scalings))
+        raise ArgumentError(f"{scaling} scales are for {having}, not {dtype}; use scaling {others}")
 
 
 def scale_shapes(scaling: str | None, rows: Shape, n: int, k: int) -> tuple[Shape, Shape]:

@@ -23,6 +23,16 @@ class Operands(NamedTuple, Generic[Item]):
     scale_a: Item | None = None
     scale_b: Item | None = None
     groups: Item | None = None
+    scale_out: Item | None = None
+    # An epilogue's, in the order in which it first reads them. One that is a number has no view.
+    operand0: Item | None = None
+    operand1: Item | None = None
+    operand2: Item | None = None
+    operand3: Item | None = None
+    operand4: Item | None = None
+    operand5: Item | None = None
+    operand6: Item | None = None
+    operand7: Item | None = None
 
 
 class Operand(NamedTuple):
@@ -33,6 +43,8 @@ class Operand(NamedTuple):
     batched_like: str = ""  # the operand of the row layout that says whether each group has a matrix of its own
 
 
+SLOTS: tuple[str, ...] = Operands._fields[Operands._fields.index("operand0") :]
+
 OPERANDS: dict[str, Operand] = Operands(
     a=Operand("mk", "dtype", batched_like="a"),
     b=Operand("kn", "b_dtype", batched_like="b"),
@@ -42,10 +54,15 @@ OPERANDS: dict[str, Operand] = Operands(
     scale_a=Operand("mk", "fp32", "const float*", "scaling", "a"),
     scale_b=Operand("kn", "fp32", "const float*", "scaling", "b"),
     groups=Operand("", "int32", "const int*", "grouping"),
+    scale_out=Operand("mn", "fp32", "float*", "quantize_out", "out"),
+    **dict.fromkeys(SLOTS, Operand("mn", "", "u64", "operands", "out")),
 )._asdict()
 
 # The operands that a call may lack.
 EXTRAS = tuple(name for name, operand in OPERANDS.items() if operand.needs)
+
+# Those that a call takes under their own names. The others come in `operands`, or with `out`.
+NAMED_EXTRAS = tuple(name for name in EXTRAS if name not in (*SLOTS, "scale_out"))
 
 
 class Matrix(NamedTuple):
@@ -58,6 +75,11 @@ class Matrix(NamedTuple):
     batch_stride: int
     row_stride: int
     column_stride: int
+
+    @property
+    def transposed(self) -> "Matrix":
+        dtype, batch, rows, columns, batch_stride, row_stride, column_stride = self
+        return Matrix(dtype, batch, columns, rows, batch_stride, column_stride, row_stride)
 
     def lines(self, layout: str) -> tuple[int, int, int]:
         """(elements in a contiguous line, lines, stride between lines), reading the matrix as `layout`."""

@@ -6,12 +6,13 @@ from math import gcd, prod
 from typing import Any, Self, TypeVar
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec import checks, formats
+from jitgemm.spec import checks, formats, operand_kinds, quantising
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.epilogues import EPILOGUES, Epilogue, is_gated
+from jitgemm.spec.epilogues import EPILOGUES, Epilogue, activation_text, epilogue_of
 from jitgemm.spec.fields import between, check_fields, chosen_fields, fields_of, option
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8, SCALINGS, TERM_DTYPES, dtype_name, result_dtype
-from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
+from jitgemm.spec.operand_kinds import Kind, kinds_in, kinds_text
+from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, SLOTS
 from jitgemm.spec.packing import (
     ACTIVATIONS,
     PACKED_FORMATS,
@@ -63,14 +64,21 @@ class _SharedFields:
     layout_out: str = option("row", "by default row", LAYOUTS)
     c_dtype: str | None = option(None, "add a c of this dtype", dtype_name)
     bias_dtype: str | None = option(None, "add a bias of this dtype", dtype_name)
-    activation: str | None = option(None, "the function of each result; a gated one halves N", EPILOGUES, keyword=True)
+    activation: str | None = option(
+        None, f"{', '.join(EPILOGUES)}, or an epilogue; a gated one halves N", activation_text, keyword=True
+    )
+    operands: str | None = option(
+        None, "the epilogue's arrays, as in gain=column:bf16,residual=element:bf16", kinds_text, metavar="KINDS"
+    )
     tf32: bool = option(False, "let fp32 inputs be rounded to tf32, for the tensor cores", checks.flag, keyword=True)
     align_a: int | None = option(None, "16 if padded; by default as if packed", _alignment, metavar="BYTES")
     align_b: int | None = option(None, "likewise", _alignment, metavar="BYTES")
     align_out: int | None = option(None, "likewise", _alignment, metavar="BYTES")
-    b_dtype: str | None = option(None, "e4m3 or e5m2, where b is the other kind of FP8", dtype_name)
+    b_dtype: str | None = option(None, "where b is the other kind of FP8, or with quantize_a", dtype_name)
     scaling: str | None = option(None, "what one value of scale_a or scale_b covers", SCALINGS, keyword=True)
     fast_accumulation: bool = option(False, "leave FP8 sums in the tensor cores' precision", checks.flag, keyword=True)
+    quantize_a: bool = option(False, "quantise a first, for a b in FP8 or int8", checks.flag, keyword=True)
+    quantize_out: bool = option(False, "give the result as e4m3 and its block scales", checks.flag, keyword=True)
     grouping: str | None = option(None, "how the groups are described", GROUPINGS)
     b_format: str | None = option(None, "b is a packed weight of this format", PACKED_FORMATS)
     group_size: int | None = option(None, "weights that share a scale; -1 for a row", between(WHOLE_ROW, 2**31))
@@ -88,11 +96,27 @@ class _SharedFields:
 
     @property
     def epilogue(self) -> Epilogue | None:
-        return EPILOGUES.get(self.activation or "")
+        return epilogue_of(self.activation) if self.activation else None
 
     @property
     def gated(self) -> bool:
-        return is_gated(self.activation)
+        return bool(self.activation) and epilogue_of(self.activation).gated
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether it is gated, with the two factors of a result side by side in b."""
+        return bool(self.activation) and epilogue_of(self.activation).form == "interleaved"
+
+    @property
+    def halved(self) -> bool:
+        """Whether it is gated, with the gate in the first half of b."""
+        return self.gated and not self.interleaved
+
+    @property
+    def slots(self) -> dict[str, Kind | None]:
+        """The epilogue's operands, by their names among `OPERANDS`. A number has no kind."""
+        names = epilogue_of(self.activation).slots if self.activation else ()
+        return dict(zip(SLOTS, map(kinds_in(self.operands).get, names), strict=False))
 
     @property
     def ragged(self) -> bool:
@@ -126,6 +150,11 @@ class Traits(_SharedFields):
     def sum_dtype(self) -> str:
         return "fp64" if self.promotes and self.dtype == "int8" else FORMATS[self.dtype].sums
 
+    @property
+    def gating(self) -> str:
+        """For a family's refusal."""
+        return self.activation if self.activation in EPILOGUES else "gated epilogues"
+
     def panels_for(self, tile_n: int) -> int:
         """Those of a packed `b` that a tile loads."""
         return ceil_div(tile_n, PANEL_ROWS) + bool(self.gate_skew)
@@ -133,6 +162,12 @@ class Traits(_SharedFields):
     def dtype_of(self, name: str) -> str | None:
         """None for an operand that such problems lack."""
         operand = OPERANDS[name]
+        if name in SLOTS:
+            return kind.dtype if (kind := self.slots.get(name)) else None
+        if name == "out" and self.quantize_out:
+            return quantising.RESULT_CODES
+        if name == "scale_a" and self.quantize_a:
+            return None
         return (
             None if operand.needs and not getattr(self, operand.needs) else vars(self).get(operand.dtype, operand.dtype)
         )
@@ -158,8 +193,14 @@ class Problem(_SharedFields):
 
     With a gated activation, such as "swiglu", `n` counts all the columns of `b`, and `out` has half as many.
 
-    `b_dtype` is for FP8 operands of two kinds. `scaling` is as for `gemm`. `fast_accumulation` leaves FP8 sums in the
-    tensor cores' own precision, and means nothing for others. With a `grouping`, `batch` counts the groups: under
+    An `Epilogue` is kept as its text. `operands` gives the kind and dtype of each of its operands that is an array, as
+    in `{"gain": "column:bf16"}`. The kinds are "column", "row", "element" and "group".
+
+    With `quantize_a`, `dtype` is that of `a` as it is passed, and `b_dtype` the weight's. With `quantize_out`, the
+    result is rounded to `out_dtype` and then quantised.
+
+    `b_dtype` is also for FP8 operands of two kinds. `scaling` is as for `gemm`. `fast_accumulation` leaves FP8 sums in
+    the tensor cores' own precision, and means nothing for others. With a `grouping`, `batch` counts the groups: under
     "offsets" and "indices" they share the `m` rows, under "counts" each has room for `m`, and under "k" they share `k`.
 
     With a `b_format`, `b` is a `PackedWeight` of that format, `group_size` and `act_order_k`.
@@ -206,18 +247,33 @@ class Problem(_SharedFields):
             vars(self)[name] = checks.integer(name, getattr(self, name), 0, MAX_EXTENT)
         check_fields(self)
         if self.gated and self.n % 2:
-            raise ArgumentError(
-                f"{self.activation} needs an even N, the gate's columns and then as many more, not {self.n}"
-            )
+            title = epilogue_of(self.activation).title
+            raise ArgumentError(f"{title} needs an even N, the gate's columns and as many more, not {self.n}")
         if self.b_dtype == self.dtype:
             vars(self)["b_dtype"] = None
-        if self.b_dtype and not (self.dtype in FP8 and self.b_dtype in FP8):
-            raise ArgumentTypeError(
-                f"a is {self.dtype} but b is {self.b_dtype}; only the two kinds of FP8 can be mixed"
-            )
+        self._check_quantising()
         self._check_epilogue(formats.epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
         self._settle_convolution()
         self._settle_packing()
+
+    def _check_quantising(self) -> None:
+        if self.quantize_a:
+            quantising.check_dtypes(self.dtype, "packed" if self.b_format else self.b_dtype or self.dtype)
+            if not self.scaling:
+                raise ArgumentError("quantize_a needs a scaling, which is that of the weight too")
+        elif self.b_dtype and not (self.dtype in FP8 and self.b_dtype in FP8):
+            raise ArgumentTypeError(
+                f"a is {self.dtype} but b is {self.b_dtype}; only the two kinds of FP8 can be mixed"
+                + ", unless quantize_a is set" * bool(quantising.advice(self.dtype, self.b_dtype))
+            )
+        if (self.quantize_a or self.quantize_out) and (self.window or self.grouping not in (None, "offsets", "counts")):
+            raise ArgumentError(
+                "quantize_a and quantize_out serve plain GEMMs, and groups by offsets or counts along M"
+            )
+        if self.quantize_out and (rounded := result_dtype(self.dtype, self.out_dtype)) not in ACTIVATIONS:
+            raise ArgumentTypeError(
+                f"quantize_out rounds to {' or '.join(ACTIVATIONS)} first, not to {rounded}; set out_dtype"
+            )
 
     def _settle_packing(self) -> None:
         if not self.b_format:
@@ -241,16 +297,18 @@ class Problem(_SharedFields):
         return Packing(self.b_format, self.group_size, shape, self.act_order_k) if self.b_format else None
 
     @property
-    def gathered(self) -> Self:
-        """The product that is left once `a` has been copied into the order of an act-order weight's columns."""
-        if not self.act_order_k:
-            return self
-        return replace(self, k=self.act_order_k, act_order_k=None, layout_a="row", align_a=FULL_ALIGNMENT)
+    def multiplied(self) -> Self:
+        """The product that is left once `a` is quantised, or put in the order of an act-order weight's columns."""
+        copied: dict[str, Any] = {"layout_a": "row", "align_a": FULL_ALIGNMENT}
+        if self.quantize_a:
+            codes = quantising.codes_for(str(self.b_dtype))
+            return replace(self, dtype=codes, out_dtype=self.out_dtype or self.dtype, quantize_a=False, **copied)
+        return replace(self, k=self.act_order_k, act_order_k=None, **copied) if self.act_order_k else self
 
     @property
     def unpacked(self) -> Self:
         """The plain product that is left once a packed `b` has been decoded into padded rows."""
-        return replace(self.gathered, b_format=None, group_size=None, align_b=FULL_ALIGNMENT)
+        return replace(self.multiplied, b_format=None, group_size=None, align_b=FULL_ALIGNMENT)
 
     def _settle_convolution(self) -> None:
         given = {name: value for name in GEOMETRY if (value := getattr(self, name)) is not None}
@@ -293,16 +351,15 @@ class Problem(_SharedFields):
                     f"{name} is {dtype}, but this result's epilogue is in {arithmetic} and takes "
                     f"{' or '.join(TERM_DTYPES[arithmetic])}; convert {name}"
                 )
-        if arithmetic == "int32" and self.epilogue and not self.epilogue.is_exact:
-            raise ArgumentError(f"an int32 result cannot hold {self.activation}; ask for a floating-point out_dtype")
+        operand_kinds.check_names(epilogue := self.epilogue, kinds := kinds_in(self.operands))
+        operand_kinds.check_dtypes(kinds, arithmetic)
+        if arithmetic == "int32" and epilogue and not epilogue.is_exact:
+            raise ArgumentError(f"an int32 result cannot hold {epilogue.title}; ask for a floating-point out_dtype")
         if self.scaling and arithmetic != "fp32":
             raise ArgumentError(
                 f"scales are fp32, and cannot go into an {arithmetic} result; ask for another out_dtype"
             )
-        if self.scaling not in (None, *FORMATS[self.dtype].scalings):
-            having = " and ".join(name for name, format in FORMATS.items() if self.scaling in format.scalings)
-            others = " or ".join(map(repr, FORMATS[self.dtype].scalings))
-            raise ArgumentError(f"{self.scaling} scales are for {having}, not {self.dtype}; use scaling {others}")
+        formats.check_scaling(self.scaling, self.b_dtype or self.dtype)
         if formats.varies_along_k(self.scaling) and self.fast_accumulation:
             raise ArgumentError("block scales are applied as sums are promoted, which fast_accumulation skips; drop it")
 
@@ -317,6 +374,11 @@ class Problem(_SharedFields):
     def shape_of(self, name: str) -> tuple[int, ...]:
         """An operand's shape as a GEMM has it, led by the batch unless its matrices or groups share one."""
         operand, sizes = OPERANDS[name], {"m": self.m, "n": self.out_columns if name == "out" else self.n, "k": self.k}
+        if name == "scale_out":
+            sizes["n"] = ceil_div(self.out_columns, formats.SCALE_BLOCK)
+        if kind := self.slots.get(name):
+            sides = (self.m if "m" in kind.axes else 1, self.out_columns if "n" in kind.axes else 1)
+            return sides if self.stacked and "m" in kind.axes else (self.batch, *sides)
         shape = tuple(sizes[axis] for axis in operand.axes) or (self.m if self.rows.groups == "M" else self.batch,)
         is_batched = operand.batched_like and "G" in getattr(self.rows, operand.batched_like)
         if operand.needs == "scaling":
@@ -329,6 +391,8 @@ class Problem(_SharedFields):
         shape, window = self.shape_of(name), self.convolution
         if not (window and self.image and len(shape) > 1):
             return shape
+        if (kind := self.slots.get(name)) and "m" not in kind.axes:
+            return shape[-1:]
         inputs = {"a": (self.images, *self.image, window.channels), "b": (self.n, *window.size, window.channels)}
         return inputs.get(name, (self.images, *self.results, shape[-1]))
 
@@ -356,6 +420,11 @@ class Problem(_SharedFields):
             "tf32": self.tf32 and self.dtype == "fp32",
             "fast_accumulation": self.fast_accumulation and self.dtype in FP8,
         }
+        shared["activation"], shared["operands"] = operand_kinds.anonymous(self.activation, self.operands)
+        if self.quantize_a:
+            shared["align_b"] = self.align_b or self._packed_alignment(self.k, self.n, self.layout_b, shared["b_dtype"])
+        if self.quantize_out:  # the codes go through any strides, and the values that precede them into packed rows
+            shared |= {"layout_out": "row", "align_out": self._packed_alignment(1, self.out_columns, "row", out_dtype)}
         if self.b_format:
             shared |= {"align_b": FULL_ALIGNMENT, "group_size": self.group_size and stored_group(self.group_size)}
         return Traits(
@@ -363,7 +432,7 @@ class Problem(_SharedFields):
             dtype=self.dtype,
             promotes=not self.fast_accumulation if self.dtype in FP8 else may_wrap,
             whole_gate_runs=self.gated and self.out_columns % GATE_RUN == 0,
-            gate_skew=self.out_columns % PANEL_ROWS // GATE_RUN if self.gated and self.b_format else 0,
+            gate_skew=self.out_columns % PANEL_ROWS // GATE_RUN if self.halved and self.b_format else 0,
             window=window,
             few_filters=bool(window) and self.n <= FEW_FILTERS,
         )

@@ -9,13 +9,14 @@ import numpy as np
 from jitgemm.arrays.array import Array, allocate
 from jitgemm.arrays.host import copy_to_device, copy_to_host
 from jitgemm.arrays.view import packed_strides
+from jitgemm.dispatch.epilogue_operands import slot_names
 from jitgemm.dispatch.launcher import launcher_for
 from jitgemm.gpu import driver
 from jitgemm.gpu.streams import LEGACY_STREAM
-from jitgemm.kernels.arguments import TERMS
-from jitgemm.planning.resolve import Launch
-from jitgemm.spec.formats import DTYPES
-from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, Images, Matrix, Operands
+from jitgemm.kernels.arguments import terms_of
+from jitgemm.planning.launch import Launch
+from jitgemm.spec.formats import DTYPES, SCALE_BLOCK
+from jitgemm.spec.operands import EXTRAS, FULL_ALIGNMENT, OPERANDS, Images, Matrix, Operands
 from jitgemm.spec.problem import Problem
 from jitgemm.testing import timing
 from jitgemm.testing.packed import packed_for
@@ -28,6 +29,9 @@ _COPY_ALIGNMENT = 512
 
 # Further packed experts repeat these, whose unpacked values must fit in memory too.
 _DISTINCT_EXPERTS = 3
+
+_WRITTEN = ("out", "scale_out")
+_NUMBER = 2.0  # for an epilogue's operand; whole, so that an int32 result can take it
 
 
 def _copies(size: int, device: int, is_rotated: bool) -> tuple[Array, range]:
@@ -54,6 +58,8 @@ class DeviceOperand:
             self.shape = 1, problem.images * prod(problem.image), traits.window.channels
         self._layout = getattr(traits, f"layout_{OPERANDS[name].batched_like}", "row")
         alignment = getattr(traits, f"align_{name}", 1)
+        if name == "scale_out" or (name == "out" and problem.quantize_out):
+            self._layout, alignment = problem.layout_out, 1
         if name == "scale_a":  # as servers have them, which suits every peer
             self._layout, alignment = ("col", FULL_ALIGNMENT) if problem.scaling == "block" else ("row", 1)
         self._size, (batch, rows, columns) = DTYPES[self.dtype].bytes, self.shape
@@ -147,17 +153,21 @@ class RandomOperands:
         self._operands: dict[str, DeviceOperand | PackedOperand] = {**self.arrays, **packed}
         self.copies = len(self._operands[rotated[0]].addresses)
         self._workspace = allocate((max(1, workspace_bytes),), "int8", device)
-        inputs = {name: array for name, array in self.arrays.items() if name != "out"}
+        inputs = {name: array for name, array in self.arrays.items() if name not in _WRITTEN}
         for name, array in inputs.items():
             array.fill(to_bits(np.array(groups), "int32") if name == "groups" else normal_bits(problem, name, _PERIOD))
         driver.call("cuStreamSynchronize", LEGACY_STREAM)
 
         carrier, factor = normalisation(problem)
         self._alpha = factor if carrier == "alpha" else 1.0
-        readers = {name: array.read for name, array in self._operands.items() if name != "out"}
+        defaults, named = problem.epilogue.defaults if problem.epilogue else {}, slot_names(problem.activation)
+        self._numbers = {slot: defaults.get(named[slot], _NUMBER) for slot, kind in problem.slots.items() if not kind}
+        readers = {name: array.read for name, array in self._operands.items() if name not in _WRITTEN}
         # Rows that only share a block with a group's are not checked, since other libraries may skip them.
         alignment = 1 if problem.grouping == "indices" else alignment
-        reference = Reference(problem, readers, alpha=self._alpha, groups=groups, alignment=alignment)
+        reference = Reference(
+            problem, {**readers, **self._numbers}, alpha=self._alpha, groups=groups, alignment=alignment
+        )
         self.parts, self._expected = reference.parts, reference.sample(*sample)
 
     def address_of(self, name: str, copy: int) -> int:
@@ -174,22 +184,28 @@ class RandomOperands:
             launcher_for(launch, matrices, self._device, images, group_alignment=self._alignment) for launch in launches
         ]
 
+        pack = terms_of(problem.slots).pack
+
         def call(copy: int, stream: int) -> None:
-            a, b, out, *extras = (self.address_of(name, copy) for name in OPERANDS)
+            a, b, out = (self.address_of(name, copy) for name in ("a", "b", "out"))
+            extras = [self._numbers.get(name, self.address_of(name, copy)) for name in EXTRAS]
             for launcher in launchers:
-                launcher.launch(a, b, out, TERMS.pack(self._workspace.pointer, self._alpha, 1.0, *extras), stream)
+                launcher.launch(a, b, out, pack(self._workspace.pointer, self._alpha, 1.0, *extras), stream)
 
         return call
 
     def fault_in(self, call: timing.Contender, slack: float = 0) -> str | None:
         """Makes the call, and says what is wrong with its result."""
-        out = self.arrays["out"]
-        for memory in (out.memory, self._workspace):
+        out, scales = self.arrays["out"], self.arrays.get("scale_out")
+        for memory in (out.memory, self._workspace, *([scales.memory] if scales else ())):
             driver.call("cuMemsetD8Async", memory.pointer, NAN, memory.shape[0], LEGACY_STREAM)
         call(0, 0)
         driver.call("cuStreamSynchronize", LEGACY_STREAM)
         for expected in self._expected:
             (index,), rows, columns = expected.places
-            if fault := expected.fault_in(out.download(index, rows, columns), slack):
+            found = out.download(index, rows, columns)
+            if scales:
+                found = found * scales.download(index, rows, columns // SCALE_BLOCK)
+            if fault := expected.fault_in(found, slack):
                 return f"its result is wrong: in a sample, {fault}"
         return None

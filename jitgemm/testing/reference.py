@@ -4,15 +4,16 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from jitgemm.spec.expression import evaluate
+from jitgemm.spec.basics import cached_property
 from jitgemm.spec.formats import FP8, SCALE_BLOCK, SCALINGS, epilogue_dtype
 from jitgemm.spec.problem import Problem
 from jitgemm.testing.groups import groups_of
+from jitgemm.testing.intervals import as_number, through
+from jitgemm.testing.quantised import magnitudes, quantised
 from jitgemm.testing.values import Indices, Values, rounded
 
 # An operand's values in one of its matrices, where some rows cross some columns.
@@ -27,7 +28,9 @@ _EPILOGUE_ERROR = {"int32": 0.0, "fp32": 2**-19, "fp64": 2**-48}
 _SUM_ERROR = {"int8": 0.0, "fp32": 2**-21, "fp64": 2**-48} | dict.fromkeys(FP8, 2**-12)
 _TENSOR_CORE_SUM_ERROR = 2**-17  # they truncate
 _TF32_ERROR = 2**-8
-_UNDERFLOW = 1e-30  # the GPU's exponential flushes small numbers to zero
+
+# A quantised result is compared as its codes times its scales. Small ones are off by a share of their block's largest.
+_CODE_ERROR, _LEAST_CODE, _LEAST_SCALED = 2**-4 + 2**-20, 2**-12, 1e-15
 
 
 class Expected(NamedTuple):
@@ -38,11 +41,11 @@ class Expected(NamedTuple):
     high: Values
 
     def wrong_in(self, found: Values, slack: float = 0) -> Values:
-        """`slack` allows a further error, as a share of 1 + |result|. A NaN is always wrong."""
+        """`slack` allows a further error, as a share of 1 + |result|. NaN is wrong unless any result is right."""
         found, low, high = found.reshape(self.low.shape), self.low, self.high
         if slack:
             low, high = low - slack * (1 + np.abs(low)), high + slack * (1 + np.abs(high))
-        return np.asarray(~((low <= found) & (found <= high)))
+        return np.asarray(~((low <= found) & (found <= high) | np.isneginf(low) & np.isposinf(high)))
 
     def fault_in(self, found: Values, slack: float = 0, unwritten: float | None = None) -> str | None:
         if not (is_wrong := self.wrong_in(found, slack)).any():
@@ -60,14 +63,15 @@ class Expected(NamedTuple):
 class Reference:
     """Operands are readers, or arrays in the shapes that a call takes. A dimension of size 1 is broadcast.
 
-    A packed `b` is given as its unpacked values. `alignment` is that of the groups' first rows. `exact_sums`
+    An epilogue's operands go by their slots, and may be numbers. A packed `b` is given as its unpacked values.
+    `alignment` is that of the groups' first rows. `exact_sums`
     promises values whose sums lose nothing.
     """
 
     def __init__(
         self,
         problem: Problem,
-        operands: Mapping[str, Values | Reader],
+        operands: Mapping[str, Values | Reader | float],
         *,
         alpha: float = 1,
         beta: float = 1,
@@ -76,7 +80,9 @@ class Reference:
         exact_sums: bool = False,
     ) -> None:
         self._problem, self._traits, self._alpha, self._beta = problem, problem.traits, alpha, beta
-        self._read = {name: each if callable(each) else _reader(name, each) for name, each in operands.items()}
+        self._numbers = {name: each for name, each in operands.items() if isinstance(each, int | float)}
+        arrays = {name: each for name, each in operands.items() if not isinstance(each, int | float)}
+        self._read = {name: each if callable(each) else _reader(name, each) for name, each in arrays.items()}
         self._exact_sums = exact_sums
         parts = groups_of(problem.grouping, groups, problem.batch, problem.m, problem.k, alignment)
         self.parts = [(group, rows, depth) for group, rows, depth in parts if rows.start < rows.stop]
@@ -119,32 +125,56 @@ class Reference:
         self, read_b: Reader, group: int, rows: Indices, columns: Indices, depth: slice, multiply: Multiply
     ) -> tuple[Values, Values]:
         """The one rule for tolerance: carry the errors of sums and functions through the epilogue, and then round."""
-        problem, epilogue, out_dtype = self._problem, self._problem.epilogue, self._traits.out_dtype
+        problem, epilogue, out_dtype = self._problem, self._traits.epilogue, self._traits.out_dtype
+        sources = columns
         if problem.gated:
-            columns = np.concatenate([columns, columns + problem.out_columns])
-        sums, typical, terms = self._sums(read_b, group, rows, columns, depth, multiply)
-
-        def activated(values: Values, error: float = 0) -> Values:
-            if not epilogue:
-                return values
-            return np.asarray(evaluate(epilogue.expression, _functions(error), np.hsplit(values, len(epilogue.inputs))))
-
-        exact = activated(sums)
-        if self._exact_sums and (not epilogue or epilogue.is_exact):
-            return (exact := rounded(exact, out_dtype)), exact
-        own = _EPILOGUE_ERROR[epilogue_dtype(out_dtype)]
-        shift = (own + (0 if self._exact_sums else self._sum_error)) * (typical + np.abs(sums))
+            halves = (2 * columns, 2 * columns + 1) if problem.interleaved else (columns, columns + problem.out_columns)
+            sources = np.concatenate(halves)
+        low, typical, terms = self._sums(read_b, group, rows, sources, depth, multiply)
+        high, own = low, _EPILOGUE_ERROR[arithmetic := epilogue_dtype(out_dtype)]
         if not self._exact_sums:  # the sum is rounded beside c, which the bias may then cancel
-            shift += own * terms
-        directions = (np.repeat(signs, exact.shape[1]) for signs in product((-1, 1), repeat=1 + problem.gated))
-        error = np.max([np.abs(activated(sums + signs * shift) - exact) for signs in directions], axis=0)
-        if own:
-            error += np.abs(activated(sums, own) - exact) + own * np.abs(exact) + _UNDERFLOW
-        return rounded(exact - error, out_dtype), rounded(exact + error, out_dtype)
+            shift = (own + self._sum_error) * (typical + np.abs(low)) + own * terms
+            low, high = low - shift, high + shift
+        if epilogue:
+            parts = (np.hsplit(each, len(epilogue.sums)) for each in (low, high))
+            inputs = dict(zip(epilogue.sums, zip(*parts, strict=True), strict=True))
+            for slot in problem.slots:
+                given = (
+                    self._read[slot](group, rows, columns)
+                    if slot in self._read
+                    else as_number(self._numbers[slot], arithmetic)
+                )
+                inputs[slot] = (value := given.astype(np.float64)), value
+            bounds = through(epilogue.expression, inputs, arithmetic, own)
+            low, high = (np.broadcast_to(each, (len(rows), len(columns))) for each in bounds)
+        low, high = rounded(low, out_dtype), rounded(high, out_dtype)
+        if not problem.quantize_out:
+            return low, high
+        least = _LEAST_CODE * magnitudes(np.stack([low, high])).max(initial=0) + _LEAST_SCALED
+        return low - _CODE_ERROR * np.abs(low) - least, high + _CODE_ERROR * np.abs(high) + least
+
+    @cached_property
+    def _largest_in_a(self) -> Values:
+        problem = self._problem
+        parts = product(
+            range(1 if problem.stacked else problem.batch), np.array_split(np.arange(problem.m), 1 + problem.m // 256)
+        )
+        largest = (magnitudes(self._read["a"](*part, np.arange(problem.k))).max(initial=0) for part in parts)
+        return np.array(max(largest))
+
+    def _quantised_a(self, group: int, rows: Indices) -> Values:
+        """Whole rows, as `quantize_a` leaves them."""
+        problem, scaling = self._problem, str(self._problem.scaling)
+        a = self._read["a"](group, rows, ks := np.arange(problem.k))
+        span = SCALINGS[scaling].k or problem.k
+        by_span = np.maximum.reduceat(magnitudes(a), ks[::span], axis=1)[:, ks // span]
+        largest = self._largest_in_a if scaling == "tensor" else by_span
+        codes, scales = quantised(a, largest, scaling, problem.multiplied.dtype)
+        return np.asarray(codes.astype(np.float64) * scales)
 
     @property
     def _sum_error(self) -> float:
-        traits = self._traits
+        traits = self._problem.multiplied.traits
         length = SCALE_BLOCK if traits.promotes else max(SCALE_BLOCK, self._problem.k)
         per_root = _SUM_ERROR.get("tf32" if traits.tf32 else traits.dtype, _TENSOR_CORE_SUM_ERROR)
         return per_root * math.sqrt(length) + _TF32_ERROR * traits.tf32
@@ -158,10 +188,12 @@ class Reference:
         for start in range(depth.start, depth.stop, _K_AT_A_TIME):
             ks = np.arange(start, min(depth.stop, start + _K_AT_A_TIME))
             a = (self._windows(rows, ks) if self._traits.window else read["a"](group, rows, ks)).astype(np.float64)
+            if self._problem.quantize_a:
+                a = self._quantised_a(group, rows)[:, ks]
             b = read_b(group, ks, columns).astype(np.float64)
             if self._problem.scaling:
                 per_m, per_n, per_k = (block or 2**31 for block in SCALINGS[self._problem.scaling])
-                a *= read["scale_a"](group, rows // per_m, ks // per_k)
+                a *= 1 if self._problem.quantize_a else read["scale_a"](group, rows // per_m, ks // per_k)
                 b *= read["scale_b"](group, ks // per_k, columns // per_n)
             sums += multiply(a, b)
             if not self._exact_sums:
@@ -200,16 +232,6 @@ def _reader(name: str, array: Values) -> Reader:
         return lines if np.array_equal(columns, np.arange(lines.shape[1])) else lines.take(columns, 1, mode="clip")
 
     return read
-
-
-def _functions(error: float) -> SimpleNamespace:
-    """What an epilogue is evaluated with, each off by `error` in the way that the GPU's may be."""
-    return SimpleNamespace(
-        where=np.where,
-        exp=lambda x: np.exp(x) * (1 + error),
-        sigmoid=lambda x: (1 + error) / (1 + np.exp(np.minimum(-x, 700))),
-        erf=lambda x: np.vectorize(math.erf, otypes=[float])(x) + error,
-    )
 
 
 def _spread(extent: int, count: int) -> Indices:

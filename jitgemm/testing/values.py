@@ -24,6 +24,14 @@ _REACH = 3
 # Quantising stretches normal values to about this standard deviation, and clips them at this limit.
 _QUANTISED = {"int8": (32, 127), "int32": (32, 127)} | dict.fromkeys(FP8, (100, 448))
 
+# The bits of the mantissa, the least normal exponent, and the largest value.
+_PRECISIONS = {
+    "fp32": (23, -126, 2.0**128 - 2.0**104),
+    "bf16": (7, -126, 2.0**128 - 2.0**120),
+    "fp16": (10, -14, 65504.0),
+}
+_PRECISIONS |= {"e4m3": (3, -6, 448.0), "e5m2": (2, -14, 57344.0)}
+
 
 def to_bits(values: Values, dtype: str) -> Values:
     """Finite values, rounded to the nearest and ties to even. FP8 rounds towards zero."""
@@ -39,7 +47,8 @@ def to_bits(values: Values, dtype: str) -> Values:
 def from_bits(bits: Values, dtype: str) -> Values:
     if dtype in FP8:
         wide, shift, factor = bits.astype(np.uint16), *((7, 256) if dtype == "e4m3" else (8, 1))
-        return ((wide & 0x80) << 8 | (wide & 0x7F) << shift).view(np.float16).astype(np.float32) * factor
+        values = ((wide & 0x80) << 8 | (wide & 0x7F) << shift).view(np.float16).astype(np.float32) * factor
+        return np.where(wide & 0x7F == 0x7F, np.float32(np.nan), values)
     if dtype == "fp16":  # on which NumPy computes slowly
         return bits.view(np.float16).astype(np.float32)
     return (bits.astype(np.uint32) << 16).view(np.float32) if dtype == "bf16" else bits.view(DTYPES[dtype].long_name)
@@ -53,10 +62,10 @@ def rounded(values: Values, dtype: str) -> Values:
 
 def exact_values(problem: Problem, name: str, shape: tuple[int, ...], generator: np.random.Generator) -> Values:
     """Small integers, and scales that are powers of two, so that every sum is exact in any order."""
-    traits, epilogue, reach = problem.traits, problem.epilogue, _REACH
+    traits, reach = problem.traits, _REACH
     if OPERANDS[name].needs == "scaling":
         return generator.choice(np.array([0.5, 1, 2]), shape)
-    is_linear = not epilogue or (epilogue.is_exact and not epilogue.gated)  # others would saturate or overflow
+    is_linear = problem.activation in (None, "relu")  # others would saturate or overflow
     if is_linear and traits.dtype_of(name) in (traits.dtype, traits.out_dtype):
         reach = _WIDE_REACH.get(traits.out_dtype, _REACH)
     return generator.integers(-reach, reach + 1, shape, np.int16)
@@ -73,8 +82,8 @@ def normalisation(problem: Problem) -> tuple[str, float]:
 
     Such sums overflow no dtype, bend in every activation, and do not drown c or the bias.
     """
-    deviation, _ = _QUANTISED.get(problem.dtype, (1, 0))
-    factor = 2.0 ** -round(math.log2(deviation**2 * math.sqrt(max(1, problem.k))))
+    deviation, of_b = (_QUANTISED.get(each, (1, 0))[0] for each in (problem.dtype, problem.b_dtype or problem.dtype))
+    factor = 2.0 ** -round(math.log2(deviation * of_b * math.sqrt(max(1, problem.k))))
     carrier = "scale_b" if problem.scaling else "b" if deviation == 1 else "alpha"
     return carrier, 1.0 if DTYPES[problem.traits.out_dtype].is_integer else factor
 
@@ -87,3 +96,11 @@ def _normal_bits(name: str, dtype: str, factor: float, count: int) -> Values:
     deviation, limit = _QUANTISED.get(dtype, (factor, math.inf))
     values = np.clip(deviation * generator.standard_normal(count), -limit, limit)
     return to_bits(np.rint(values) if DTYPES[dtype].is_integer else values, dtype)
+
+
+def nearest(values: Values, dtype: str) -> Values:
+    """The nearest that a floating-point `dtype` holds, with ties to even. e4m3 saturates."""
+    bits, least_exponent, largest = _PRECISIONS[dtype]
+    step = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, least_exponent) - bits)
+    found = np.rint(values / step) * step
+    return np.asarray(np.where(abs(found) > largest, np.copysign(largest if dtype == "e4m3" else np.inf, found), found))

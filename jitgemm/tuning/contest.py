@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from jitgemm.errors import ArgumentError
+from jitgemm.planning.launch import Launch, multiplying
 from jitgemm.planning.ranking import ranked
-from jitgemm.planning.resolve import Launch, kernels_for, multiplying, resolve, workload_of
+from jitgemm.planning.resolve import kernels_for, resolve, workload_of
 from jitgemm.planning.roofline import roofline
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.request import Request, flags_of, request_for_call

@@ -15,8 +15,9 @@ from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import Fetched, fetch
 from jitgemm.jit.parallel import default_jobs, fetch_all
 from jitgemm.kernels.family import Kernel
+from jitgemm.planning.launch import Launch, multiplying, workspace_of
 from jitgemm.planning.ranking import described_by_config
-from jitgemm.planning.resolve import Launch, kernels_for, multiplying, resolve, sizes_of
+from jitgemm.planning.resolve import kernels_for, resolve, sizes_of
 from jitgemm.planning.results import results_on
 from jitgemm.process import RecentCalls, log
 from jitgemm.spec.config import Config
@@ -51,7 +52,7 @@ class Stage(NamedTuple):
 
 
 def operands_for(request: Request, field: Field, device: int) -> RandomOperands:
-    workspace_bytes = max(launch.workspace_bytes for launches in field.values() for launch in launches)
+    workspace_bytes = max(map(workspace_of, field.values()))
     return RandomOperands(request.problem, device, _SAMPLE, *uneven_groups(request), workspace_bytes=workspace_bytes)
 
 

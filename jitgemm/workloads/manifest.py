@@ -10,6 +10,7 @@ from typing import Any
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
 from jitgemm.spec.documents import MAX_DEPTH, check_version, parsed, read_text, within
+from jitgemm.spec.notation import is_notation
 from jitgemm.spec.problem import MAX_EXTENT
 from jitgemm.spec.request import FIELDS, Request
 from jitgemm.spec.shapes import parse_shape
@@ -100,4 +101,10 @@ def _split(table: dict[str, Any], own_names: Collection[str]) -> tuple[dict[str,
     checks.names(tidy, [*own_names, *FIELDS])
     checks.integer("batch", tidy.get("batch", 1), 1)  # a Problem may be empty, but here that would hide a mistake
     own = {name: tidy.pop(name) for name in own_names if name in tidy}
-    return own, {name: value.strip().lower() if isinstance(value, str) else value for name, value in tidy.items()}
+    return own, {name: _tidy(name, value) for name, value in tidy.items()}
+
+
+def _tidy(name: str, value: Any) -> Any:
+    """The names of an epilogue's parameters keep their case."""
+    is_word = isinstance(value, str) and name != "operands" and not is_notation(value)
+    return value.strip().lower() if is_word else value

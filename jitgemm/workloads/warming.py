@@ -16,6 +16,7 @@ from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import Fetched, fetch, find, missed
 from jitgemm.jit.parallel import in_parallel
 from jitgemm.kernels.family import Kernel
+from jitgemm.planning.copies import quantisers_of_a, quantisers_of_out
 from jitgemm.planning.families import choose_family
 from jitgemm.planning.ranking import described_by_config
 from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
@@ -164,6 +165,7 @@ def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
     for alike in (ms[first::period] for first in range(min(period, len(ms)))):
         first = replace(problem, m=alike[0])
         resolve(first, target, options)  # raises what a call would
+        yield from (*quantisers_of_a(first, target), *quantisers_of_out(first, target))
         kernel_set, workload = kernels_for(first, target, options), workload_of(first, target, options)
         if whole_set:
             yield from kernel_set.kernels

@@ -39,6 +39,12 @@ DEVICE void narrow(bf16& result, float value) {
 #endif
 }
 
+// The i-th element of type T among some words.
+template <class T> DEVICE float widen_at(const u32* words, int i) {
+  if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
+  else return widen(T{u16(words[i / 2] >> i % 2 * 16)});
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

@@ -32,7 +32,8 @@ def fake_compiler(cache_dir, monkeypatch):
         if not build.about:  # a Program
             return Compiled(build.key.encode() * 16, "13.0", "Used 1 registers")
         maps = {"wgmma": 5, "tcgen05": 3}.get(build.about["config"].get("kernel"), 0)
-        return Compiled(json.dumps(build.about["problem"] | {"maps": maps}).encode(), "13.0", "Used 1 registers")
+        facts = {"maps": maps} | {name: build.constants.get(name) for name in ("arguments", "quantizes")}
+        return Compiled(json.dumps(build.about["problem"] | facts).encode(), "13.0", "Used 1 registers")
 
     monkeypatch.setattr(Build, "compile", describe)
 

@@ -69,6 +69,14 @@ class FakeDriver:
         size = DTYPES[array.dtype].itemsize
         return strided(array.pointer, array.shape, [stride * size for stride in array.strides], array.dtype).copy()
 
+    def _holds(self, address, size):
+        return any(start <= address <= start + memory.nbytes - size for start, (memory, _) in self._memory.items())
+
+    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
+        assert self._holds(destination, size)
+        assert abs(destination - source) >= size
+        return self.cuMemcpyHtoDAsync(destination, source, size, stream)
+
     def cuInit(self, flags):
         return (OK,)
 
@@ -244,7 +252,9 @@ class FakeDriver:
         if not address or address % 16 or any(s % 16 for s in strides) or 0 in extents or max(box) > 256:
             return INVALID, None
         if rank == 5:  # a gated b, whose lines are (line of a run, half, run)
-            assert strides[1:3] == [strides[0] * extents[1] * extents[3], strides[0] * extents[1]]
+            line, run = min(strides[:2]), extents[1]
+            assert strides[:3] in ([line, line * run * extents[3], line * run], [2 * line, line, 2 * line * run])
+            strides[0] = line
             extents[1:4], strides[1:3] = [math.prod(extents[1:4])], []
         tensor_map = real.CUtensorMap()
         ctypes.memmove(tensor_map.getPtr(), MAP.pack(address, *extents, *strides), MAP.size)
@@ -294,7 +304,7 @@ class FakeDriver:
             return (self.launch_status,)
         start = ctypes.c_void_p.from_address(parameters).value
         *maps, struct_address = range(start, start + (kernel.maps + 1) * 128, 128)
-        fields = read_arguments(struct_address, kernel.window)
+        fields = read_arguments(struct_address, kernel.arguments)
         self.launches.append(
             types.SimpleNamespace(
                 ctas=config.gridDimX, stream=int(config.hStream), device=self.device, fields=fields, **attributes

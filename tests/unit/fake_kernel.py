@@ -13,7 +13,12 @@ import numpy as np
 from jitgemm.arrays.host import numpy_dtype
 from jitgemm.kernels import arguments
 from jitgemm.spec import formats
+from jitgemm.spec.epilogues import epilogue_of, is_gated
+from jitgemm.spec.expression import values_of
+from jitgemm.spec.operand_kinds import kinds_in
 from jitgemm.testing.groups import groups_of
+from jitgemm.testing.intervals import NUMPY
+from jitgemm.testing.quantised import magnitudes, quantised
 
 DTYPES = {name: numpy_dtype(name) for name in formats.DTYPES}
 MAP = struct.Struct("6Q")  # address, three extents, two strides
@@ -31,9 +36,8 @@ ACTIVATIONS = {
 }
 
 
-def read_arguments(address, window):
-    layout = arguments.CONVOLUTION_FIELDS if window else arguments.FIELDS
-    packing = arguments.CONVOLUTION_ARGUMENTS if window else arguments.ARGUMENTS
+def read_arguments(address, declared):
+    packing = arguments.struct_of(layout := tuple(arguments.Field(*field) for field in declared))
     values = iter(packing.unpack(ctypes.string_at(address, packing.size)))
     fields = {f.name: [next(values) for _ in range(3 if f.type == "Divisor" else 1)][0] for f in layout}  # noqa: RUF015
     return types.SimpleNamespace(**fields)
@@ -91,14 +95,51 @@ def emulate(kernel, maps, fields):
             return of_a.repeat(128, 1)[:, :k], of_b.repeat(128, 0).repeat(128, 1)[:k, :n]
         return of_a, of_b
 
+    def activated(sums, group, rows):
+        """Which axes an operand varies along shows in its strides."""
+        epilogue = epilogue_of(kernel.activation)
+        parts = (sums[:, ::2], sums[:, 1::2]) if epilogue.form == "interleaved" else np.hsplit(sums, len(epilogue.sums))
+        inputs = dict(zip(epilogue.sums, parts, strict=True)) | {slot: getattr(fields, slot) for slot in epilogue.slots}
+        for slot, kind in kinds_in(kernel.operands).items():
+            extents = {"m": m if "m" in kind.axes else 1, "n": width if "n" in kind.axes else 1}
+            inputs[slot] = np.broadcast_to(through_pointer(slot, kind.dtype, group, **extents), (m, width))[
+                rows
+            ].astype(float)
+        return np.broadcast_to(values_of(epilogue.expression, NUMPY, inputs)[-1], parts[0].shape)
+
+    def store_quantised(x, group, rows, sharers=None):
+        scaling, dtype = kernel.quantizes["scaling"], kernel.quantizes["dtype"]
+        down = 128 if scaling == "block" and fields.square_blocks else 1
+        across = 128 if scaling == "block" else max(1, width)
+        padded = np.pad(magnitudes(x), ((0, -len(x) % down), (0, -width % across if width else scaling != "block")))
+        largest = padded.reshape(len(padded) // down, down, padded.shape[1] // across, across).max((1, 3))
+        if scaling == "tensor":
+            largest = np.full((1, 1), max(magnitudes(each).max(initial=0) for each in sharers or [x]))
+        spread = largest if scaling == "tensor" else largest.repeat(down, 0).repeat(across, 1)[: len(x), :width]
+        how = scaling, dtype, fields.power_of_two, fields.like_helpers
+        through_pointer("out", dtype, group, m=m, n=width)[rows] = quantised(x, spread, *how)[0]
+        stored = through_pointer(
+            "scale_out", "fp32", group, m=1 if scaling == "tensor" else -(-m // down), n=largest.shape[1]
+        )
+        stored[slice(None) if scaling == "tensor" else rows] = quantised(largest, largest, *how)[1]
+
     if fields.parts and not fields.workspace:
         raise AssertionError("K is shared out, but there is no workspace")
     if kernel.adds_up:
         return
+    only_quantizes = kernel.quantizes and kernel.quantizes["has_variants"]
+    width = k if only_quantizes else n // (1 + is_gated(kernel.activation))
     if fields.zeroes_unowned:
-        width = ACTIVATIONS[kernel.activation](np.zeros(n)).size if kernel.activation else n
         for group in range(fields.group_count if kernel.grouping == "counts" else 1):
-            through_pointer("out", kernel.out_dtype, group, m=m, n=width)[...] = 0
+            through_pointer("out", "e4m3" if kernel.quantizes else kernel.out_dtype, group, m=m, n=width)[...] = 0
+            if kernel.quantizes:
+                through_pointer("scale_out", "fp32", group, m=m, n=-(-width // 128))[...] = 0
+    if only_quantizes:
+        parts = [part[:2] for part in pieces(kernel.grouping, fields, m, k)]
+        xs = [through_pointer("a", kernel.dtype, group, m=m, k=k)[rows].astype(np.float32) for group, rows in parts]
+        for (group, rows), x in zip(parts, xs, strict=True):
+            store_quantised(x, group, rows, None if fields.scale_out_stride_batch else xs)
+        return
     for group, rows, depth in pieces(kernel.grouping, fields, m, k):
         result = np.zeros((m, n))[rows]
         if not result.size:
@@ -115,8 +156,14 @@ def emulate(kernel, maps, fields):
             address = fields.bias + group * fields.bias_stride_batch * size
             result += strided(address, (n,), (fields.bias_stride_n * size,), kernel.bias_dtype).astype(float)
         if kernel.activation:
-            result = ACTIVATIONS[kernel.activation](result)
-        if maps and kernel.align_out == 16:
+            result = (
+                ACTIVATIONS[kernel.activation](result)
+                if kernel.activation in ACTIVATIONS
+                else activated(result, group, rows)
+            )
+        if kernel.quantizes:
+            store_quantised(result.astype(DTYPES[kernel.out_dtype]).astype(np.float32), group, rows)
+        elif maps and kernel.align_out == 16:
             index = 0 if kernel.grouping in ("offsets", "indices") else group
             through_map(maps[-1:], kernel.layout_out, kernel.out_dtype, index)[rows] = result
         else:

@@ -32,9 +32,6 @@ class RacingDriver(FakeDriver):
         del self.live[int(handle)]
         return (OK,)
 
-    def _holds(self, address, size):
-        return any(start <= address <= start + memory.nbytes - size for start, (memory, _) in self._memory.items())
-
     def cuDeviceGetName(self, length, device):
         return OK, self.name + b"\0"
 
@@ -42,11 +39,6 @@ class RacingDriver(FakeDriver):
         assert self._holds(address, size)
         ctypes.memset(address, value, size)
         return (OK,)
-
-    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
-        assert self._holds(destination, size)
-        assert abs(destination - source) >= size
-        return self.cuMemcpyHtoDAsync(destination, source, size, stream)
 
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):
         assert self._holds(source, size)

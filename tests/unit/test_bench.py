@@ -118,7 +118,7 @@ def test_the_peers_activation_kernel_compiles(cache_dir, monkeypatch, activation
     from jitgemm.bench import programs
 
     monkeypatch.setattr(driver, "target_named", lambda name: CARDS["h100"])
-    assert programs._program("activate", activation).compile().registers <= 32
+    assert programs._program("gate", activation).compile().registers <= 32
 
 
 def test_a_peer_that_is_absent_or_wrong_is_missing(race_of, monkeypatch):

@@ -1,6 +1,8 @@
 """The public names are imported on first use, which a fork cannot cut in half."""
 
 import ast
+import importlib
+import inspect
 from pathlib import Path
 
 import pytest
@@ -33,8 +35,8 @@ def test_the_first_use_works_and_leaves_an_ordinary_attribute(first_use):
 def test_type_checkers_see_each_public_name_where_it_is_defined():
     imports = [node for node in ast.walk(ast.parse(Path(jitgemm.__file__).read_text())) if type(node) is ast.ImportFrom]
     seen = {alias.name: node.module for node in imports for alias in node.names}
-    assert {name: seen.get(name, seen["*"]) for name in jitgemm.__all__} == {
-        name: getattr(jitgemm, name).__module__ for name in jitgemm.__all__
+    assert {name: importlib.import_module(seen.get(name, seen["*"])).__file__ for name in jitgemm.__all__} == {
+        name: inspect.getsourcefile(getattr(jitgemm, name)) for name in jitgemm.__all__
     }
 
 

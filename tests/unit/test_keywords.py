@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -27,9 +28,10 @@ CALLS = {
 }
 
 OPTIONS = {"sm_count": None, "config": None, "constant_b": False, "batch_invariant": False, "dynamic": "m"}
-OF_A_CALL = OPTIONS | dict.fromkeys(("c", "bias", "out", "activation", "out_dtype", "stream"))
+OF_A_CALL = OPTIONS | dict.fromkeys(("c", "bias", "out", "activation", "operands", "out_dtype", "stream"))
 OF_A_CALL |= {"alpha": 1.0, "beta": 1.0, "tf32": False}
-OF_A_GEMM = OF_A_CALL | dict.fromkeys(("scale_a", "scale_b", "scaling")) | {"fast_accumulation": False}
+OF_A_GEMM = OF_A_CALL | dict.fromkeys(("scale_a", "scale_b", "scaling"))
+OF_A_GEMM |= dict.fromkeys(("fast_accumulation", "quantize_a", "quantize_out"), False)
 OF_A_PLAN = OPTIONS | {"target": None, "expected_m": None}
 DEFAULTS = {
     "gemm": OF_A_GEMM,
@@ -46,6 +48,8 @@ SETTINGS = [
     {"dtype": "fp32", "tf32": True, "out_dtype": "fp16", "c_dtype": "fp16", "bias_dtype": "fp32", "activation": "relu"},
     {"layout_a": "col", "layout_b": "row", "layout_out": "col", "align_a": 4, "align_b": 4, "align_out": 4},
     {"dtype": "e4m3", "b_dtype": "e5m2", "scaling": "row", "fast_accumulation": True},
+    {"b_dtype": "int8", "scaling": "row", "quantize_a": True, "quantize_out": True},
+    {"activation": "plain(y, Gain): y * Gain", "operands": "Gain=row:fp32"},
     {"grouping": "counts", "batch": 3, "expected_m": 5},
     {"b_format": "int4", "group_size": 32, "act_order_k": 96},
     {"window": "2x2", "image": "6x6", "stride": "2x2", "padding": "1x1", "dilation": "1x2"},
@@ -100,10 +104,13 @@ def test_the_settings_below_leave_no_field_out():
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: list(settings)[-1])
 def test_each_field_has_a_flag_and_a_place_in_a_manifest(cache_dir, tmp_path, settings):
-    flags = [f"--{name.replace('_', '-')}" + f" {value}" * (value is not True) for name, value in settings.items()]
+    flags = [
+        f"--{name.replace('_', '-')}" + f" {shlex.quote(str(value))}" * (value is not True)
+        for name, value in settings.items()
+    ]
     lines = [f"{name} = {json.dumps(value)}" for name, value in settings.items()]
     (tmp_path / "a.toml").write_text("\n".join(["[[problem]]", 'shape = "48x64x64"', *lines]))
-    (row,) = report("warm", "--target", "h100", "--dry-run", "--shape", "48x64x64", *" ".join(flags).split())[
+    (row,) = report("warm", "--target", "h100", "--dry-run", "--shape", "48x64x64", *shlex.split(" ".join(flags)))[
         "problems"
     ]
     assert calls_in(tmp_path / "a.toml") == [row["flags"]]

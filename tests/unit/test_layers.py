@@ -12,7 +12,7 @@ LAYERS = [
     {"__main__"},
     {"cli", "integrations"},
     {"__init__"},
-    {"api"},
+    {"api", "math"},
     {"tuning", "selftest", "bench", "explaining"},
     {"testing"},
     {"workloads"},

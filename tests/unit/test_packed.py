@@ -13,11 +13,11 @@ from numpy.testing import assert_array_equal
 import jitgemm
 from jitgemm import ArgumentError, ArgumentTypeError, Config, Problem
 from jitgemm.cli import main
-from jitgemm.kernels.copies import copying_kernel
+from jitgemm.kernels.copies import packed_copy
 from jitgemm.kernels.family import TEMPLATES
 from jitgemm.packing.packer import unpacked
 from jitgemm.planning import packed_set
-from jitgemm.planning.resolve import multiplying
+from jitgemm.planning.launch import multiplying
 from jitgemm.spec.packing import PACKED_FORMATS, WHOLE_ROW, Blocks, Packed, Packing, group_size_for, stored_group
 from jitgemm.spec.target import CARDS
 from tests.configs import kernel_set, launches_for, sampled
@@ -48,7 +48,7 @@ def test_the_host_and_the_kernels_agree_on_a_matrixs_bytes(on_host, format):
     harness = re.match(r"(?s).*?struct PackedShape \{.*?\n\};", template)[0]
     harness += '\nextern "C" u64 bytes(u32 n, u32 k) { return PackedShape{n, k}.bytes(); }'
     problem = replace(INT4, b_format=format, group_size=None)
-    on_gpu = on_host(harness, copying_kernel("b", problem.traits, CARDS["h100"])).bytes
+    on_gpu = on_host(harness, packed_copy("b", problem.traits, CARDS["h100"])).bytes
     on_gpu.restype = ctypes.c_uint64
     for n, k in product((0, 1, 32, 33, 2**20), (0, 1, 64, 65, 128, 129, 192, 193, 2**20)):
         assert on_gpu(n, k) == problem.blocks.matrix_bytes(n, k), (n, k)
@@ -130,7 +130,7 @@ def test_a_problem_knows_its_weight():
 
 def test_copies_are_aligned_whatever_their_sources():
     problem = Problem(16, 64, 101, b_format="int8", act_order_k=131, layout_a="col", align_a=2)
-    assert problem.gathered == Problem(16, 64, 131, b_format="int8", align_a=16)
+    assert problem.multiplied == Problem(16, 64, 131, b_format="int8", align_a=16)
     assert problem.unpacked == Problem(16, 64, 131, align_a=16, align_b=16)
 
 
@@ -195,10 +195,11 @@ def test_the_copies_overlap_neither_each_other_nor_the_partial_sums(m, n, k, bat
     launches = launches_for(problem, "t4", config=Config(split_k=2))
     sums = multiplying(launches)._replace(copies=()).workspace_bytes
     spans = [(0, sums)]
-    for copy, lines in zip(launches[0].copies, (m, n), strict=True):
-        assert copy.offset % 16 == copy.pitch % 8 == 0
-        assert copy.pitch >= k + 5
-        spans.append((copy.offset, copy.offset + 2 * batch * lines * copy.pitch))
+    for (copy,), lines in zip((each.copies for each in launches), (m, n), strict=False):
+        pitch = copy.matrix.row_stride
+        assert copy.offset % 16 == pitch % 8 == 0
+        assert pitch >= k + 5
+        spans.append((copy.offset, copy.offset + 2 * batch * lines * pitch))
     assert sums
     assert all(end <= start for (_, end), (start, _) in pairwise(spans))
     assert spans[-1][1] <= jitgemm.plan(problem, target="t4", config=Config(split_k=2)).workspace_bytes

@@ -48,7 +48,9 @@ def test_each_tiles_pieces_cover_k_once_and_are_summed_in_order(on_host, sharing
     launch, sizes = launches[0], {"dynamic_m": m, "dynamic_n": n, "dynamic_k": k}
     ctas = clusters_to_launch(launch.units, 132, 1, launch.sm_cap)
     rows = np.zeros((5 * launch.units, 7), np.int32)
-    count = on_host(HARNESS, launch.kernel).walk(pack_arguments(launch.schedule.fields() | sizes), ctas, rows.ctypes)
+    count = on_host(HARNESS, launch.kernel).walk(
+        pack_arguments(launch.kernel.constants["arguments"], launch.schedule.fields() | sizes), ctas, rows.ctypes
+    )
 
     written, summed = {}, {}
     for second, group, m0, n0, first, end, slot in rows[:count].tolist():

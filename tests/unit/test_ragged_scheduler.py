@@ -126,7 +126,10 @@ def test_every_live_tile_is_visited_once_and_nothing_else_is(on_host, grouping, 
     (launch,) = launches_for(problem, config=config, dynamic="mnk")
     groups = np.array(vector, np.int32).repeat(step := data.draw(st.sampled_from((1, 2))))
     fields = {"dynamic_m": m, "dynamic_n": n, "dynamic_k": k, "group_alignment": alignment}
-    packed = pack_arguments(launch.schedule.fields() | fields | {"groups": groups.ctypes.data, "groups_stride": step})
+    packed = pack_arguments(
+        launch.kernel.constants["arguments"],
+        launch.schedule.fields() | fields | {"groups": groups.ctypes.data, "groups_stride": step},
+    )
     seats = np.array([role[:3] for role in roles(*cluster, 1)], np.int32)
     visits = np.zeros((2 * launch.schedule.tiles, 10), np.int32)  # the host's bound must hold them
     made = on_host(HARNESS, launch.kernel).walk(packed, seats.ctypes, clusters, visits.ctypes, visits.size)

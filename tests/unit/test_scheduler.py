@@ -48,7 +48,10 @@ def walk(on_host, problem, cluster, split_k, sm_count):
     seats = np.array([role[:3] for role in roles(*cluster, split_k)], np.int32)
     rows = np.zeros((2 * launch.schedule.tiles * size, 7), np.int32)
     count = on_host(HARNESS, launch.kernel).walk(
-        pack_arguments(launch.schedule.fields() | sizes), seats.ctypes, clusters, rows.ctypes
+        pack_arguments(launch.kernel.constants["arguments"], launch.schedule.fields() | sizes),
+        seats.ctypes,
+        clusters,
+        rows.ctypes,
     )
     return rows[:count], clusters * size
 

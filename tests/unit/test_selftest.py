@@ -3,15 +3,14 @@ import json
 import numpy as np
 import pytest
 
+import jitgemm
 from jitgemm.cli import main
 from jitgemm.gpu import driver
 from jitgemm.kernels import EVERY_FAMILY
 from jitgemm.selftest import check, runner
 from jitgemm.selftest import sample as sampling
 from jitgemm.selftest.sample import sample
-from jitgemm.spec import epilogues
 from jitgemm.spec.epilogues import EPILOGUES
-from jitgemm.spec.expression import rectify
 from jitgemm.spec.formats import SCALINGS
 from jitgemm.spec.packing import PACKED_FORMATS
 from jitgemm.spec.rows import GROUPINGS
@@ -136,6 +135,8 @@ def test_a_new_entry_in_the_table_of_epilogues_is_tested(gpu, monkeypatch):
         gate, up = np.split(sums, 2, -1)
         return np.maximum(gate, 0) * up
 
-    monkeypatch.setitem(EPILOGUES, "reglu", epilogues._traced(lambda gate, up: rectify(gate) * up))
+    monkeypatch.setitem(
+        EPILOGUES, "reglu", jitgemm.epilogue(lambda gate, up: jitgemm.math.maximum(gate, 0) * up, gated=True)
+    )
     monkeypatch.setitem(fake_driver.ACTIVATIONS, "reglu", reglu)
     assert faults_with("reglu") == [None] * 8

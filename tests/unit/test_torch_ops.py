@@ -28,7 +28,7 @@ def launches(monkeypatch):
 
     def stand_in(compute):
         def call(*operands, **options):
-            seen.append(types.SimpleNamespace(operands=operands, **defaults | options))
+            seen.append(types.SimpleNamespace(arrays=operands, **defaults | options))
             with torch.no_grad():
                 return compute(*operands, **options)
 
@@ -96,7 +96,7 @@ def test_the_backward_keeps_tokens_dynamic_and_the_cap_but_not_the_promise(launc
         ("m", 7, False, True),
         ("k", 7, False, False),
     ]
-    assert [each.operands[0].stride() for each in launches[1:]] == [(4, 1), (1, 4)]  # sum's gradient was broadcast
+    assert [each.arrays[0].stride() for each in launches[1:]] == [(4, 1), (1, 4)]  # sum's gradient was broadcast
 
 
 def test_only_the_gradients_that_are_needed_are_computed(launches):
@@ -110,12 +110,14 @@ def test_a_wider_result_gives_gradients_in_the_inputs_dtypes(launches):
     results = [call(*inputs, activation="gelu", out_dtype=torch.float32) for call in (linear, reference.linear)]
     assert results[0].dtype == torch.float32
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in results), rtol=0.03, atol=0.03)
-    assert all(each.operands[0].dtype == each.operands[1].dtype for each in launches)
+    assert all(each.arrays[0].dtype == each.arrays[1].dtype for each in launches)
 
 
 def test_the_registrations_pass_torchs_own_checks(launches):
     options = ("swiglu", torch.float32, 7, False, False, "m")
-    torch.library.opcheck(torch.ops.jitgemm.linear.default, (*leaves((2, 3, 5), (4, 5), (4,)), *options))
+    torch.library.opcheck(
+        torch.ops.jitgemm.linear.default, (*leaves((2, 3, 5), (4, 5), (4,)), None, None, None, *options)
+    )
     operands = leaves((2, 3, 5), (5, 4), (4,), (3, 4))
     torch.library.opcheck(torch.ops.jitgemm.gemm.default, (*operands, 0.5, 2.0, "relu", *options[1:]))
 
@@ -185,7 +187,7 @@ def test_whatever_watches_torch_sees_the_operator(launches):
     assert "jitgemm.linear" in torch.fx.symbolic_trace(lambda a, b: linear(a, b)).code
     assert "jitgemm::linear" in str(torch.jit.trace(lambda a, b: linear(a, b), (x, weight)).graph)
     torch.testing.assert_close(torch.vmap(linear, (0, None))(x, weight), x @ weight.T)
-    assert launches[-1].operands[0].shape == (5,)
+    assert launches[-1].arrays[0].shape == (5,)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -211,7 +213,7 @@ def test_a_layer_compiles_whole_under_autocast(launches):
     layer, x = Linear(8, 4, constant_b=True), torch.randn(3, 8)
     with gpu_autocast(torch.bfloat16), torch.no_grad():
         assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
-    assert [(each.operands[1].dtype, each.constant_b) for each in launches] == [(torch.bfloat16, False)] * 2
+    assert [(each.arrays[1].dtype, each.constant_b) for each in launches] == [(torch.bfloat16, False)] * 2
     torch._dynamo.reset()
 
 

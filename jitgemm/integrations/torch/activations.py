@@ -1,63 +1,121 @@
-"""What a backward pass knows of its call, and the gradient of the activation's input."""
+"""What a backward pass knows of its call, and the gradients of the activation's inputs."""
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jitgemm.spec.epilogues import EPILOGUES
-from jitgemm.spec.expression import Expression, evaluate, parts_of
+from jitgemm.spec.epilogues import EPILOGUES, Epilogue, epilogue_of
+from jitgemm.spec.expression import gradients
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.operands import SLOTS
+from jitgemm.spec.quantising import LARGEST_CODES
 
 _aten = torch.ops.aten
 
-# An expression needs no entry here. These are one kernel in torch, where the expression would take a dozen.
-_FUSED = {
-    EPILOGUES["silu"].expression: (_aten.silu, _aten.silu_backward),
-    EPILOGUES["gelu"].expression: (_aten.gelu, _aten.gelu_backward),
-    EPILOGUES["gelu_tanh"].expression: tuple(
-        functools.partial(function, approximate="tanh") for function in (_aten.gelu, _aten.gelu_backward)
-    ),
-}
+# An activation needs no entry here. These are one kernel in torch, where the expression would take a dozen.
+_SILU, _GELU = (_aten.silu, _aten.silu_backward), (_aten.gelu, _aten.gelu_backward)
+_GELU_TANH = tuple(functools.partial(function, approximate="tanh") for function in _GELU)
+_FUSED: dict[str, Any] = {"silu": _SILU, "swiglu": _SILU, "gelu": _GELU, "geglu": _GELU}
+_FUSED |= {"gelu_tanh": _GELU_TANH, "geglu_tanh": _GELU_TANH}
+
+# The arguments that an operator with operands has beside the plain one's.
+OF_OPERANDS = (*SLOTS, "numbers", "operand_names")
+
+
+def operands_in(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Takes `OF_OPERANDS` out of an operator's keywords, and returns the operands by name. The tensors come first."""
+    tensors = [each for each in (keywords.pop(slot, None) for slot in SLOTS) if each is not None]
+    names = keywords.pop("operand_names", "").split()
+    return dict(zip(names, (*tensors, *keywords.pop("numbers", ())), strict=True))
 
 
 class Backward(NamedTuple):
-    operator: Callable[..., Tensor]
+    operator: Callable[..., Tensor]  # the plain one
     saved: dict[str, Tensor]
     shapes: dict[str, Any]  # of every tensor that the call had
     options: dict[str, Any]
     needs: set[str]
 
-    def through_activation(self, grad: Tensor, axis: int = -1) -> Tensor:
-        """With `axis`, the result's columns, last. It is packed, since a broadcast one would need a slow kernel."""
-        epilogue, grad = EPILOGUES.get(self.options["activation"]), grad.movedim(axis, -1)
+    def through_activation(self, grad: Tensor, axis: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """The gradient of the sum, and those of the operands. `axis` is that of the columns, which are left packed."""
+        activation = self.options["activation"]
+        of_operands: dict[str, Tensor] = {}
         if "out" in self.saved:
-            grad = _aten.threshold_backward(grad, self.saved["out"].movedim(axis, -1), 0)
-        elif epilogue:  # the fused kernel never stored its input
-            before = self.operator(**self.saved, **self.options | {"activation": None, "constant_b": False})
-            inputs = before.movedim(axis, -1).chunk(len(epilogue.inputs), -1)
-            # torch's fused derivative of silu has no derivative of its own.
-            fused = {} if torch.is_grad_enabled() else _FUSED
-            if not any(part in fused for part in parts_of(epilogue.expression)):
-                inputs = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in inputs]
-            grads: dict[int, Tensor] = {}
-            _propagate(epilogue.expression, grad, inputs, fused, grads)
-            parts = [grads[index] for index in range(len(inputs))]
-            grad = (torch.cat(parts, -1) if epilogue.gated else parts[0]).to(grad.dtype)
-        return grad.contiguous()
+            grad = _aten.threshold_backward(grad, self.saved["out"], 0)
+        elif activation in _FUSED and not torch.is_grad_enabled():  # torch's own for silu has no derivative
+            forward, backward = _FUSED[activation]
+            gate, *up = self._sums(None).chunk(1 + EPILOGUES[activation].gated, axis)
+            grad = torch.cat([backward(grad * up[0], gate), grad * forward(gate)], axis) if up else backward(grad, gate)
+        elif activation:
+            grad, of_operands = self._by_the_chain_rule(epilogue_of(activation), grad, axis)
+        return grad.movedim(axis, -1).contiguous().movedim(-1, axis), of_operands
+
+    def _sums(self, dtype: torch.dtype | None) -> Tensor:
+        """The fused kernel never stored them."""
+        keywords = {name: each for name, each in (self.saved | self.options).items() if name not in OF_OPERANDS}
+        changes = {"activation": None, "constant_b": False, "out_dtype": dtype or keywords["out_dtype"]}
+        return self.operator(**{name: each for name, each in (keywords | changes).items() if each is not None})
+
+    def _by_the_chain_rule(self, epilogue: Epilogue, grad: Tensor, axis: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """On unrounded sums, so that each element takes the branches that it took in the forward pass."""
+        sums = self._sums(dtype := torch.promote_types(grad.dtype, torch.float32))
+        xp, axis, count = _functions(sums), axis % sums.dim(), len(epilogue.sums)
+        pair_axis = axis + (epilogue.form == "interleaved")
+        pairs = sums.unflatten(axis, (grad.shape[axis], count) if pair_axis > axis else (count, grad.shape[axis]))
+        inputs = dict(zip(epilogue.sums, pairs.unbind(pair_axis), strict=True))
+        operands: dict[str, Any] = epilogue.defaults | operands_in(self.saved | self.options)
+        slots = dict(zip(self.options.get("operand_names", "").split(), SLOTS, strict=False))
+        offsets = self.saved.get("offsets")
+        for name, value in operands.items():
+            is_tensor = isinstance(value, Tensor)
+            inputs[name] = _by_rows(value.to(dtype), offsets, len(sums)) if is_tensor else xp.constant(value)
+
+        wanted = [name for name, slot in slots.items() if slot in self.needs]
+        grads = gradients(epilogue.expression, xp, inputs, grad.to(dtype), (*epilogue.sums, *wanted))
+        parts = [grads[name] if name in grads else torch.zeros_like(inputs[name]) for name in epilogue.sums]
+        of_sums = torch.stack(parts, pair_axis).flatten(axis, axis + 1).to(grad.dtype)
+        return of_sums, {slots[x]: _summed(grads[x], operands[x], offsets) for x in wanted if x in grads}
 
 
-def _propagate(
-    node: Expression, grad: Tensor, inputs: Any, fused: dict[Expression, Any], grads: dict[int, Tensor]
-) -> None:
-    """The chain rule, from `node` down to the inputs, whose gradients are added up in `grads`."""
-    if node in fused:
-        node, grad = Expression(0), fused[node][1](grad, inputs[0])
-    if isinstance(node.head, int):
-        grads[node.head] = grads[node.head] + grad if node.head in grads else grad
-        return
-    known = {expression: functions[0] for expression, functions in fused.items()}
-    for argument, slope in zip(node.arguments, node.head.slopes(*node.arguments), strict=True):
-        if isinstance(argument, Expression):
-            _propagate(argument, grad * evaluate(slope, torch, inputs, known), inputs, fused, grads)
+def _functions(like: Tensor) -> SimpleNamespace:
+    def round_to(x: Tensor, dtype: str) -> Tensor:
+        exact = x.detach().clamp(-LARGEST_CODES[dtype], LARGEST_CODES[dtype]) if dtype == "e4m3" else x.detach()
+        rounded = exact.to(getattr(torch, DTYPES[dtype].long_name)).to(x.dtype)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded  # a second derivative sees a slope of 1 too
+
+    names = ("where", "minimum", "maximum", "sign", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sigmoid")
+    return SimpleNamespace(
+        **{name: getattr(torch, name) for name in names},
+        round_to=round_to,
+        number=lambda condition: condition.to(like.dtype),
+        constant=lambda value: like.new_full((), value, dtype=torch.float64).to(like.dtype),
+    )
+
+
+def _groups_of_rows(offsets: Tensor, rows: int) -> Tensor:
+    """A row that no group owns gets the number of groups."""
+    return torch.searchsorted(
+        offsets.contiguous(), torch.arange(rows, dtype=offsets.dtype, device=offsets.device), right=True
+    )
+
+
+def _by_rows(operand: Tensor, offsets: Tensor | None, rows: int) -> Tensor:
+    """One that has a vector for each group is spread over the groups' rows."""
+    if offsets is None or operand.dim() < 3:
+        return operand
+    return operand[_groups_of_rows(offsets, rows).clamp(max=len(operand) - 1), 0]
+
+
+def _summed(grad: Tensor, operand: Tensor, offsets: Tensor | None) -> Tensor:
+    """Over the results that shared each of the operand's elements."""
+    if offsets is not None:
+        groups = _groups_of_rows(offsets, len(grad))
+        grad = grad.where(groups[:, None] < len(offsets), 0)
+        if operand.dim() == 3:  # index_add would sum by atomics, in no fixed order
+            totals = grad.new_zeros(len(offsets) + 1, grad.shape[1]).index_put((groups,), grad, accumulate=True)
+            grad = totals[:-1, None]
+    return grad.sum_to_size(operand.shape).to(operand.dtype)

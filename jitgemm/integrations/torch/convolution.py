@@ -71,6 +71,14 @@ def _check_shapes(x: Tensor, weight: Tensor) -> None:
         )
 
 
+def _channels_last(operand: Any) -> Any:
+    """An epilogue's operand, which broadcasts to [batch, K, height, width]."""
+    if not isinstance(operand, Tensor) or not 0 < operand.dim() <= 4:
+        return operand
+    moved = operand[(None,) * (4 - operand.dim())].permute(0, 2, 3, 1)
+    return moved[0, 0, 0] if operand.dim() < 4 and moved.shape[:3] == (1, 1, 1) else moved
+
+
 def _run(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
     _check_shapes(x, weight)
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
@@ -80,6 +88,8 @@ def _run(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
                 f"{name} is laid out as NCHW, and jitgemm needs the channels last; convert the model and its input "
                 "with .to(memory_format=torch.channels_last)"
             )
+    if "operands" in keywords:
+        keywords["operands"] = {name: _channels_last(value) for name, value in keywords["operands"].items()}
     result = jitgemm.conv2d(x, weight, weight_layout="krsc", tf32=takes_tf32(x.dtype, convolves=True), **keywords)
     # Detached, since autograd forbids changing in place a view that a custom function returns.
     return result.permute(0, 3, 1, 2).detach()
@@ -93,7 +103,7 @@ def _fake(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, *
 
 
 def _backward(call: Backward, grad: Tensor) -> dict[str, Tensor | None]:
-    x, weight, grad = call.saved["a"], call.saved["b"], call.through_activation(grad, axis=1).movedim(-1, 1)
+    x, weight = call.saved["a"], call.saved["b"]
     steps, needs = [call.options[name] for name in STEPS], ["a" in call.needs, "b" in call.needs, False]
     of_x, of_weight, _ = torch.ops.aten.convolution_backward(
         grad.to(x.dtype), x, weight, None, *steps, False, [0, 0], 1, needs
@@ -101,4 +111,4 @@ def _backward(call: Backward, grad: Tensor) -> dict[str, Tensor | None]:
     return {"a": of_x, "b": of_weight, "bias": grad.sum((0, 2, 3)) if "bias" in call.needs else None}
 
 
-_operator = Operator("conv2d", "x weight bias stride padding dilation", _run, _fake, _backward)
+_operator = Operator("conv2d", "x weight bias stride padding dilation", _run, _fake, _backward, axis=1)

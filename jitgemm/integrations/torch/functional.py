@@ -12,34 +12,39 @@ from jitgemm.integrations.torch.operators import FP8_DTYPES, SCALES
 from jitgemm.spec.packing import Packed
 
 
-def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None, **options: Any) -> Tensor:
+def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None, **options: Any) -> Any:
     """`jitgemm.linear`, with a backward pass, autocast, torch's tf32 switch and support for `torch.compile`."""
-    if isinstance(weight, Packed):
-        return _with_packed(packed.linear, x, weight, {"bias": bias, **options})
-    operator = operators.scaled_linear if _is_scaled(x, options) else operators.linear
-    return with_autocast(operator, x, weight, {"bias": bias, **options})
+    return _call("linear", x, weight, {"bias": bias, **options})
 
 
-def gemm(a: Tensor, b: Tensor | Packed, c: Tensor | None = None, **options: Any) -> Tensor:
+def gemm(a: Tensor, b: Tensor | Packed, c: Tensor | None = None, **options: Any) -> Any:
     """`jitgemm.gemm`, with all that `linear` adds."""
-    if isinstance(b, Packed):
-        return _with_packed(packed.gemm, a, b, {"c": c, **options})
-    return with_autocast(operators.scaled_gemm if _is_scaled(a, options) else operators.gemm, a, b, {"c": c, **options})
+    return _call("gemm", a, b, {"c": c, **options})
 
 
-def grouped_gemm(a: Tensor, b: Tensor | Packed, *, dynamic: str | None = None, **options: Any) -> Tensor:
+def grouped_gemm(a: Tensor, b: Tensor | Packed, *, dynamic: str | None = None, **options: Any) -> Any:
     """`jitgemm.grouped_gemm`, with all that `linear` adds. Only unscaled `offsets` along M have a backward pass."""
     options["dynamic"] = options.get("axis", "m") if dynamic is None else dynamic
-    if isinstance(b, Packed):
-        return _with_packed(packed.grouped_gemm, a, b, options)
-    return with_autocast(operators.grouped_gemm, a, b, options)
+    return _call("grouped_gemm", a, b, options)
 
 
-def _with_packed(operator: Operator, a: Tensor, weight: Packed, options: dict[str, Any]) -> Tensor:
-    if _is_scaled(a, options):
+_PLAIN = {"linear": operators.linear, "gemm": operators.gemm, "grouped_gemm": operators.grouped_gemm}
+_SCALED = {**_PLAIN, "linear": operators.scaled_linear, "gemm": operators.scaled_gemm}
+_PACKED = {"linear": packed.linear, "gemm": packed.gemm, "grouped_gemm": packed.grouped_gemm}
+
+
+def _call(function: str, a: Tensor, b: Tensor | Packed, options: dict[str, Any]) -> Any:
+    is_scaled, quantizes = _is_scaled(a, options), options.pop("quantize_out", False)
+    if quantizes:
+        options["quantize_out"] = quantizes
+    if not isinstance(b, Packed):
+        return with_autocast(
+            (operators.QUANTISING if quantizes else _SCALED if is_scaled else _PLAIN)[function], a, b, options
+        )
+    if is_scaled:
         raise ArgumentTypeError("a PackedWeight holds its own scales, and takes bf16 or fp16 activations with none")
-    storage, fields = packed.taken_apart(weight)
-    return with_autocast(operator, a, storage, options | fields)
+    storage, fields = packed.taken_apart(b)
+    return with_autocast((packed.QUANTISING if quantizes else _PACKED)[function], a, storage, options | fields)
 
 
 def with_autocast(operator: Operator, a: Tensor, b: Tensor, options: dict[str, Any]) -> Tensor:
@@ -70,7 +75,7 @@ def _is_scaled(a: Tensor, options: dict[str, Any]) -> bool:
     # By identity, since torch.fx cannot branch on a proxy's `==`.
     if a.dtype is FP8_DTYPES[0] or a.dtype is FP8_DTYPES[1] or options.get("scale_a") is not None:
         return True
-    if options.get("scale_b") is not None or options.get("scaling") is not None:
+    if options.get("scale_b") is not None or options.get("scaling") is not None or options.get("quantize_a"):
         return True
     for name in SCALES:
         options.pop(name, None)

@@ -1,5 +1,6 @@
 """A drop-in `torch.nn.Linear`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from jitgemm.integrations.torch.functional import linear
 from jitgemm.integrations.torch.operator import COMMON
 from jitgemm.spec import checks
-from jitgemm.spec.epilogues import EPILOGUES
+from jitgemm.spec.epilogues import Epilogue, activation_text
 from jitgemm.spec.options import OPTIONS, Options
 
 _OPTIONS = [name for name in COMMON if name in OPTIONS and name != "dynamic"]
@@ -28,15 +29,15 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        activation: str | None = None,
+        activation: str | Epilogue | None = None,
         **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = None if activation is None else checks.choice("activation", activation, EPILOGUES)
+        self.activation = None if activation is None else activation_text("activation", activation)
         self.__dict__.update(layer_options("Linear", options))
 
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, **self._chosen())
+    def forward(self, input: Tensor, *, operands: Mapping[str, Any] | None = None) -> Tensor:
+        return linear(input, self.weight, self.bias, operands=operands, **self._chosen())
 
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *(f"{name}={value!r}" for name, value in self._chosen().items())])

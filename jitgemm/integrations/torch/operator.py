@@ -1,16 +1,18 @@
 """A torch operator whose schema, routing and autograd plumbing follow from the names of its arguments."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from jitgemm.errors import UnsupportedError
-from jitgemm.integrations.torch.activations import Backward
+from jitgemm.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from jitgemm.integrations.torch.activations import OF_OPERANDS, Backward, operands_in
 from jitgemm.spec import checks
-from jitgemm.spec.operands import EXTRAS
+from jitgemm.spec.epilogues import Epilogue, epilogue_of
+from jitgemm.spec.operands import NAMED_EXTRAS, SLOTS
 from jitgemm.spec.options import CALL_FIELDS, OPTIONS
 from jitgemm.spec.window import STEPS
 
@@ -24,13 +26,15 @@ PACKING_FIELDS = {"b_format": "str", "group_size": "int?", "b_shape": "int[]", "
 
 # Each argument that an operator may have, with its type and its default.
 _ARGUMENTS: dict[str, tuple[str | None, Any]] = {
-    **dict.fromkeys((*EXTRAS, "offsets", "counts"), ("Tensor?", None)),
+    **dict.fromkeys((*NAMED_EXTRAS, *SLOTS, "offsets", "counts"), ("Tensor?", None)),
     **{name: (_SCHEMA_TYPES.get(field.type), field.default) for name, field in (CALL_FIELDS | OPTIONS).items()},
-    **dict.fromkeys(("alpha", "beta"), ("float", 1.0)),
+    **dict.fromkeys(("alpha", "beta"), ("float?", None)),  # with a default of 1.0, Dynamo would trace twice
     **dict.fromkeys(STEPS, ("int[2]", None)),
     **{name: (schema_type, None) for name, schema_type in PACKING_FIELDS.items()},
     "out_dtype": ("ScalarType?", None),
     "axis": ("str", "m"),
+    "numbers": ("float[]", ()),
+    "operand_names": ("str", ""),
 }
 
 # Every operator ends with these. A config has no place in a schema.
@@ -40,9 +44,10 @@ _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 class Operator:
-    """`run` and `fake` take the two operands and then keywords. `backward` returns the gradients by name.
+    """`run` and `fake` take the two operands and then keywords. `backward` takes the gradient of the sum, before the
+    activation, and returns the others by name. The kernel is chosen as the operator runs, so M stays symbolic.
 
-    The kernel is chosen as the operator runs, so M stays symbolic.
+    An epilogue's operands go to a second operator, so that calls without any do not pay for their arguments.
     """
 
     def __init__(
@@ -51,34 +56,58 @@ class Operator:
         arguments: str,
         run: Callable[..., Tensor],
         fake: Callable[..., Tensor],
-        backward: Callable[..., Any],
+        backward: Callable[..., Any] | None,
+        *,
+        axis: int = -1,
+        returns: str = "Tensor",
+        plain: "Operator | None" = None,
     ) -> None:
-        first, second, *rest = *arguments.split(), *COMMON
-        self._name, self._run, self._backward = name, run, backward
+        """`axis` is that of the result's columns."""
+        first, second, *rest = *arguments.split(), *COMMON, *OF_OPERANDS * bool(plain)
+        self._name, self._run, self._backward, self._axis, self._plain = name, run, backward, axis, plain or self
         self._defaults = {each: _ARGUMENTS[each][1] for each in rest}
         self._tensors = [each for each in rest if _ARGUMENTS[each][0] == "Tensor?"]
 
-        def by_position(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-            return lambda a, b, *values: function(a, b, **dict(zip(rest, values, strict=True)))
+        def positional_fake(a: Tensor, b: Tensor, *values: Any) -> Tensor:
+            return fake(a, b, **dict(zip(rest, values, strict=True)))
+
+        def positional(a: Tensor, b: Tensor, *values: Any) -> Tensor:
+            return run(a, b, **{name: value for name, value in zip(rest, values, strict=True) if value is not None})
 
         def forward(ctx: Any, *inputs: Any) -> Tensor:
             self._save(ctx, inputs, output := positional(*inputs))
             return output
 
-        schema, positional = ", ".join(f"{_ARGUMENTS[each][0]} {each}" for each in rest), by_position(run)
-        library.define(f"{name}(Tensor {first}, Tensor {second}, {schema}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+        schema = ", ".join(f"{_ARGUMENTS[each][0]} {each}" for each in rest)
+        library.define(
+            f"{name}(Tensor {first}, Tensor {second}, {schema}) -> {returns}", tags=torch.Tag.pt2_compliant_tag
+        )
         library.impl(name, positional, "CompositeExplicitAutograd")  # so that a CPU tensor gets jitgemm's own error
         self._overload = getattr(torch.ops.jitgemm, name).default
-        torch.library.register_fake(self._overload, by_position(fake), lib=library)
+        torch.library.register_fake(self._overload, positional_fake, lib=library)
         torch.library.register_autograd(self._overload, self._gradients, setup_context=self._save, lib=library)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self._gradients)}
         self._function: Any = type(f"Jitgemm{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+        if not plain:
+
+            def with_operands(a: Tensor, b: Tensor, **keywords: Any) -> Any:
+                operands = operands_in(keywords)
+                return run(a, b, operands=operands, **keywords)
+
+            details: dict[str, Any] = {"axis": axis, "returns": returns, "plain": self}
+            self._with_operands = Operator(f"{name}_with_operands", arguments, with_operands, fake, backward, **details)
 
     def __call__(self, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
         """Takes the cheapest way that torch could not tell from the dispatcher's, which costs more than a launch."""
+        if (activation := keywords.get("activation")) is not None and type(activation) is not str:
+            keywords["activation"] = (
+                activation.text if isinstance(activation, Epilogue) else epilogue_of(activation).text
+            )
+        if "operands" in keywords and (operands := keywords.pop("operands")) is not None:
+            return self._with_operands(a, b, **keywords, **_flattened(operands))
         for name in keywords:
             if name not in self._defaults:
-                checks.keywords(self._name, keywords, self._defaults)
+                checks.keywords(self._plain._name, keywords, [*self._plain._defaults, "operands", *OF_OPERANDS])
         way = (
             self._overload
             if torch.compiler.is_compiling()
@@ -116,8 +145,36 @@ class Operator:
         ctx.saved_names = list(tensors)
         ctx.save_for_backward(*tensors.values())
 
-    def _gradients(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def _gradients(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        if not self._backward:
+            no_backward()
         names = ("a", "b", *self._defaults)
         needs = {name for name, is_needed in zip(names, ctx.needs_input_grad, strict=False) if is_needed}
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-        return tuple(map(self._backward(Backward(self, saved, ctx.shapes, ctx.options, needs), grad).get, names))
+        call = Backward(self._plain, saved, ctx.shapes, ctx.options, needs)
+        grad, of_operands = call.through_activation(grad, self._axis)
+        return tuple(map((self._backward(call, grad) | of_operands).get, names))
+
+
+def no_backward(*_: Any) -> NoReturn:
+    raise UnsupportedError("a call with FP8 or scales has no backward pass; make it under torch.no_grad(), or detach")
+
+
+def _flattened(operands: Any) -> dict[str, Any]:
+    if not isinstance(operands, Mapping):
+        raise ArgumentTypeError(f"operands must map names to numbers and tensors, not a {type(operands).__name__}")
+    if len(operands) > len(SLOTS):
+        raise ArgumentError(f"an epilogue may have {len(SLOTS)} operands, and there are {len(operands)}")
+    tensors = [name for name, value in operands.items() if isinstance(value, (Tensor, torch.fx.Proxy))]
+    numbers = [name for name in operands if name not in tensors]
+    for name, value in operands.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ArgumentError(f"each of operands is named as its parameter is, unlike {name!r}")
+        if name in numbers and not isinstance(value, (int, float, Real, torch.SymInt, torch.SymFloat)):
+            raise ArgumentTypeError(f"the operand {name} must be a number or a tensor, not a {type(value).__name__}")
+    flat: dict[str, Any] = {SLOTS[place]: operands[name] for place, name in enumerate(tensors)}
+    return {
+        **flat,
+        "numbers": [float(operands[name]) for name in numbers],
+        "operand_names": " ".join(tensors + numbers),
+    }

@@ -1,7 +1,7 @@
 """The GEMM operators. Their backward passes are made of the operators, and so compile and differentiate too."""
 
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from jitgemm.integrations.torch.activations import Backward
 from jitgemm.integrations.torch.operator import Operator
 from jitgemm.spec.epilogues import is_gated
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8
+from jitgemm.spec.quantising import RESULT_CODES, scales_shape
 from jitgemm.spec.rows import ROW_LAYOUTS
 
 FP8_DTYPES = tuple(getattr(torch, DTYPES[name].long_name) for name in FP8)
@@ -40,9 +41,17 @@ def _with_tf32(function: str) -> Any:
     return lambda a, b, **keywords: getattr(jitgemm, function)(a, b, tf32=takes_tf32(a.dtype), **keywords)
 
 
-def fake_result(a: Tensor, leading: Any, n: int, activation: str | None, out_dtype: Any, **_: Any) -> Tensor:
+def fake_result(
+    a: Tensor, leading: Any, n: int, activation: str | None, out_dtype: Any, quantize_out: bool = False, **_: Any
+) -> Any:
     shape = (*leading, n // 2 if is_gated(activation) else n)
+    if quantize_out:
+        return fake_quantised(a, shape, "block", getattr(torch, DTYPES[RESULT_CODES].long_name), False)
     return a.new_empty(shape, dtype=out_dtype or _DEFAULT_RESULTS.get(a.dtype, a.dtype))
+
+
+def fake_quantised(like: Tensor, shape: Any, scaling: str, dtype: torch.dtype, weight: bool) -> tuple[Tensor, Tensor]:
+    return like.new_empty(shape, dtype=dtype), like.new_empty(scales_shape(shape, scaling, weight), dtype=torch.float32)
 
 
 def _fake_product(a: Tensor, b: Tensor, leading: Any, keywords: dict[str, Any]) -> Tensor:
@@ -70,29 +79,24 @@ def fake_grouped_gemm(a: Tensor, b: Tensor, offsets: Any, counts: Any, axis: str
     return _fake_product(a, b, (offsets.shape[0], a.shape[0]) if axis == "k" else a.shape[:-1], keywords)
 
 
-def _no_backward(call: Backward, grad: Tensor) -> NoReturn:
-    raise UnsupportedError("a GEMM with FP8 or scales has no backward pass; call it under torch.no_grad(), or detach")
-
-
 def linear_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
-    grad = call.through_activation(grad)
     grads = _dense_gradients(call, _as_rows(grad), call.saved["a"], call.saved["b"].mT)
     return grads | ({"b": grads["b"].mT} if "b" in grads else {}) | _term_gradients(call, grad)
 
 
 def gemm_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
-    grad = call.through_activation(grad)
     return _dense_gradients(call, grad, call.saved["a"], call.saved["b"]) | _term_gradients(call, grad)
 
 
 def _dense_gradients(call: Backward, grad: Tensor, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-    narrow, alpha, grads = grad.to(a.dtype), call.options.get("alpha", 1.0), {}
+    narrow, grads = grad.to(a.dtype), {}
+    factor = {} if call.options["alpha"] is None else {"alpha": call.options["alpha"]}
     if "a" in call.needs:
-        of_a = _for_a(gemm, call, narrow, b, alpha=alpha)
+        of_a = _for_a(gemm, call, narrow, b, **factor)
         grads["a"] = of_a.view(a.shape) if grad.dim() == 2 else of_a.sum_to_size(a.shape)
     if "b" in call.needs:  # where a batch shares b, stacking it into the rows lets the GEMM do the sum
         stacked = (_as_rows(narrow), _as_rows(a)) if b.dim() == 2 else (narrow, a)
-        grads["b"] = _for_b(gemm, call, *stacked, b, alpha=alpha).sum_to_size(b.shape)
+        grads["b"] = _for_b(gemm, call, *stacked, b, **factor).sum_to_size(b.shape)
     return grads
 
 
@@ -101,15 +105,16 @@ def _term_gradients(call: Backward, grad: Tensor) -> dict[str, Tensor]:
     if "bias" in call.needs:
         grads["bias"] = _as_rows(grad).sum(0)
     if "c" in call.needs:
-        grads["c"] = call.options["beta"] * grad.sum_to_size(call.shapes["c"])
+        of_c, beta = grad.sum_to_size(call.shapes["c"]), call.options["beta"]
+        grads["c"] = of_c if beta is None else beta * of_c
     return grads
 
 
 def grouped_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
     a, b, offsets, options = call.saved["a"], call.saved["b"], call.saved.get("offsets"), call.options
-    if offsets is None or options["axis"] != "m" or "scale_a" in call.shapes or a.itemsize == 1:
+    if offsets is None or options["axis"] != "m" or "scale_b" in call.shapes or a.itemsize == 1:
         raise UnsupportedError("grouped_gemm has a backward pass only by offsets along M, with no FP8 and no scales")
-    grad, along_k, grads = call.through_activation(grad).to(a.dtype), {"offsets": offsets, "axis": "k"}, {}
+    grad, along_k, grads = grad.to(a.dtype), {"offsets": offsets, "axis": "k"}, {}
     if "a" in call.needs:
         grads["a"] = _for_a(grouped_gemm, call, grad, b, offsets=offsets, expected_m=options["expected_m"])
     if "b" in call.needs:
@@ -139,17 +144,33 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-SCALES = ("scale_a", "scale_b", "scaling", "fast_accumulation")
+SCALES = ("scale_a", "scale_b", "scaling", "fast_accumulation", "quantize_a")
 _SCALED = " ".join(SCALES)
 
-linear = Operator("linear", "x weight bias", _with_tf32("linear"), fake_linear, linear_backward)
-gemm = Operator("gemm", "a b bias c alpha beta", _with_tf32("gemm"), fake_gemm, gemm_backward)
-scaled_linear = Operator("scaled_linear", f"x weight bias {_SCALED}", _with_tf32("linear"), fake_linear, _no_backward)
-scaled_gemm = Operator("scaled_gemm", f"a b bias c {_SCALED} alpha beta", _with_tf32("gemm"), fake_gemm, _no_backward)
+_TERMS = "bias c alpha beta"
+_GROUPS = "bias offsets counts axis expected_m"
+
+linear = Operator("linear", f"x weight {_TERMS}", _with_tf32("linear"), fake_linear, linear_backward)
+gemm = Operator("gemm", f"a b {_TERMS}", _with_tf32("gemm"), fake_gemm, gemm_backward)
+scaled_linear = Operator("scaled_linear", f"x weight {_TERMS} {_SCALED}", _with_tf32("linear"), fake_linear, None)
+scaled_gemm = Operator("scaled_gemm", f"a b {_TERMS} {_SCALED}", _with_tf32("gemm"), fake_gemm, None)
 grouped_gemm = Operator(
-    "grouped_gemm",
-    f"a b bias offsets counts {_SCALED} axis expected_m",
-    _with_tf32("grouped_gemm"),
-    fake_grouped_gemm,
-    grouped_backward,
+    "grouped_gemm", f"a b {_GROUPS} {_SCALED}", _with_tf32("grouped_gemm"), fake_grouped_gemm, grouped_backward
 )
+
+# For quantize_out, since the number of an operator's results is fixed.
+QUANTISING = {
+    function: Operator(
+        f"quantizing_{function}",
+        f"{arguments} {_SCALED} quantize_out",
+        _with_tf32(function),
+        fake,
+        None,
+        returns="(Tensor, Tensor)",
+    )
+    for function, arguments, fake in (
+        ("linear", f"x weight {_TERMS}", fake_linear),
+        ("gemm", f"a b {_TERMS}", fake_gemm),
+        ("grouped_gemm", f"a b {_GROUPS}", fake_grouped_gemm),
+    )
+}

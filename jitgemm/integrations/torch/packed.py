@@ -32,7 +32,7 @@ def taken_apart(weight: Any) -> tuple[Tensor, dict[str, Any]]:
     return storage, dict(zip(PACKING_FIELDS, (format, group_size, list(shape), act_order_k), strict=True))
 
 
-def _packing(format: str, group_size: int | None, shape: list[int], act_order_k: int | None) -> Packing:
+def _packing(format: Any, group_size: int | None, shape: Any, act_order_k: int | None) -> Packing:
     return Packing(format, group_size, tuple(shape), act_order_k)
 
 
@@ -54,6 +54,9 @@ library.impl("unpack", _unpack, "CompositeExplicitAutograd")
 torch.library.register_fake("jitgemm::unpack", _fake_unpack, lib=library)
 
 
+QUANTISING: dict[str, Operator] = {}  # for quantize_out, by the function's name
+
+
 def _packed_operator(
     function: str, arguments: str, fake: Callable[..., Tensor], backward: Callable[..., dict[str, Tensor]]
 ) -> Operator:
@@ -63,23 +66,26 @@ def _packed_operator(
         return weight if function == "linear" else weight.mT
 
     def run(a: Tensor, storage: Tensor, **keywords: Any) -> Tensor:
-        packing = _packing(*map(keywords.pop, PACKING_FIELDS))
+        packing = _packing(*(keywords.pop(name, None) for name in PACKING_FIELDS))
         return getattr(jitgemm, function)(a, _Reassembled(storage, packing), **keywords)
 
     def packed_fake(a: Tensor, storage: Tensor, **keywords: Any) -> Tensor:
         return fake(a, as_operand(a.new_empty(keywords["b_shape"])), **keywords)
 
     def packed_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
-        grad, a, options = call.through_activation(grad), call.saved["a"], call.options
+        a, options = call.saved["a"], call.options
         if "a" in call.needs:
             fields = (options[name] for name in PACKING_FIELDS)
             weight = torch.ops.jitgemm.unpack(grad.detach(), call.saved["b"], a.dtype, options["sm_count"], *fields)
         else:  # no other gradient reads it
             weight = a.new_empty(0, 0)
-        saved = {name: each for name, each in call.saved.items() if name != "out"} | {"b": as_operand(weight)}
-        return backward(call._replace(saved=saved, options=options | {"activation": None}), grad)
+        return backward(call._replace(saved=call.saved | {"b": as_operand(weight)}), grad)
 
-    return Operator(f"packed_{function}", " ".join((arguments, *PACKING_FIELDS)), run, packed_fake, packed_backward)
+    arguments = " ".join((arguments, *PACKING_FIELDS))
+    QUANTISING[function] = Operator(
+        f"quantizing_packed_{function}", f"{arguments} quantize_out", run, packed_fake, None, returns="(Tensor, Tensor)"
+    )
+    return Operator(f"packed_{function}", arguments, run, packed_fake, packed_backward)
 
 
 linear = _packed_operator("linear", "x storage bias c alpha beta", operators.fake_linear, operators.linear_backward)

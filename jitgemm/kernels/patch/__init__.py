@@ -29,7 +29,7 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if not traits.window:
         return "the patch kernels only convolve, and a 1x1 filter with no stride or padding makes a plain GEMM"
     if traits.gated:
-        return f"the patch kernels have no {traits.activation}"
+        return f"the patch kernels have no {traits.gating}"
     return Portable("mma").refusal(traits, target)
 
 

@@ -45,7 +45,7 @@ class Portable:
             return f"only the wgmma kernels apply {traits.scaling} scales"
         if traits.b_format and (self.name == "simt" or target.capability < _OLDEST_TO_DECODE):
             return f"the {self.name} kernels do not decode packed weights on {target.arch}"
-        if traits.b_format and traits.gated and not traits.whole_gate_runs:
+        if traits.b_format and traits.halved and not traits.whole_gate_runs:
             return f"the mma kernels gate a packed weight only if each half is a multiple of {RUN_ROWS} rows"
         return None
 

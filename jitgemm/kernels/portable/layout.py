@@ -78,7 +78,7 @@ class Layout:
             self.b = self._panels(blocks, a_bytes)
             self.b_bytes = ceil_div(self.b.panels * self.b.bytes, 128) * 128  # so that every stage starts in bank 0
         else:
-            self.b = self._operand(traits.layout_b == "col", tile_n, traits.align_b, a_bytes, 8, traits.gated)
+            self.b = self._operand(traits.layout_b == "col", tile_n, traits.align_b, a_bytes, 8, traits.halved)
             self.b_bytes = tile_n * tile_k * self.size
         self.stage_bytes = a_bytes + self.b_bytes
 

@@ -30,7 +30,7 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if traits.dtype not in ("bf16", "fp16"):
         return f"the tcgen05 kernels multiply bf16 and fp16, not {traits.dtype}"
     if traits.gated:
-        return f"the tcgen05 kernels have no {traits.activation}"
+        return f"the tcgen05 kernels have no {traits.gating}"
     if traits.window:
         return "the tcgen05 kernels do not convolve"
     if traits.b_format:

@@ -3,9 +3,12 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.cluster import roles
 from jitgemm.kernels.family import Kernel, SearchSpace, TensorMapSpec, columns_of
+from jitgemm.kernels.quantiser import quantising_constants
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
 from jitgemm.kernels.wgmma import cost, im2col, packed_cost
 from jitgemm.kernels.wgmma.candidates import legal_layouts
@@ -13,8 +16,8 @@ from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, FORMATS
-from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.problem import GATE_RUN, WRAPPING_K, Traits
+from jitgemm.spec.quantising import RESULT_CODES
 from jitgemm.spec.target import Target
 from jitgemm.text import times
 
@@ -31,9 +34,7 @@ def refusal(traits: Traits, target: Target) -> str | None:
     if traits.dtype == "int8" and traits.promotes:
         return f"the wgmma kernels add int8 products in int32, which a K of {WRAPPING_K:,} or more can overflow"
     if traits.gated and not (traits.layout_b == "col" and traits.whole_gate_runs):
-        return (
-            f"for {traits.activation}, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
-        )
+        return f"for {traits.gating}, the wgmma kernels need a column-major b whose N is a multiple of {2 * GATE_RUN}"
     if traits.window and (reason := im2col.refusal(traits, traits.window)):
         return reason
     return alignment_refusal(traits)
@@ -45,29 +46,33 @@ def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
     columns = columns_of([model.features(layout, target) for layout in layouts])
     if traits.window:
         return SearchSpace(layouts, columns, im2col.model_for(traits, traits.window, target))
-    return SearchSpace(layouts, columns, functools.partial(model.microseconds, sm_count=target.sm_count))
+    microseconds = functools.partial(model.microseconds, sm_count=target.sm_count)
+    if traits.quantize_out:
+        columns.quantizes = np.array([layout.quantizes for layout in layouts], np.float32)
+        return SearchSpace(layouts, columns, lambda f, w: microseconds(f, w) + cost.quantising(f, w, traits.gated))
+    return SearchSpace(layouts, columns, microseconds)
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
     layout = Layout.of(traits, config)
     cluster, staging = (*layout.cluster, layout.split_k), layout.staging
-    tma_store = traits.align_out == FULL_ALIGNMENT
     rows, columns = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
     shapes = f"{times(layout.tile)}_cluster{times(cluster)}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
     constants = {
         "sizes": im2col.padded(traits, sizes)._asdict(),
         "ptx_types": f"k{32 // layout.size}.{DTYPES[traits.sum_dtype].ptx}.{FORMATS[rows].ptx}.{FORMATS[columns].ptx}",
         "sum_kind": "r" if traits.dtype == "int8" else "f",
-        "tma_store": tma_store,
+        "quantizes": quantising_constants(RESULT_CODES, "block", is_fused=True) if layout.quantizes else None,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
         "operands": {"a": layout.a} if layout.packed else {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
         "roles": roles(*cluster),
     }
-    stores: Any = "all" if tma_store else "none"
+    stores: Any = "all" if layout.tma_store else "none"
     # b is usually a weight coming from DRAM, where wider fetches pay. A packed one is reached through its pointer.
     of_b = TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256, traits.tf32)
+    of_b = of_b._replace(interleaved=traits.interleaved)
     maps = (
         *_load_maps(TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines, 128, traits.tf32), layout.a),
         *([of_b._replace(boxes="none")] * 2 if layout.packed else _load_maps(of_b, layout.b)),
@@ -75,7 +80,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     )
     fields: dict[str, Any] = {"arch": target.arch, "template": "wgmma/kernel.cu.j2", "tensor_maps": maps}
     name = "_".join(filter(None, ("jitgemm_wgmma", traits.dtype, traits.b_format, shapes)))
-    return Kernel.of(layout, sizes, name, _LAYOUT_CONSTANTS, constants, **fields)
+    return Kernel.of(layout, sizes, name, _LAYOUT_CONSTANTS, constants, quantizes=layout.quantizes, **fields)
 
 
 def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec, TensorMapSpec]:
@@ -90,4 +95,5 @@ _LAYOUT_CONSTANTS = (
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
     *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "panels", "weight_bytes"),
+    *("tma_store", "staged"),
 )

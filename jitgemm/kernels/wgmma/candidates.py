@@ -59,6 +59,11 @@ def _image_shapes(size: int) -> Iterator[Shape]:
         yield _shape(warpgroups, blocks, columns, swap_ab, 128 // size)
 
 
+def _quantising_shapes(size: int) -> Iterator[Shape]:
+    """Short tiles that are wide enough to quantise a gated result."""
+    yield from (_shape(2, 2, tile_m, True, 128 // size) for tile_m in (16, 32, 48, 64))
+
+
 def _packed_shapes() -> Iterator[Shape]:
     """With few rows of `a` decoding sets the pace, so further warpgroups slice K. Depths count each one's blocks."""
     cuts = [(warpgroups, slices) for warpgroups in (1, 2, 3, 4) for slices in range(1, 4 // warpgroups + 1)]
@@ -95,6 +100,8 @@ def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
         yield from (
             shape for shape in _usual_shapes(DTYPES[traits.dtype].bytes, traits.promotes) if shape.swap_ab in swaps
         )
+        if traits.quantize_out and traits.gated and True in swaps:
+            yield from _quantising_shapes(DTYPES[traits.dtype].bytes)
         if traits.window:
             yield from (shape for shape in _image_shapes(DTYPES[traits.dtype].bytes) if shape.swap_ab in swaps)
 

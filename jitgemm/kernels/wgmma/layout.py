@@ -14,14 +14,16 @@ from jitgemm.kernels.wgmma.promotion import Promotion
 from jitgemm.kernels.wgmma.staging import (
     BOOKKEEPING_REGISTERS,
     Staging,
+    arrays_along,
     held_chunks,
     registers_holding,
+    staged_operand,
     staging_options,
 )
 from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
-from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.formats import DTYPES, SCALE_BLOCK
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import GATE_RUN, Traits
@@ -122,6 +124,11 @@ class Layout:
         self.inbox_slot_bytes = self.warpgroups * self.blocks * 64 * self.own_columns * 4
         self.inbox_arrivals = 4 * self.warpgroups * self.owners
 
+        # A row's block of gated results must lie in one CTA, which keeps all its tile's results in shared memory.
+        is_one_block = traits.gated and tile[1] == 2 * SCALE_BLOCK and (swap_ab or split_k == 1)
+        self.quantizes = traits.quantize_out and is_one_block and self.row_warpgroups == self.warpgroups
+        self.staged = staged_operand(traits)
+
         self._share_out_the_sm(stages, ctas_per_sm)
 
     @classmethod
@@ -145,10 +152,18 @@ class Layout:
         )
 
     @property
+    def tma_store(self) -> bool:
+        return self.traits.align_out == FULL_ALIGNMENT and not self.quantizes
+
+    @property
     def stages_whole_tile(self) -> bool:
         """Promotion leaves a large tile no registers to hold results in, so it may keep them in shared memory."""
-        by_tma = self.traits.align_out == FULL_ALIGNMENT
-        return self.traits.promotes and by_tma and self.staging.buffers >= self.staging.chunks > 1
+        return (
+            self.traits.promotes
+            and self.tma_store
+            and not self.staged
+            and self.staging.buffers >= self.staging.chunks > 1
+        )
 
     @property
     def passes_over(self) -> bool:
@@ -158,14 +173,16 @@ class Layout:
     @property
     def may_overwrite(self) -> bool:
         """Whether a tile's first wgmma may overwrite its sums, whose registers then never come free."""
-        needs_them = self.traits.scaling == "row" or (self.traits.bias_dtype and not self.swap_ab)  # for each column
+        by_column = ("m" if self.swap_ab else "n") in arrays_along(self.traits)
+        needs_them = self.traits.scaling == "row" or by_column or self.quantizes
         return self._overlaps_tiles() and not (self.traits.promotes or self.packed or self.passes_over or needs_them)
 
     @property
     def lead(self) -> int:
         """By how many steps each warpgroup ends a tile before the next one does. Only a slow epilogue repays this."""
         slow = self.traits.epilogue and not self.traits.epilogue.is_exact
-        staggers = slow and self.warpgroups > 1 and self._overlaps_tiles() and not (self.traits.promotes or self.packed)
+        staggers = slow and self.warpgroups > 1 and self._overlaps_tiles()
+        staggers = staggers and not (self.traits.promotes or self.packed or self.quantizes)
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
     def _overlaps_tiles(self) -> bool:
@@ -178,6 +195,8 @@ class Layout:
     def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
         """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
         options = staging_options(self.traits, self.swap_ab, self.blocks, self.own_columns)
+        if self.quantizes:
+            options = tuple(option._replace(buffers=option.chunks) for option in options)
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
         slice_bytes = (self.slices - 1) * self.warpgroups * 128 * self.accumulators * 4
         per_stage = self.stage_bytes + self.weight_bytes + self.promotion.stage_bytes + 16
@@ -201,7 +220,8 @@ class Layout:
 
         staging = next((o for o in options if o.registers <= spare_registers and smem(o, self.stages) <= room), least)
         spare_buffers = max(0, room - smem(staging, self.stages)) // (self.warpgroups * staging.chunk_bytes)
-        self.staging = staging._replace(buffers=min(staging.buffers + spare_buffers, staging.chunks + 1))
+        most_buffers = staging.chunks + (not self.quantizes)
+        self.staging = staging._replace(buffers=min(staging.buffers + spare_buffers, most_buffers))
 
         self.smem_bytes = end = smem(self.staging, self.stages)
         full = end - 16 * self.stages - 16
@@ -213,7 +233,7 @@ class Layout:
 
         self.registers_needed = kept + max(staging.registers, looping)
         has_room = self.traits.promotes and self.staging.buffers >= staging.chunks
-        holds = self._overlaps_tiles() and not has_room
+        holds = self._overlaps_tiles() and not has_room and not self.quantizes
         self.held_chunks = held_chunks(self.traits, staging, spare_registers - looping) if holds else 0
         wanted = max(self.registers_needed, kept + looping + registers_holding(self.traits, staging, self.held_chunks))
 

@@ -38,6 +38,32 @@ class Staging(NamedTuple):
         return self.chunk_bytes // (128 * 4)
 
 
+class Staged(NamedTuple):
+    """An operand whose chunks come in through the buffers that the results then leave by."""
+
+    name: str
+    dtype: str
+
+
+@functools.cache
+def staged_operand(traits: Traits) -> Staged | None:
+    """The first that has an element for each result, if both are of 16 bits."""
+    each_result = [Staged(name, kind.dtype) for name, kind in traits.slots.items() if kind and kind.axes == "mn"]
+    if traits.c_dtype and not traits.gated:
+        each_result.append(Staged("c", traits.c_dtype))
+    is_narrow = DTYPES[traits.out_dtype].bytes == 2 and not traits.quantize_out
+    return next((each for each in each_result if is_narrow and DTYPES[each.dtype].bytes == 2), None)
+
+
+@functools.cache
+def arrays_along(traits: Traits) -> list[str]:
+    """The axes of each array that threads read for themselves: c, the bias, and the epilogue's."""
+    arrays = {"c": traits.c_dtype and "mn", "bias": traits.bias_dtype and "n"}
+    arrays |= {name: kind and kind.axes for name, kind in traits.slots.items()}
+    staged = staged_operand(traits)
+    return [axes for name, axes in arrays.items() if axes and not (staged and name == staged.name)]
+
+
 @functools.cache
 def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int) -> tuple[Staging, ...]:
     """Fastest first. The last one needs the least shared memory and registers."""
@@ -49,8 +75,11 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
 
     def staging(width: int) -> Staging:
         values = width * sums_per_column // 2
-        # Each element of c needs an address as well as a place. A bias repeats, but for one row in two or one column.
-        loaded = 2 * values * bool(traits.c_dtype) + (4 if swap_ab else values // 2) * bool(traits.bias_dtype)
+        # Each element needs an address as well as a place. A vector repeats, but for one row in two or one column.
+        across, down = ("m", "n") if swap_ab else ("n", "m")
+        each = {"mn": 2 * values, across: values // 2, down: 4}
+        loaded = min(sum(map(each.__getitem__, arrays_along(traits))), 3 * values + 8) + 2 * len(traits.slots)
+        loaded += (values // 2 + 8) * bool(staged_operand(traits))
         loaded += 4 * bool(traits.blocks and traits.blocks.known.has_row_factors)
         if traits.scaling == "row":  # with a bias too, a wide chunk has more addresses in flight
             loaded += values // 2 + 2 + 8 * (bool(traits.bias_dtype) and values > 16)
@@ -77,8 +106,9 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
 def held_chunks(traits: Traits, staging: Staging, spare_registers: int) -> int:
     """How many of a tile's finished chunks can wait in registers, to be stored while the next tile is multiplied."""
     # Their epilogue is unrolled, which c and erf would make slow to compile. Without TMA, storing takes the threads.
-    is_long = traits.epilogue and sum(each.instructions for each in traits.epilogue.primitives) > _LONG_ACTIVATION
-    if traits.c_dtype or is_long or traits.align_out < FULL_ALIGNMENT:
+    epilogue = traits.epilogue
+    is_long = epilogue and epilogue.instructions * (1 + 2 * epilogue.is_precise(traits.out_dtype)) > _LONG_ACTIVATION
+    if "mn" in arrays_along(traits) or staged_operand(traits) or is_long or traits.align_out < FULL_ALIGNMENT:
         return 0
     return max(0, min(staging.chunks, (spare_registers - _holding_overhead(traits)) // staging.words))
 
@@ -90,4 +120,4 @@ def registers_holding(traits: Traits, staging: Staging, chunks: int) -> int:
 
 def _holding_overhead(traits: Traits) -> int:
     """Where the held chunks belong, the addresses that sending one needs, and the terms being loaded to finish them."""
-    return 12 + 8 * bool(traits.bias_dtype) + 20 * (traits.scaling == "row")
+    return 12 + 8 * len(arrays_along(traits)) + 2 * len(traits.slots) + 20 * (traits.scaling == "row")

@@ -12,7 +12,7 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.documents import within
 from jitgemm.spec.epilogues import is_gated
 from jitgemm.spec.formats import FP8, dtype_name
-from jitgemm.spec.request import Request
+from jitgemm.spec.request import Fields, Request
 from jitgemm.spec.shapes import EVERY_M, Shape
 from jitgemm.text import clipped
 from jitgemm.workloads.models.architectures import describe
@@ -20,7 +20,8 @@ from jitgemm.workloads.models.layers import Layer
 from jitgemm.workloads.models.quantisation import UNBLOCKED, Fp8, fp8_of
 from jitgemm.workloads.scope import Scope
 
-_WITHOUT_FP8 = {"scaling": None, "b_dtype": None, "fast_accumulation": False}
+_WITHOUT_FP8 = {"scaling": None, "b_dtype": None, "fast_accumulation": False, "quantize_a": False}
+_FUSED = ("activation", "operands", "quantize_out")
 _UNPACKED = {"b_format": None, "group_size": None, "act_order_k": None}
 
 
@@ -43,7 +44,7 @@ def requests_for(config: Mapping[str, Any], name: str, scope: Scope) -> Iterator
             ranks = (f"(tp {tp})" * (tp > 1), f"(ep {ep})" * (ep > 1 and layer.kind == "expert"))
             label = " ".join(filter(None, (name, layer.name, *ranks)))
             with within(layer.name):
-                calls = _calls(layer, dtype, fp8, asked, scope.fields.get("activation"))
+                calls = _calls(layer, dtype, fp8, asked, scope.fields)
                 for (fields, optional), packing in product(calls, _packings(layer) if is_packed else [{}]):
                     request = scope.request(Shape(EVERY_M, layer.n, layer.k), fields | packing, label)
                     yield request._replace(layer=layer, optional=optional)
@@ -60,7 +61,9 @@ def _packings(layer: Layer) -> list[dict[str, Any]]:
 def _is_like_deep_gemm(layer: Layer, request: Request) -> bool:
     """Whether DeepGEMM's interface could make this call. Its calls are batch-invariant by default."""
     problem, config = request.problem, request.options.config or Config()
-    is_plain = not (problem.bias_dtype or problem.activation or problem.b_format or layer.kind == "per_head")
+    is_plain = not (
+        problem.bias_dtype or problem.activation or problem.b_format or problem.quantize_a or layer.kind == "per_head"
+    )
     splits_k = (config.split_k or 1) > 1 or config.stream_k
     return is_plain and not splits_k and (problem.dtype == "bf16" or problem.scaling == "block")
 
@@ -81,15 +84,18 @@ def _fp8(scheme: Mapping[str, Any] | None, asked: str | None, scaling: str | Non
 
 
 def _calls(
-    layer: Layer, dtype: str, fp8: Fp8 | None, asked: str | None, activation: Any
+    layer: Layer, dtype: str, fp8: Fp8 | None, asked: str | None, given: Fields
 ) -> Iterator[tuple[dict[str, Any], bool]]:
     """Each call's fields, and whether it is optional."""
     is_quantised, only_fp8 = bool(fp8) and layer.kind in ("dense", "expert"), asked in FP8
-    for fields in _variants(layer, dtype, activation):
+    fused = {name: given[name] for name in _FUSED if name in given}
+    for fields in _variants(layer, dtype, fused):
         if fp8 and is_quantised:
             for scaling in fp8.scalings:
                 scaled = fields | {"dtype": fp8.dtype, "scaling": scaling}
                 scaled |= {"out_dtype": dtype} if dtype in ("fp16", "fp32") else {}
+                if given.get("quantize_a"):
+                    scaled |= {"dtype": dtype, "b_dtype": fp8.dtype}
                 yield from ((each, not only_fp8) for each in (scaled, *_grouped(layer, scaled)))
         # A checkpoint may leave any layer unquantised, and a server may dequantise the rest.
         if not (is_quantised and only_fp8):
@@ -103,20 +109,22 @@ def _grouped(layer: Layer, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The forms of `grouped_gemm`, and the one more that DeepGEMM's interface has for the weights that servers keep."""
     if layer.kind == "expert":
         like_deep_gemm = fields["dtype"] == "bf16" or fields.get("scaling") == "block"
-        indexed = like_deep_gemm and layer.gate != "apart" and not fields["activation"]
+        indexed = like_deep_gemm and layer.gate != "apart" and not (fields["activation"] or fields.get("b_dtype"))
         for grouping in ("offsets", "counts", *["indices"] * indexed):
             yield fields | {"grouping": grouping, "batch": layer.groups}
 
 
-def _variants(layer: Layer, dtype: str, activation: Any) -> Iterator[dict[str, Any]]:
+def _variants(layer: Layer, dtype: str, fused: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The fields of each way in which servers call the layer. Only an MLP's gate has an activation to fuse."""
-    fields = {"dtype": dtype, "activation": None} | ({"bias_dtype": dtype} if layer.bias else {})
+    fields = {"dtype": dtype, "activation": None, "operands": None, "quantize_out": False} | (
+        {"bias_dtype": dtype} if layer.bias else {}
+    )
     if layer.kind == "per_head":
         # The weight is a view of kv_b_proj's, or a transposed copy of one.
         yield from ({**fields, "batch": layer.groups, "layout_b": layout} for layout in ("col", "row"))
         return
     yield fields
-    if activation is not None and layer.gate == ("fused" if is_gated(activation) else "apart"):
-        yield fields | {"activation": activation}
+    if fused.get("activation") and layer.gate == ("fused" if is_gated(fused["activation"]) else "apart"):
+        yield fields | fused
     if layer.kind in ("router", "head") and dtype != "fp64":
         yield fields | {"out_dtype": "fp32"}

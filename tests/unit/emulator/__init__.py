@@ -10,7 +10,6 @@ import struct
 import subprocess
 from pathlib import Path
 
-from jitgemm.kernels.arguments import ARGUMENTS
 from tests.unit.emulator.translate import host_source
 from tests.unit.fake_driver import MAP, OK, FakeDriver, launch_attributes, real
 
@@ -69,7 +68,9 @@ class EmulatedB200(FakeDriver):
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         kernel = self._functions[int(function)]
         library = self._builder.library(self.edit(kernel.render()), kernel.entry)
-        parameter = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, 3 * 128 + ARGUMENTS.size)
+        parameter = ctypes.string_at(
+            ctypes.c_void_p.from_address(parameters).value, 3 * 128 + kernel.constants["arguments_bytes"]
+        )
         shape = (config.gridDimX, launch_attributes(config)["cluster"], config.blockDimX, config.sharedMemBytes)
         self._seed += 1
         if fault := library.launch(parameter, len(parameter), *shape, self._seed):

@@ -55,11 +55,17 @@ template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a < b ? b : a; }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline float __uint_as_float(unsigned value) { return __builtin_bit_cast(float, value); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double __fma_rn(double a, double b, double c) { return __builtin_fma(a, b, c); }
-inline double __dmul_rn(double a, double b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __frcp_rn(float x) { return 1 / x; }
+inline float __fsqrt_rn(float x) { return __builtin_sqrtf(x); }
+inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 extern "C" {
-float erff(float) noexcept;
-double erfc(double) noexcept, exp2(double) noexcept;
+float erff(float) noexcept, expf(float) noexcept, logf(float) noexcept, tanhf(float) noexcept;
+float fabsf(float) noexcept, copysignf(float, float) noexcept;
 }
