@@ -47,17 +47,16 @@ class Prepared:
         self.out, self.scales, self._device = out, product.views.scale_out, a.device
         if self.scales:
             overlap.check_distinct_elements(self.scales)
-        self._problem, self._options, self._launches = problem, options, launches
+        self.problem, self._options, self._launches = problem, options, launches
         self._zeroes_unowned = allocates and problem.ragged
         fields = {"zeroes_unowned": self._zeroes_unowned, "group_alignment": product.alignment}
         self._launcher_of = lambda launch: launcher_for(launch, matrices, a.device, images, **fields)
         self.launchers: list[GemmLauncher] | None = None
         self.workspace_bytes = workspace_of(launches)
         self._arithmetic = epilogue_dtype(problem.traits.out_dtype)
-        self.pack_terms = terms_of(slots := problem.slots).pack
+        self._pack_terms = terms_of(slots := problem.slots).pack
         # Where the epilogue's numbers are among the extras, and the magnitude below which they need no further check.
         names = slot_names(problem.activation)
-        self.activation = problem.activation
         self.numbers = [(EXTRAS.index(slot), names[slot]) for slot, kind in slots.items() if not kind]
         self.plain_limit = 0 if self._arithmetic == "int32" else _LARGEST[self._arithmetic]
         self.is_aligned = not any(view.address_offset for view in (a, b, out))
@@ -108,16 +107,16 @@ class Prepared:
 
         launchers = self.launchers
         if launchers is None:  # only now, so that a call that is refused costs no compile
-            first_use.load_kernels(self._problem, self._options, self._launches, self._device)
+            first_use.load_kernels(self.problem, self._options, self._launches, self._device)
             launchers = self.launchers = list(map(self._launcher_of, self._launches))
         handle = library.current_stream(self._device) if stream is None else stream
         if self.workspace_bytes and not workspace:
             with library.scratch(self.workspace_bytes, self._device, stream) as workspace:
                 for launcher in launchers:
-                    launcher.launch(a, b, out, self.pack_terms(workspace, alpha, beta, *extras), handle)
+                    launcher.launch(a, b, out, self._pack_terms(workspace, alpha, beta, *extras), handle)
         else:
             for launcher in launchers:
-                launcher.launch(a, b, out, self.pack_terms(workspace, alpha, beta, *extras), handle)
+                launcher.launch(a, b, out, self._pack_terms(workspace, alpha, beta, *extras), handle)
         if not launchers:
             if not (self._zeroes_unowned and out):
                 return None

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from jitgemm.kernels.epilogue import activation_constants
@@ -98,6 +98,11 @@ def _terms(slots: Mapping[str, Kind | None]) -> tuple[Field, ...]:
 def terms_of(slots: Mapping[str, Kind | None]) -> struct.Struct:
     """Packs the workspace, alpha, beta and then each of `EXTRAS`: an address, or for an epilogue's number its value."""
     return struct_of(_terms(slots))
+
+
+def terms_among(slots: Mapping[str, Kind | None], names: Collection[str]) -> struct.Struct:
+    """Like `terms_of`, but it takes only these terms, and packs zeros for the others."""
+    return struct.Struct("".join(struct_of((x,)).format[0] if x.name in names else "8x" for x in _terms(slots)))
 
 
 def fields_for(slots: Mapping[str, Kind | None], convolves: bool) -> tuple[Field, ...]:

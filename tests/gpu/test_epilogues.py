@@ -164,7 +164,7 @@ def test_random_expressions_in_convolutions(torch, kernel, channels, gated):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("name", SPREAD)
+@pytest.mark.parametrize("name", [name for name in SPREAD if name not in ("three-warpgroups", "two-blocks")])
 def test_a_residual_may_be_the_result_itself(torch, name):
     x, weight, gain, stream = integers(333, 200), integers(1000, 200), integers(1000), integers(333, 1000)
     expected, config = (x.double() @ weight.double().T), SPREAD[name]

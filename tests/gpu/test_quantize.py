@@ -35,7 +35,8 @@ def formula(torch, x, scaling, dtype="e4m3", power_of_two=False, weight=False):
     elif scaling == "row" and dtype != "int8":
         scales = scales.maximum(1 / (top * 512))
     if power_of_two:
-        scales = torch.exp2(scales.double().log2().ceil()).float()
+        fraction, _ = torch.frexp(scales)
+        scales = scales.where(fraction == 0.5, scales / fraction)
 
     def spread(values):
         return values.repeat_interleave(down, 0).repeat_interleave(across, 1)[:m, :k]

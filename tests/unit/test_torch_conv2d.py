@@ -15,7 +15,7 @@ def launches(monkeypatch):
     seen = []
 
     @torch.no_grad()
-    def stand_in(x, weight, bias, *, stride, padding, dilation, activation=None, **options):
+    def stand_in(x, weight, bias=None, *, stride, padding, dilation, activation=None, **options):
         seen.append((x, weight, options))
         return (
             expected(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, padding, dilation, activation)

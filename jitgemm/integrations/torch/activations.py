@@ -72,7 +72,7 @@ class Backward(NamedTuple):
         offsets = self.saved.get("offsets")
         for name, value in operands.items():
             is_tensor = isinstance(value, Tensor)
-            inputs[name] = _by_rows(value.to(dtype), offsets, len(sums)) if is_tensor else xp.constant(value)
+            inputs[name] = _by_rows(value.to(dtype), offsets, sums.shape[0]) if is_tensor else xp.constant(value)
 
         wanted = [name for name, slot in slots.items() if slot in self.needs]
         grads = gradients(epilogue.expression, xp, inputs, grad.to(dtype), (*epilogue.sums, *wanted))
@@ -113,7 +113,7 @@ def _by_rows(operand: Tensor, offsets: Tensor | None, rows: int) -> Tensor:
 def _summed(grad: Tensor, operand: Tensor, offsets: Tensor | None) -> Tensor:
     """Over the results that shared each of the operand's elements."""
     if offsets is not None:
-        groups = _groups_of_rows(offsets, len(grad))
+        groups = _groups_of_rows(offsets, grad.shape[0])
         grad = grad.where(groups[:, None] < len(offsets), 0)
         if operand.dim() == 3:  # index_add would sum by atomics, in no fixed order
             totals = grad.new_zeros(len(offsets) + 1, grad.shape[1]).index_put((groups,), grad, accumulate=True)

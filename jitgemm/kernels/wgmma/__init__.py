@@ -65,6 +65,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "quantizes": quantising_constants(RESULT_CODES, "block", is_fused=True) if layout.quantizes else None,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
+        "staged_period": 3,
         "operands": {"a": layout.a} if layout.packed else {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
         "roles": roles(*cluster),
@@ -95,5 +96,5 @@ _LAYOUT_CONSTANTS = (
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
     *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "panels", "weight_bytes"),
-    *("tma_store", "staged"),
+    *("tma_store", "staged", "defers_quantising"),
 )

@@ -33,6 +33,7 @@ MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand
 _LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
 _MOST_LEAD = 3
+_QUANTISING = 56  # registers
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
 
 smem_limit = functools.cache(CARDS["h100"].smem_per_cta)  # every Hopper GPU has as much
@@ -174,7 +175,7 @@ class Layout:
     def may_overwrite(self) -> bool:
         """Whether a tile's first wgmma may overwrite its sums, whose registers then never come free."""
         by_column = ("m" if self.swap_ab else "n") in arrays_along(self.traits)
-        needs_them = self.traits.scaling == "row" or by_column or self.quantizes
+        needs_them = self.traits.scaling == "row" or by_column or self.quantizes or self.staged
         return self._overlaps_tiles() and not (self.traits.promotes or self.packed or self.passes_over or needs_them)
 
     @property
@@ -234,8 +235,10 @@ class Layout:
         self.registers_needed = kept + max(staging.registers, looping)
         has_room = self.traits.promotes and self.staging.buffers >= staging.chunks
         holds = self._overlaps_tiles() and not has_room and not self.quantizes
-        self.held_chunks = held_chunks(self.traits, staging, spare_registers - looping) if holds else 0
-        wanted = max(self.registers_needed, kept + looping + registers_holding(self.traits, staging, self.held_chunks))
+        self.held_chunks = held_chunks(self.traits, self.swap_ab, staging, spare_registers - looping) if holds else 0
+        self.defers_quantising = self.quantizes and self._overlaps_tiles() and spare_registers - looping >= _QUANTISING
+        aside = registers_holding(self.traits, self.swap_ab, staging, self.held_chunks)
+        wanted = max(self.registers_needed, kept + looping + aside + _QUANTISING * self.defers_quantising)
 
         # The producers need a few warps, but only a whole warpgroup can hand its registers to the consumers.
         self.register_split = split if wanted > self.launch_registers else None

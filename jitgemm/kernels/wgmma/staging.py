@@ -103,21 +103,26 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
     return tuple(options[: last + 1])
 
 
-def held_chunks(traits: Traits, staging: Staging, spare_registers: int) -> int:
+def held_chunks(traits: Traits, swap_ab: bool, staging: Staging, spare_registers: int) -> int:
     """How many of a tile's finished chunks can wait in registers, to be stored while the next tile is multiplied."""
-    # Their epilogue is unrolled, which c and erf would make slow to compile. Without TMA, storing takes the threads.
+    # Their epilogue is unrolled, which a long one would make slow to compile. Without TMA, storing takes the threads.
     epilogue = traits.epilogue
     is_long = epilogue and epilogue.instructions * (1 + 2 * epilogue.is_precise(traits.out_dtype)) > _LONG_ACTIVATION
-    if "mn" in arrays_along(traits) or staged_operand(traits) or is_long or traits.align_out < FULL_ALIGNMENT:
+    if "mn" in arrays_along(traits) or is_long or traits.align_out < FULL_ALIGNMENT:
         return 0
-    return max(0, min(staging.chunks, (spare_registers - _holding_overhead(traits)) // staging.words))
+    fitting = max(0, min(staging.chunks, (spare_registers - _holding_overhead(traits, swap_ab)) // staging.words))
+    # A staged operand waits in the same registers, and leaves none for storing other chunks.
+    return 0 if staged_operand(traits) and fitting < staging.chunks else fitting
 
 
-def registers_holding(traits: Traits, staging: Staging, chunks: int) -> int:
+def registers_holding(traits: Traits, swap_ab: bool, staging: Staging, chunks: int) -> int:
     """With a margin for an activation's temporaries, which ptxas would sooner spill than do without."""
-    return _holding_overhead(traits) + chunks * staging.words + 16 * bool(traits.activation) if chunks else 0
+    margin = 16 * bool(traits.activation or staged_operand(traits))
+    return _holding_overhead(traits, swap_ab) + chunks * staging.words + margin if chunks else 0
 
 
-def _holding_overhead(traits: Traits) -> int:
+def _holding_overhead(traits: Traits, swap_ab: bool) -> int:
     """Where the held chunks belong, the addresses that sending one needs, and the terms being loaded to finish them."""
-    return 12 + 8 * len(arrays_along(traits)) + 2 * len(traits.slots) + 20 * (traits.scaling == "row")
+    is_staged, down = bool(staged_operand(traits)), "n" if swap_ab else "m"
+    vectors = sum(4 if is_staged and axes == down else 8 for axes in arrays_along(traits))
+    return 12 + vectors + 20 * (traits.scaling == "row")
