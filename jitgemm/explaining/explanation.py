@@ -10,6 +10,7 @@ from jitgemm.explaining.occupancy import ctas_by_resource
 from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.cluster import Role, roles
+from jitgemm.kernels.epilogue import instructions_of
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.launch import Launch, multiplying, workspace_of
 from jitgemm.planning.resolve import resolve
@@ -195,7 +196,10 @@ def _epilogue_lines(problem: Problem) -> list[str]:
         f"{name} is " + (f"{kinds[name].dtype} for each {kinds[name].per}" if name in kinds else "a number")
         for name in epilogue.slots
     ]
-    return [f"{problem.activation}, about {counted(epilogue.instructions, 'instruction')} a result", *operands]
+    return [
+        f"{problem.activation}, about {counted(instructions_of(problem.traits), 'instruction')} a result",
+        *operands,
+    ]
 
 
 def _quantising_lines(problem: Problem, launches: Sequence[Launch]) -> list[str]:

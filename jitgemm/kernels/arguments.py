@@ -60,10 +60,9 @@ _PER_SHAPE = (
     Field("bool", "overlap_next", "whether the next kernel may start before this one ends"),
     Field("u32", "max_utilization", "of the tensor cores, in percent; 0 for no cap"),
     Field("bool", "zeroes_unowned", "whether out is new and packed, and rows that no group owns must be cleared"),
-    Field("bool", "power_of_two", "this and the next three are the quantiser's: whether scales are rounded up"),
+    Field("bool", "power_of_two", "this and the next two are the quantiser's: whether scales are rounded up"),
     Field("bool", "like_helpers", "whether it follows DeepGEMM's helpers"),
     Field("bool", "square_blocks", "whether a block has as many rows as columns"),
-    Field("u32", "prefetched_bytes", "of each of b's lines"),
 )
 # Only convolutions have these.
 _IMAGES = (

@@ -9,7 +9,7 @@ from jitgemm.planning.grid import Schedule
 from jitgemm.planning.launch import Copy, Launch, multiplying, workspace_of
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES, SCALE_BLOCK
-from jitgemm.spec.operands import FULL_ALIGNMENT, Matrix
+from jitgemm.spec.operands import Matrix
 from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.quantising import RESULT_CODES
@@ -21,9 +21,7 @@ _ALIGNMENT = 256  # bytes
 _LINE_BYTES = 128  # so that a copy's lines do not straddle the L2's
 
 _BLOCKS_PER_WARP = 4
-
-# About what the DRAM delivers while a few rows are quantised and the GEMM starts.
-_PREFETCHED_BYTES = 8 << 20
+_LEAST_WARPS = 2  # that have work in a CTA
 
 
 def _rows(dtype: str, count: int, rows: int, columns: int) -> Matrix:
@@ -62,11 +60,10 @@ def quantising(
     rows, columns, tiles_per_cta = x.rows, 1, 1
     if scaling == "tensor":  # even an empty one has a scale
         rows = max(1, min(rows, CTAS_PER_SM * target.sm_count // max(1, x.batch)))
+    elif scaling == "block" and fields.get("square_blocks"):
+        rows, columns = ceil_div(rows, SCALE_BLOCK), ceil_div(x.columns, SCALE_BLOCK)
     elif scaling == "block":
-        columns = ceil_div(x.columns, SCALE_BLOCK)
-        rows, tiles_per_cta = (
-            (ceil_div(rows, SCALE_BLOCK), 1) if fields.get("square_blocks") else (rows, _BLOCKS_PER_WARP)
-        )
+        columns, tiles_per_cta = ceil_div(x.columns, _BLOCKS_PER_WARP * SCALE_BLOCK), _LEAST_WARPS
     schedule = Schedule(x.batch, rows, columns, 1)
     details = {"tiles_per_cta": tiles_per_cta, "scratch_bytes": 4 * schedule.tiles * (scaling == "tensor")}
     return tuple(
@@ -95,10 +92,6 @@ def after_quantising(launches: Launches, problem: Problem, target: Target) -> La
     blocks, pitch = ceil_div(k, SCALE_BLOCK) if scaling == "block" else 1, m + -m % 4
     strides = (0, 0, 0) if scaling == "tensor" else (blocks * pitch * (count > 1), 1, pitch)
     fields = {"group_count": problem.batch} if problem.grouping else {}
-    traits = gemm.kernel.traits
-    is_one_weight = problem.batch == 1 and (traits.layout_b, traits.align_b) == ("col", FULL_ALIGNMENT)
-    if is_one_weight and gemm.schedule.rows == 1 and not gemm.sm_cap:
-        fields["prefetched_bytes"] = min(k, _PREFETCHED_BYTES // problem.n) // _LINE_BYTES * _LINE_BYTES
     before = quantising(quantisers_of_a(problem, target), codes, scaling, target, gemm.sm_cap, **fields)
     of_codes = _placed("a", codes, workspace_of((*before, *launches)))
     of_scales = _placed("scale_a", Matrix("fp32", count, m, blocks, *strides), of_codes.end)

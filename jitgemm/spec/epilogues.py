@@ -80,11 +80,6 @@ class Epilogue:
         return [node.operation for node in self.expression if node.arguments]
 
     @cached_property
-    def instructions(self) -> int:
-        """Roughly, for each result."""
-        return sum(PRIMITIVES[each].instructions for each in self.operations)
-
-    @cached_property
     def is_exact(self) -> bool:
         """Whether an int32 result can hold it."""
         constants = [float(node.text) for node in self.expression if node.operation == CONSTANT]
@@ -94,6 +89,16 @@ class Epilogue:
     def is_precise(self, out_dtype: str) -> bool:
         """Whether it takes CUDA's own functions, as torch does: to match a model that rounds, or for a wide result."""
         return out_dtype not in ("bf16", "fp16") or any(each.startswith("round") for each in self.operations)
+
+    def coarse_tanh(self, out_dtype: str) -> int | None:
+        """The place of a tanh that needs only 11 bits: the result is bf16, and is no more than a multiple of it."""
+        if out_dtype != "bf16" or self.is_precise(out_dtype) or self.operations.count("tanh") != 1:
+            return None
+        at = first = [node.operation for node in self.expression].index("tanh")
+        while users := [place for place, node in enumerate(self.expression) for each in node.arguments if each == at]:
+            if len(users) > 1 or self.expression[at := users[0]].operation not in ("multiply", "divide", "negate"):
+                return None
+        return first
 
 
 Function = Callable[..., Any]

@@ -42,7 +42,7 @@ PRIMITIVES = {
     "add": Primitive(lambda _, a, b: a + b, lambda *_: (1, 1)),
     "subtract": Primitive(lambda _, a, b: a - b, lambda *_: (1, -1)),
     "multiply": Primitive(lambda _, a, b: a * b, lambda xp, y, a, b: (b, a)),
-    "divide": Primitive(lambda _, a, b: a / b, lambda xp, y, a, b: (1 / b, -y / b), 2, False),
+    "divide": Primitive(lambda _, a, b: a / b, lambda xp, y, a, b: (1 / b, -y / b), 10, False),
     "negate": Primitive(lambda _, x: -x, lambda *_: (-1,), 0),
     "abs": Primitive(lambda _, x: abs(x), lambda xp, y, x: (xp.sign(x),), 0),
     "less": _condition(lambda a, b: a < b),

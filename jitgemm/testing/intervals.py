@@ -30,20 +30,28 @@ NUMPY = SimpleNamespace(
 _ERRORS = dict.fromkeys(("add", "subtract", "multiply", "divide", "sqrt", "rsqrt", "log", "erf"), 1)
 _ERRORS |= dict.fromkeys(("exp", "sigmoid", "tanh"), 4)
 
+_COARSE_ERROR = 2**-10.5
+
 _UNDERFLOW = 1e-37  # the GPU's exponential flushes smaller numbers to zero
 _LARGEST_FP32 = 3.4e38
 
 
-def through(expression: Expression, inputs: Mapping[str, Interval], dtype: str, error: float) -> Interval:
-    """`error` is the relative one of an operation in `dtype`. Where any result is right, it is from -inf to inf."""
+def through(
+    expression: Expression, inputs: Mapping[str, Interval], dtype: str, error: float, is_coarse: bool = False
+) -> Interval:
+    """`error` is the relative one of an operation in `dtype`, and `is_coarse` that its tanh has 11 bits.
+
+    Where any result is right, it is from -inf to inf.
+    """
 
     def leaf(node: Any) -> Interval:
         if node.operation == INPUT:
             return inputs[node.text]
         return (value := as_number(float(node.text), dtype)), value
 
+    errors = {name: times * error for name, times in _ERRORS.items()} | ({"tanh": _COARSE_ERROR} if is_coarse else {})
     with np.errstate(all="ignore"):
-        low, high = fold(expression, leaf, functools.partial(_applied, dtype, error))[-1]
+        low, high = fold(expression, leaf, functools.partial(_applied, dtype, errors))[-1]
     return np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(low), np.inf, high)
 
 
@@ -51,7 +59,7 @@ def as_number(value: float, dtype: str) -> Values:
     return nearest(np.array(value), dtype) if dtype == "fp32" and math.isfinite(value) else np.array(value, float)
 
 
-def _applied(dtype: str, error: float, operation: str, *arguments: Interval) -> Interval:
+def _applied(dtype: str, errors: Mapping[str, float], operation: str, *arguments: Interval) -> Interval:
     """Each primitive is at its extremes at its arguments' ends, or where one is 0 or equals the other."""
     points = [[low] if low is high else [low, high] for low, high in arguments]
     if operation in ("abs", "divide", "where", "both", "either", "invert", "equal"):
@@ -62,12 +70,10 @@ def _applied(dtype: str, error: float, operation: str, *arguments: Interval) -> 
     is_unknown = np.isnan(low)
     for each, _ in arguments[: 1 if operation == "where" else None]:
         is_unknown = is_unknown | np.isnan(each)
-    if error and operation in _ERRORS:
+    if error := errors.get(operation):
         magnitude = np.maximum(abs(low), abs(high))
         is_unknown = is_unknown | ~(magnitude < (_LARGEST_FP32 if dtype == "fp32" else np.inf))
         # An exponential's argument is rounded once more, as it changes base.
-        times = _ERRORS[operation] + (
-            np.minimum(abs(arguments[0][0]), 1000) / 8 if operation in ("exp", "sigmoid") else 0
-        )
+        times = 1 + (np.minimum(abs(arguments[0][0]), 1000) / 32 if operation in ("exp", "sigmoid") else 0)
         low, high = low - (margin := error * times * magnitude + _UNDERFLOW), high + margin
     return np.where(is_unknown, np.nan, low), np.where(is_unknown, np.nan, high)

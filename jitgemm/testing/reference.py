@@ -145,7 +145,7 @@ class Reference:
                     else as_number(self._numbers[slot], arithmetic)
                 )
                 inputs[slot] = (value := given.astype(np.float64)), value
-            bounds = through(epilogue.expression, inputs, arithmetic, own)
+            bounds = through(epilogue.expression, inputs, arithmetic, own, epilogue.coarse_tanh(out_dtype) is not None)
             low, high = (np.broadcast_to(each, (len(rows), len(columns))) for each in bounds)
         low, high = rounded(low, out_dtype), rounded(high, out_dtype)
         if not problem.quantize_out:

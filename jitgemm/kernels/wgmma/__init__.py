@@ -65,7 +65,6 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "quantizes": quantising_constants(RESULT_CODES, "block", is_fused=True) if layout.quantizes else None,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
-        "staged_period": 3,
         "operands": {"a": layout.a} if layout.packed else {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
         "roles": roles(*cluster),

@@ -177,10 +177,13 @@ def in_practice(time: Any, f: Features, w: Any, clusters: Any, sm_count: int, in
     return np.where(w.sms < f.cluster_size, np.float32(np.inf), time)
 
 
+_OVERLAPPED_LAUNCH_US = 0.9
+
+
 def quantising(f: Features, w: Any, is_gated: bool) -> Any:
     """The launch that quantises a result, for the configs whose epilogue cannot. It reads two bytes and writes one."""
     moved_mb = 3e-6 * w.batch * w.m * w.n / (1 + is_gated)
-    return (1 - f.quantizes) * (FITTED.launch + FITTED.dram_mb * moved_mb)
+    return (1 - f.quantizes) * (_OVERLAPPED_LAUNCH_US + FITTED.dram_mb * moved_mb)
 
 
 def microseconds(

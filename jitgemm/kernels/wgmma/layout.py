@@ -183,7 +183,7 @@ class Layout:
         """By how many steps each warpgroup ends a tile before the next one does. Only a slow epilogue repays this."""
         slow = self.traits.epilogue and not self.traits.epilogue.is_exact
         staggers = slow and self.warpgroups > 1 and self._overlaps_tiles()
-        staggers = staggers and not (self.traits.promotes or self.packed or self.quantizes)
+        staggers = staggers and not (self.traits.promotes or self.packed or (self.quantizes and self.swap_ab))
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
     def _overlaps_tiles(self) -> bool:

@@ -4,6 +4,7 @@ import functools
 from math import gcd
 from typing import NamedTuple
 
+from jitgemm.kernels.epilogue import instructions_of
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
@@ -106,8 +107,7 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
 def held_chunks(traits: Traits, swap_ab: bool, staging: Staging, spare_registers: int) -> int:
     """How many of a tile's finished chunks can wait in registers, to be stored while the next tile is multiplied."""
     # Their epilogue is unrolled, which a long one would make slow to compile. Without TMA, storing takes the threads.
-    epilogue = traits.epilogue
-    is_long = epilogue and epilogue.instructions * (1 + 2 * epilogue.is_precise(traits.out_dtype)) > _LONG_ACTIVATION
+    is_long = instructions_of(traits) > _LONG_ACTIVATION
     if "mn" in arrays_along(traits) or is_long or traits.align_out < FULL_ALIGNMENT:
         return 0
     fitting = max(0, min(staging.chunks, (spare_registers - _holding_overhead(traits, swap_ab)) // staging.words))

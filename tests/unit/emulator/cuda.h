@@ -67,5 +67,5 @@ inline float __fsqrt_rn(float x) { return __builtin_sqrtf(x); }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 extern "C" {
 float erff(float) noexcept, expf(float) noexcept, logf(float) noexcept, tanhf(float) noexcept;
-float fabsf(float) noexcept, fminf(float, float) noexcept, copysignf(float, float) noexcept;
+float fabsf(float) noexcept, fminf(float, float) noexcept, fmaxf(float, float) noexcept, copysignf(float, float) noexcept;
 }

@@ -246,6 +246,7 @@ static std::map<std::string, Instruction> instructions = {
     {"max.NaN.f32", DO(float a = __uint_as_float(o[1]), b = __uint_as_float(o[2]); *(float*)o[0] = a > b || a != a ? a : b)},
     {"min.NaN.f32", DO(float a = __uint_as_float(o[1]), b = __uint_as_float(o[2]); *(float*)o[0] = a < b || a != a ? a : b)},
     {"ex2.approx.ftz.f32", DO(*(float*)o[0] = __builtin_exp2f(__uint_as_float(o[1])))},
+    {"tanh.approx.f32", DO(*(float*)o[0] = __builtin_tanhf(__uint_as_float(o[1])))},
     {"rcp.approx.ftz.f32", DO(*(float*)o[0] = 1 / __uint_as_float(o[1]))},
     {"cvt.f32.f16", DO(*(float*)o[0] = __builtin_bit_cast(_Float16, (unsigned short)o[1]))},
     {"cvt.rn.f16.f32", DO(*(_Float16*)o[0] = __uint_as_float(o[1]))},
