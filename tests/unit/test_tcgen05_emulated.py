@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import ceil
 from random import Random
 
+import numpy as np
 import pytest
 
 import jitgemm
@@ -18,6 +19,7 @@ from jitgemm.selftest.cases import Placement, Subject, cases_of
 from jitgemm.selftest.check import fault_in
 from jitgemm.selftest.trial import trial_cases, trial_subjects
 from jitgemm.spec.target import CARDS
+from tests.epilogues import assert_agrees, random_function, traced
 from tests.trial import tcgen05_trial
 from tests.unit.emulator import Builder, EmulatedB200
 
@@ -122,3 +124,19 @@ def test_a_cap_on_utilisation_spaces_the_stages_out_with_the_same_kernel(b200):
 def test_a_planted_fault_is_caught(b200, right, wrong, complaint):
     b200.edit = lambda source: source.replace(right, wrong)
     assert complaint in fault_of(b200, pair_case())
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.lengthy) for seed in (1, 2, 3))])
+def test_a_random_expression_agrees_with_numpy(b200, seed):
+    rng, function, (m, n, k) = np.random.default_rng(seed), random_function(seed), (136, 72, 64)
+
+    def integers(*shape, dtype=np.float16):
+        return rng.integers(-3, 4, shape).astype(dtype)
+
+    x, weight = integers(m, k), integers(n, k)
+    arrays = {"column": integers(n), "row": integers(m, 1, dtype=np.float32), "element": integers(m, n)}
+    operands = arrays | {"other": integers(m, n, dtype=np.float32), "number": 1.5}
+    options = {"alpha": 2**-3, "config": pair_case().config}
+    found = jitgemm.linear(x, weight, activation=traced(function), operands=operands, **options)
+    doubles = {name: np.float64(each) for name, each in operands.items()}
+    assert_agrees(np.float64(found), function, False, np.float64(x) @ weight.T / 8, doubles, "fp16")
