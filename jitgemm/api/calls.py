@@ -123,7 +123,7 @@ def quantize(
     """Returns `(values, scales)`, such that `values * scales` is near `x`, which is [..., K] in bf16, fp16 or fp32.
 
     The scales are fp32, and ready to be `scale_a`. Only finite elements count towards them. Any other becomes NaN, or
-    in int8 becomes 0 and makes its row's own scale NaN.
+    in int8 becomes 0, and with row scales makes its row's scale NaN.
 
     Args:
         scaling: "tensor" gives scales of [1], "row" of [..., 1], and "block" of [..., K / 128], rounded up.

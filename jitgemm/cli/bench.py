@@ -174,6 +174,8 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
         shape = parse_shape(text)
         if shape.ms[0] != shape.ms[-1]:
             raise jitgemm.ArgumentError(f"bench takes one M for each --shape, not the range in {text}")
+        if not shape.n:
+            raise jitgemm.ArgumentError(f"{text} has no N, and so nothing to race; for quantize, pass --suite quantize")
         cases.append(Case("custom", "", shape.ms[0], shape.n, shape.k))
     steps = {name: text for name in STEPS if (text := getattr(arguments, name)) is not None}
     if steps and not arguments.conv:

@@ -27,6 +27,7 @@ def best_reading(product: Product) -> Operands[Matrix]:
         views = "; ".join(str(view) for view in (a, out, c, scale_a, *others) if view)
         copy_helps = any(readings(product.with_views(a=a._replace(strides=packed_strides(a.shape)))))
         message = f"the leading dimensions do not reduce to two strides ({views}); make them contiguous"
+        message += ", with any that broadcasts expanded to the result's shape" * (not copy_helps)
         raise Scattered(message, "a" if copy_helps else None)
     # Stacking a batch into M is faster, unless it leaves strides that need a slower kernel.
     return max(options, key=lambda each: (_layout(each.a, a, "row")[1], _layout(each.out, out, "row", True)[1]))

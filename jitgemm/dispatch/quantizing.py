@@ -87,6 +87,6 @@ def _prepare(signatures: Mapping[str, Signature], recipe: Recipe) -> Prepared:
     check_tiles(launches, *x.shape)
     if not matrices.a.batch:  # the one scale of an empty array is still written
         matrices = matrices._replace(out=matrices.out._replace(rows=0))
-    # Recordings and misses name a small GEMM, since warming any that quantises alike builds these kernels.
-    stand_in = Problem(1, 16, SCALE_BLOCK, x.dtype, b_dtype=codes, scaling=scaling, quantize_a=True)
-    return Prepared(product, matrices, None, stand_in, Options(dynamic=""), launches)
+    # For recordings and misses. The kernels serve every size.
+    stand_in = Problem(1, 0, SCALE_BLOCK, x.dtype, b_dtype=codes, scaling=scaling, quantize_a=True)
+    return Prepared(product, matrices, None, stand_in, Options(), launches)

@@ -76,7 +76,8 @@ def quantising(
 def quantisers_of_a(problem: Problem, target: Target) -> tuple[Kernel, ...]:
     if not problem.quantize_a:
         return ()
-    return quantisers(problem.dtype, problem.multiplied.dtype, str(problem.scaling), problem.grouping, target)
+    codes = problem.multiplied.dtype if problem.n else str(problem.b_dtype)  # with no N, it stands for `quantize`
+    return quantisers(problem.dtype, codes, str(problem.scaling), problem.grouping, target)
 
 
 def quantisers_of_out(problem: Problem, target: Target) -> tuple[Kernel, ...]:

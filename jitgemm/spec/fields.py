@@ -39,5 +39,5 @@ def check_fields(record: Any) -> None:
 
 def chosen_fields(record: Any) -> dict[str, Any]:
     """Those that differ from their defaults."""
-    values = vars(record)
-    return {name: values[name] for name, field in fields_of(record.__class__).items() if values[name] != field.default}
+    fields = fields_of(record.__class__)
+    return {name: value for name, field in fields.items() if (value := getattr(record, name)) != field.default}

@@ -93,6 +93,8 @@ def read(text: str) -> Definition:
     if len(text) > MAX_TEXT:
         raise ArgumentError(f"an epilogue's text may have {MAX_TEXT:,} characters, and this has {len(text):,}")
     try:
+        if "#" in text:  # with the lines joined, a comment would swallow those after it
+            raise SyntaxError("it may not hold a comment")
         match ast.parse(f"def {' '.join(text.split())}").body:
             case [
                 ast.FunctionDef(form, ast.arguments([], named, None, [], _, None, defaults), [*steps, ast.Expr(last)])

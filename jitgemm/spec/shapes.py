@@ -12,8 +12,10 @@ EVERY_M = range(1, MAX_EXTENT + 1)
 
 _NUMBER = r"\s*([0-9]{1,40})\s*"
 _TIMES = "[x\N{MULTIPLICATION SIGN}]"
-# A call with K = 0 still needs a kernel, for its epilogue. It is spelled out, since a 0 is most often a mistake.
-_SHAPE = rf"(?:\s*all\s*|{_NUMBER}(?:[-\u2013]{_NUMBER})?){_TIMES}{_NUMBER}{_TIMES}(?:{_NUMBER}|\s*empty\s*)"
+# A call with K = 0 still needs a kernel, for its epilogue, and `quantize` has no N. That is spelled out, since a 0 is
+# most often a mistake.
+_SIZE = rf"(?:{_NUMBER}|\s*empty\s*)"
+_SHAPE = rf"(?:\s*all\s*|{_NUMBER}(?:[-\u2013]{_NUMBER})?){_TIMES}{_SIZE}{_TIMES}{_SIZE}"
 
 
 class Shape(NamedTuple):
@@ -23,7 +25,7 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         ms = "all" if self.ms == EVERY_M else self.ms[0] if len(self.ms) == 1 else f"{self.ms[0]}-{self.ms[-1]}"
-        return f"{ms}x{self.n}x{self.k or 'empty'}"
+        return f"{ms}x{self.n or 'empty'}x{self.k or 'empty'}"
 
 
 def is_shape(text: str) -> bool:

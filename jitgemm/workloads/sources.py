@@ -61,6 +61,8 @@ def _check_scope_applies(scope: Scope, sources: list[Any], requests: list[Reques
         raise ArgumentError("tp shards a model's layers, but no input is a model; give shapes as one rank sees them")
     if scope.ep != (1,) and not any(request.layer and request.layer.kind == "expert" for request in requests):
         raise ArgumentError("ep shares out a model's experts, but no input is a model that has any; leave it out")
+    if scope.fields.get("quantize_out") and not any(each.problem.quantize_out or each.recording for each in requests):
+        raise ArgumentError("in a model, quantize_out applies to the layers that fuse an activation; name that too")
     if scope.fields and all(request.recording for request in requests):
         raise ArgumentError(f"a recording says how each call was made, so {', '.join(scope.fields)} cannot apply to it")
     unused = [name for name in scope.fields if name in PROBLEM_FIELDS]

@@ -142,6 +142,7 @@ def _kind_of(request: Request) -> str:
 def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
     problem, ms, options = request.problem, request.ms, request.options
     if problem.is_empty:
+        yield from () if problem.n else quantisers_of_a(problem, target)
         return
     if "m" not in options.dynamic and len(ms) > _MAX_STATIC_MS:
         raise ArgumentError(

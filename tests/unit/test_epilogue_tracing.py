@@ -203,3 +203,8 @@ def test_the_references_range_covers_a_jump_and_leaves_the_undefined_open():
     assert bounds("plain(y): where(y == 0, 5, abs(y))", -1, 2) == [0, 5]
     assert bounds("plain(y): where(y > 0, log(y), 3)", -2, -1) == [3, 3]
     assert bounds("plain(y): log(y)", -1, 1) == [-math.inf, math.inf]
+
+
+def test_a_comment_cannot_swallow_the_rest_of_the_text():
+    with pytest.raises(jitgemm.ArgumentError, match="comment"):
+        jitgemm.epilogue("plain(y): y # and then\n + 1")

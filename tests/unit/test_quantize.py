@@ -89,16 +89,18 @@ def test_the_tuner_checks_both_kinds_of_quantising(gpu, scaling, grouping):
         assert "wrong" in operands.fault_in(operands.call_of(wrong))
 
 
-def test_a_recording_warms_quantize_by_itself(gpu, tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+def test_a_recording_warms_quantize_by_itself(gpu, tmp_path, monkeypatch, dtype):
     monkeypatch.setenv("JITGEMM_RECORD", str(tmp_path / "calls.jsonl"))
-    jitgemm.quantize(X, "block")
+    jitgemm.quantize(X, "block", dtype=dtype)
     monkeypatch.setenv("JITGEMM_CACHE_DIR", str(tmp_path / "warmed"))
     forget()
     jitgemm.freeze()
     with pytest.raises(jitgemm.MissError, match="--scaling block --quantize-a"):
-        jitgemm.quantize(X, "block")
-    jitgemm.warm(tmp_path / "calls.jsonl")
-    jitgemm.quantize(WEIGHT, "block", weight=True, power_of_two=True)
+        jitgemm.quantize(X, "block", dtype=dtype)
+    assert jitgemm.warm(tmp_path / "calls.jsonl").kernels == 1
+    jitgemm.quantize(WEIGHT, "block", dtype=dtype, weight=True, power_of_two=True)
+    assert jitgemm.warm(tmp_path / "calls.jsonl", target="l40s", dry_run=True).missing == 1
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)

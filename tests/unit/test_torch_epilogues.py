@@ -126,7 +126,7 @@ def test_rows_of_no_group_add_nothing_to_an_operands_gradient(shape):
     )
 
 
-@pytest.mark.parametrize("shape", [(4, 1, 1), (2, 4, 3, 3), ()], ids=str)
+@pytest.mark.parametrize("shape", [(4, 1, 1), (2, 4, 3, 3), (2, 4, 1, 1), (3,), ()], ids=str)
 def test_a_convolutions_operands_are_in_torchs_order(shape):
     inputs = x, weight, gain = leaves((2, 3, 5, 5), (8, 3, 3, 3), shape)
     last = [each.contiguous(memory_format=torch.channels_last) for each in (x, weight)]

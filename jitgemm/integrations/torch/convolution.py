@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import jitgemm
+from jitgemm.dispatch.epilogue_operands import broadcasts
 from jitgemm.errors import ArgumentError, UnsupportedError
 from jitgemm.integrations.torch.activations import Backward
 from jitgemm.integrations.torch.functional import with_autocast
@@ -71,12 +72,19 @@ def _check_shapes(x: Tensor, weight: Tensor) -> None:
         )
 
 
-def _channels_last(operand: Any) -> Any:
-    """An epilogue's operand, which broadcasts to [batch, K, height, width]."""
-    if not isinstance(operand, Tensor) or not 0 < operand.dim() <= 4:
+def _channels_last(name: str, operand: Any, result: Any, may_copy: bool) -> Any:
+    """An epilogue's operand. One that differs among the pixels is copied, unless it lies as the `result` does."""
+    if not isinstance(operand, Tensor) or not operand.dim():
         return operand
+    if not broadcasts(operand.shape, result):
+        raise ArgumentError(
+            f"the operand {name} has shape {list(operand.shape)}, but must broadcast to the result's shape "
+            f"{list(result)}; for a value in each channel, make it [K, 1, 1]"
+        )
     moved = operand[(None,) * (4 - operand.dim())].permute(0, 2, 3, 1)
-    return moved[0, 0, 0] if operand.dim() < 4 and moved.shape[:3] == (1, 1, 1) else moved
+    if moved.shape[:3] == (1, 1, 1):
+        return moved[0, 0, 0] if operand.dim() < 4 else moved
+    return moved.expand(result[0], *result[2:], -1).contiguous() if may_copy else moved
 
 
 def _run(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
@@ -89,7 +97,11 @@ def _run(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
                 "with .to(memory_format=torch.channels_last)"
             )
     if "operands" in keywords:
-        keywords["operands"] = {name: _channels_last(value) for name, value in keywords["operands"].items()}
+        steps = [keywords[name] for name in STEPS]
+        torchs = (each.permute(0, 3, 1, 2).to("meta") for each in (x, weight))
+        shape = _fake(*torchs, *steps, activation=keywords.get("activation"), out_dtype=None).shape
+        operands, may_copy = keywords["operands"].items(), keywords.get("sm_count") is None
+        keywords["operands"] = {name: _channels_last(name, value, shape, may_copy) for name, value in operands}
     result = jitgemm.conv2d(x, weight, weight_layout="krsc", tf32=takes_tf32(x.dtype, convolves=True), **keywords)
     # Detached, since autograd forbids changing in place a view that a custom function returns.
     return result.permute(0, 3, 1, 2).detach()

@@ -107,7 +107,7 @@ class Operator:
             return self._with_operands(a, b, **keywords, **_flattened(operands))
         for name in keywords:
             if name not in self._defaults:
-                checks.keywords(self._plain._name, keywords, [*self._plain._defaults, "operands", *OF_OPERANDS])
+                checks.keywords(self._plain._name, [name], [*self._plain._defaults, "operands"])
         way = (
             self._overload
             if torch.compiler.is_compiling()

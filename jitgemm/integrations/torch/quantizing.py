@@ -8,18 +8,21 @@ from torch import Tensor
 import jitgemm
 from jitgemm.integrations.torch.operator import library, no_backward
 from jitgemm.integrations.torch.operators import fake_quantised
+from jitgemm.spec.formats import DTYPES, dtype_name
 
 
 def quantize(
     x: Tensor,
     scaling: str,
     *,
-    dtype: torch.dtype = torch.float8_e4m3fn,
+    dtype: torch.dtype | str = torch.float8_e4m3fn,
     weight: bool = False,
     power_of_two: bool = False,
     sm_count: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`jitgemm.quantize`, with support for `torch.compile`. It has no backward pass."""
+    if isinstance(dtype, str):
+        dtype = getattr(torch, DTYPES[dtype_name("dtype", dtype)].long_name)
     values, scales = torch.ops.jitgemm.quantize(x, scaling, dtype, weight, power_of_two, sm_count)
     return values, scales
 
