@@ -8,7 +8,7 @@ from jitgemm import forks as _forks
 TYPE_CHECKING = False  # not from typing, which is slow to import
 if TYPE_CHECKING:
     from jitgemm import math
-    from jitgemm.api.calls import conv2d, gemm, grouped_gemm, linear, quantize
+    from jitgemm.api.calls import conv2d, gemm, grouped_gemm, linear, moe, quantize
     from jitgemm.api.planning import configs, explain, plan
     from jitgemm.api.warming import freeze, preload, tune, warm
     from jitgemm.arrays.array import Array
@@ -29,7 +29,7 @@ __version__ = "0.1.0"
 
 # The imports above, for run time.
 _NAMES = {
-    "api.calls": ("conv2d", "gemm", "grouped_gemm", "linear", "quantize"),
+    "api.calls": ("conv2d", "gemm", "grouped_gemm", "linear", "moe", "quantize"),
     "api.planning": ("configs", "explain", "plan"),
     "api.warming": ("freeze", "preload", "tune", "warm"),
     "arrays.array": ("Array",),

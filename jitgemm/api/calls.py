@@ -1,8 +1,9 @@
-"""`gemm`, `linear`, `grouped_gemm`, `conv2d` and `quantize`."""
+"""`gemm`, `linear`, `grouped_gemm`, `moe`, `conv2d` and `quantize`."""
 
 from typing import Any
 
 from jitgemm.api.keywords import takes
+from jitgemm.dispatch import experts
 from jitgemm.dispatch.calls import execute
 from jitgemm.dispatch.forms import CONV2D, GEMM, GROUPED, LINEAR
 from jitgemm.dispatch.quantizing import Recipe, quantized
@@ -70,6 +71,46 @@ def grouped_gemm(
         if offsets is None:
             raise ArgumentError("axis='k' takes offsets, where each group's K ends, and not counts")
     return execute(GROUPED, a, b, out, dict(groups=groups, grouping=grouping, alignment=1, **options))
+
+
+@takes(experts.KEYWORDS)
+def moe(
+    x: Any,
+    gate_up: Any,
+    down: Any,
+    expert_ids: Any,
+    expert_weights: Any,
+    *,
+    activation: Any = "swiglu",
+    expert_map: Any = None,
+    gate_up_bias: Any = None,
+    down_bias: Any = None,
+    gate_up_scale: Any = None,
+    down_scale: Any = None,
+    addend: Any = None,
+    out: Any = None,
+    **options: Any,
+) -> Any:
+    """A mixture-of-experts layer: for each token, the sum of its chosen experts' outputs times their weights.
+
+    `x` is [T, H] in bf16 or fp16, and so is the result. Only the GPU reads the routes, so they may change between
+    replays of a graph. The same call on the same inputs gives the same bits.
+
+    Args:
+        gate_up: [E, 2 * I, H], or [E, I, H] if the activation is not gated. It may be FP8 or a `PackedWeight`.
+        down: [E, H, I], in the same format.
+        expert_ids: [T, top_k] in int32 or int64. An id outside 0 to E - 1 adds nothing.
+        expert_weights: [T, top_k] in fp32, bf16 or fp16.
+        expert_map: For expert parallelism, the index here of each of all the experts, or -1.
+        gate_up_bias, down_bias: [E, 2 * I] and [E, H].
+        gate_up_scale, down_scale: For FP8 or int8 weights, each expert's fp32 scales of the kind that `scaling` names.
+        addend: [T, H], such as a shared expert's output. It is added last, and may be the same view as `out`.
+        out: Where to write the result. It may be `x`.
+    """
+    options.update(activation=activation, expert_map=expert_map, addend=addend)
+    options.update(gate_up_bias=gate_up_bias, down_bias=down_bias, gate_up_scale=gate_up_scale, down_scale=down_scale)
+    given = {"x": x, "gate_up": gate_up, "down": down, "expert_ids": expert_ids, "expert_weights": expert_weights}
+    return experts.layer_result(given | {"out": out}, options)
 
 
 @takes(CONV2D.keywords)

@@ -9,7 +9,7 @@ import numpy as np
 from jitgemm.arrays.array import Array
 from jitgemm.arrays.host import download, numpy_dtype, upload
 from jitgemm.arrays.library import library_of
-from jitgemm.arrays.view import BYTE_STRIDES, HOST, READ_ONLY, Signature
+from jitgemm.arrays.view import BYTE_STRIDES, HOST, READ_ONLY, Signature, View
 from jitgemm.dispatch import overlap
 from jitgemm.dispatch.epilogue_operands import is_number, slot_names
 from jitgemm.dispatch.forms import PACKING, Form
@@ -67,13 +67,16 @@ def on_copies(execute: Callable[..., Any], form: Form, given: dict[str, Any], ke
 def results_on_host(product: Product, arrays: Mapping[str, Any]) -> tuple[Any, ...]:
     """The caller's, once they are checked, or new ones."""
     views = {name: view for name in _WRITTEN if (view := getattr(product.views, name))}
-    dtypes = {name: numpy_dtype(view.dtype) for name, view in views.items()}
     if "out" not in arrays:
-        return tuple(np.empty(view.shape, dtypes[name]) for name, view in views.items())
+        return tuple(map(new_on_host, views.values()))
     for view in views.values():
         overlap.check_distinct_elements(view)
     overlap.check_out_is_separate(product.in_memory, *(arrays[x].ctypes.data if x in arrays else 0 for x in OPERANDS))
     return tuple(arrays[name] for name in views)
+
+
+def new_on_host(view: View) -> Any:
+    return np.empty(view.shape, numpy_dtype(view.dtype))
 
 
 def filled(results: tuple[Any, ...], on_gpu: Any) -> Any:

@@ -7,7 +7,7 @@ from jitgemm.gpu import driver
 from jitgemm.jit import modules, tensor_map
 from jitgemm.jit.launcher import Frame, Launcher
 from jitgemm.jit.tensor_map import MAP_BYTES, starts_with_its_address
-from jitgemm.kernels.arguments import TERMS, TERMS_OFFSET, image_fields, operand_fields, pack_arguments
+from jitgemm.kernels.arguments import ROUTES, TERMS, TERMS_OFFSET, image_fields, operand_fields, pack_arguments
 from jitgemm.kernels.family import TensorMapSpec
 from jitgemm.planning.launch import Launch
 from jitgemm.spec.basics import ceil_div
@@ -26,7 +26,7 @@ class GemmFrame(Frame):
         super().__init__(launcher.handle, config, [maps_bytes + len(arguments)])
         self.parameters[maps_bytes:] = arguments
         self.words = self.parameters.cast("Q")
-        self.terms_memory, self.terms = self.parameters[maps_bytes + TERMS_OFFSET :][: TERMS.size], b""
+        self.terms_memory, self.terms = self.parameters[maps_bytes + TERMS_OFFSET :][: launcher.terms_bytes], b""
 
         maps: list[list[int]] = [[] for _ in _MATRICES]
         self.is_reusable = True
@@ -55,6 +55,7 @@ class GemmLauncher(Launcher):
         super().__init__(launch.kernel.function, device, launch.sm_cap, launch.units)
         self.kernel, self.matrices, self.images = launch.kernel, matrices, images
         self._launch, self._fields = launch, fields
+        self.terms_bytes = TERMS.size + ROUTES.size * bool(self.kernel.traits.routing)
         process.current.launchers.add(self)
 
     def arguments(self) -> tuple[bool, bytes]:
@@ -78,7 +79,7 @@ class GemmLauncher(Launcher):
         return overlaps, pack_arguments(self.kernel.constants["arguments"], fields)
 
     def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
-        """`terms` are packed by `arguments.TERMS`."""
+        """`terms` are packed by `arguments.TERMS`, and for an expert layer go on with `arguments.ROUTES`."""
         frames = self.frames
         try:
             frame = frames.pop()
@@ -115,12 +116,14 @@ class CopyLauncher(GemmLauncher):
         super().__init__(launch, matrices._replace(**copies), device, None, **fields)
 
     def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
-        workspace, alpha, beta, *extras = TERMS.unpack(terms)
+        workspace, alpha, beta, *extras = TERMS.unpack_from(terms)
         addresses = [a, b, out, *extras]
         for index, offset in self._offsets:
             addresses[index] = workspace + offset
         a, b, out, *extras = addresses
-        super().launch(a, b, out, TERMS.pack(workspace, alpha, beta, *extras), stream)
+        super().launch(
+            a, b, out, TERMS.pack(workspace, alpha, beta, *extras) + terms[TERMS.size : self.terms_bytes], stream
+        )
 
 
 def launcher_for(

@@ -30,7 +30,7 @@ def best_reading(product: Product) -> Operands[Matrix]:
         message += ", with any that broadcasts expanded to the result's shape" * (not copy_helps)
         raise Scattered(message, "a" if copy_helps else None)
     # Stacking a batch into M is faster, unless it leaves strides that need a slower kernel.
-    return max(options, key=lambda each: (_layout(each.a, a, "row")[1], _layout(each.out, out, "row", True)[1]))
+    return max(options, key=lambda each: (layout_of(each.a, a, "row")[1], layout_of(each.out, out, "row", True)[1]))
 
 
 def problem_from(product: Product, matrices: Operands[Matrix]) -> Problem:
@@ -40,7 +40,7 @@ def problem_from(product: Product, matrices: Operands[Matrix]) -> Problem:
         if matrix and name != "out" and OPERANDS[name].dtype in PROBLEM_FIELDS:
             fields[OPERANDS[name].dtype] = matrix.dtype
         if usual := PROBLEM_FIELDS.get(f"layout_{name}"):
-            layout, alignment = _layout(matrix, getattr(product.views, name), str(usual.default), name == "out")
+            layout, alignment = layout_of(matrix, getattr(product.views, name), str(usual.default), name == "out")
             # Kernels for the least alignment go element by element, and so through any strides.
             fields |= {usual.name: layout, f"align_{name}": alignment or DTYPES[matrix.dtype].bytes}
     if fields.get("quantize_a"):  # the quantiser goes through any strides, so these would only tell calls apart
@@ -65,7 +65,7 @@ def alignment_as(layout: str, matrix: Matrix, view: View, is_output: bool = Fals
     return matrix.alignment(layout, view.address_offset | (length * size if is_output else 0))
 
 
-def _layout(matrix: Matrix, view: View, usual: str, is_output: bool = False) -> tuple[str, int]:
+def layout_of(matrix: Matrix, view: View, usual: str, is_output: bool = False) -> tuple[str, int]:
     """A matrix that happens to be one row or column gets the answer of its larger kin, and so shares their kernels."""
     for layout in (usual, "col" if usual == "row" else "row"):
         if alignment := alignment_as(layout, matrix, view, is_output):

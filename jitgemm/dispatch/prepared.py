@@ -125,11 +125,7 @@ class Prepared:
                     if view:
                         size = math.prod(view.shape) * DTYPES[view.dtype].bytes
                         driver.call("cuMemsetD8Async", address, 0, size, handle or streams.LEGACY_STREAM)
-        if self._foreign and stream is None and not streams.is_capturing(self._device, handle):
-            # The caller's library does not know this stream, and may read or free the memory as soon as we return.
-            streams.synchronize(self._device, handle)
-            return None
-        return handle
+        return handed_over(self._foreign, self._device, stream, handle)
 
     def check_workspace(self, workspace: int, addresses: Sequence[int]) -> None:
         scratch = View("workspace", (self.workspace_bytes,), (1,), "int8")
@@ -145,6 +141,15 @@ class Prepared:
             if view and not address and 0 not in view.shape:
                 raise ArgumentError(f"{view.name} has a null address; pass an array that has memory of its own")
         overlap.check_out_is_separate(self._views, a, b, out, *extras)
+
+
+def handed_over(is_foreign: bool, device: int, stream: int | None, handle: int) -> int | None:
+    """The stream on which a result is being written, or None if the call had to wait for it."""
+    if is_foreign and stream is None and not streams.is_capturing(device, handle):
+        # The caller's library does not know this stream, and may read or free the memory as soon as we return.
+        streams.synchronize(device, handle)
+        return None
+    return handle
 
 
 def scalar(name: str, value: Any, arithmetic: str) -> float:

@@ -58,7 +58,7 @@ def product_of(
 ) -> Product:
     """`fields` are the problem's that the call names."""
     if packing:
-        a, b = given["a"], _values_of(packing, given["b"], given["a"].dtype, linear)
+        a, b = given["a"], values_of(packing, given["b"], given["a"].dtype, linear)
         if a.shape and a.shape[-1] != packing.shape[-1]:
             raise ArgumentError(
                 f"{a.name} {list(a.shape)} has K = {a.shape[-1]} but the packed weight {list(packing.shape)} has "
@@ -111,7 +111,7 @@ def check_one_device(views: Mapping[str, View]) -> None:
             raise ArgumentError(f"{a.name} is on GPU {a.device} but {view.name} on GPU {view.device}; move one of them")
 
 
-def _values_of(packing: Packing, storage: View, dtype: str, linear: bool) -> View:
+def values_of(packing: Packing, storage: View, dtype: str, linear: bool) -> View:
     """A packed weight is [N, K] wherever it is passed, so a call that takes [K, N] gets its transpose."""
     if (
         storage.shape != (packing.nbytes,)
@@ -120,10 +120,8 @@ def _values_of(packing: Packing, storage: View, dtype: str, linear: bool) -> Vie
         or storage.address_offset
     ):
         raise ArgumentError(f"{storage}, which is not the memory of a packed weight of shape {list(packing.shape)}")
-    shape, strides = packing.shape, packed_strides(packing.shape)
-    if not linear:
-        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (shape, strides))
-    return storage._replace(shape=shape, strides=strides, dtype=dtype)
+    values = storage._replace(shape=packing.shape, strides=packed_strides(packing.shape), dtype=dtype)
+    return values if linear else transposed(values)
 
 
 def _results(given: Mapping[str, View], shape: Shape, fields: Mapping[str, Any]) -> tuple[dict[str, View], str]:
@@ -143,17 +141,17 @@ def _results(given: Mapping[str, View], shape: Shape, fields: Mapping[str, Any])
     dtype = result_dtype(a.dtype, wanted or (out and out.dtype))
     if out and out.shape == shape and out.dtype != dtype:
         raise ArgumentTypeError(f"out is {out.dtype} but out_dtype is {dtype}; drop out_dtype, or make them agree")
-    return {"out": _written(out, "out", shape, dtype, a.device)}, dtype
+    return {"out": written(out, "out", shape, dtype, a.device)}, dtype
 
 
 def quantised_results(given: Mapping[str, View], shape: Shape, codes: str, of_scales: Shape) -> dict[str, View]:
     return {
-        "out": _written(given.get("out"), "out", shape, codes, given["a"].device),
-        "scale_out": _written(given.get("scale_out"), "out's scales", of_scales, "fp32", given["a"].device),
+        "out": written(given.get("out"), "out", shape, codes, given["a"].device),
+        "scale_out": written(given.get("scale_out"), "out's scales", of_scales, "fp32", given["a"].device),
     }
 
 
-def _written(view: View | None, name: str, shape: Shape, dtype: str, device: int) -> View:
+def written(view: View | None, name: str, shape: Shape, dtype: str, device: int) -> View:
     view = view or View(name, shape, packed_strides(shape), dtype, device)
     if view.shape != shape:
         raise ArgumentError(f"{name} must have the result's shape {list(shape)}, not {list(view.shape)}")
@@ -228,7 +226,7 @@ def readings(product: Product) -> Iterator[Operands[Matrix]]:
         yield Operands._make(view and matrix_of(view) for view in product.views._replace(bias=bias))
         return
     if product.b_transposed:
-        b, scale_b = _transposed(b), scale_b and _transposed(scale_b)
+        b, scale_b = transposed(b), scale_b and transposed(scale_b)
     rank = max(2, len(out.shape))
     leading, n = (1, *out.shape)[-rank:-1], b.shape[-1]
     by_row = {name: view for name in _BY_ROW if (view := getattr(product.views, name))}
@@ -260,8 +258,10 @@ def matrix_of(view: View) -> Matrix:
     return Matrix(view.dtype, batch, rows, columns, *_broadcast_strides(view, 3))
 
 
-def _transposed(view: View) -> View:
-    return view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+def transposed(view: View) -> View:
+    """With its last two dimensions swapped."""
+    shape, strides = ((*each[:-2], *each[:-3:-1]) for each in (view.shape, view.strides))
+    return view._replace(shape=shape, strides=strides)
 
 
 def _broadcast_strides(view: View, rank: int) -> tuple[int, ...]:

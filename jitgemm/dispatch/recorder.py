@@ -14,6 +14,7 @@ from jitgemm.jit.cache.lock import held_if_possible
 from jitgemm.planning.resolve import sizes_of
 from jitgemm.process import log
 from jitgemm.spec.documents import MAX_FILE_BYTES
+from jitgemm.spec.experts import LAYER_FIELDS
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.recording import MARK, is_recording, line_of, lines_of, request_in
@@ -85,7 +86,8 @@ def _kind_of(request: Request) -> Hashable:
     """Calls of one kind share a set of kernels. Powers of two of the rows count too, to show the sizes a run met."""
     problem, options = request.problem, replace(request.options, sm_count=None, expected_m=None)
     magnitudes = problem.m.bit_length(), (request.options.expected_m or 0).bit_length()
-    return problem.traits, sizes_of(problem, options), magnitudes, tuple(option_fields(options).items())
+    layer = tuple(getattr(problem, name) for name in LAYER_FIELDS)
+    return layer, problem.traits, sizes_of(problem, options), magnitudes, tuple(option_fields(options).items())
 
 
 def _without_blocking(path: str, flags: int) -> int:

@@ -76,6 +76,20 @@ _IMAGES = (
     Field("Divisor", "patches_down", "in one image"),
     Field("Divisor", "patches_across"),
 )
+# Only an expert layer's kernels have these. The addresses follow the terms, and change with them.
+_ROUTES = tuple(Field("const void*", name) for name in ("expert_ids", "expert_weights", "expert_map"))
+_ROUTING = (
+    *(Field("i64", f"{array}_stride_{axis}") for array in ("ids", "weights") for axis in "mk"),
+    Field("i64", "map_stride"),
+    Field("u32", "global_experts", "the length of expert_map"),
+    Field("u32", "routes"),
+    Field("u32", "runs", "the most that can have rows"),
+    Field("Divisor", "top_k"),
+    *(
+        Field("bool", name)
+        for name in ("sorted", "weighted_input", "wide_ids", "wide_map", "wide_weights", "bf16_weights")
+    ),
+)
 _CODES = {"double": "d", "i64": "q", "int": "i", "u32": "I", "bool": "?", "Divisor": "3I", "u64": "Q"}
 
 
@@ -87,6 +101,7 @@ def struct_of(fields: tuple[Field, ...]) -> struct.Struct:
 
 # What `terms_of` packs, with the bits of a number where an address could be.
 TERMS, TERMS_OFFSET = struct_of(_TERMS), struct_of(_MATRICES).size
+ROUTES = struct_of(_ROUTES)
 
 
 def _terms(slots: Mapping[str, Kind | None]) -> tuple[Field, ...]:
@@ -104,14 +119,22 @@ def terms_among(slots: Mapping[str, Kind | None], names: Collection[str]) -> str
     return struct.Struct("".join(struct_of((x,)).format[0] if x.name in names else "8x" for x in _terms(slots)))
 
 
-def fields_for(slots: Mapping[str, Kind | None], convolves: bool) -> tuple[Field, ...]:
+def fields_for(slots: Mapping[str, Kind | None], convolves: bool, routes: bool = False) -> tuple[Field, ...]:
     strides = [Field("i64", stride) for name, kind in slots.items() if kind for stride in _stride_names(name)]
-    return (*_MATRICES, *_terms(slots), *_PER_SHAPE, *_IMAGES * convolves, *strides)
+    return (
+        *_MATRICES,
+        *_terms(slots),
+        *_ROUTES * routes,
+        *_PER_SHAPE,
+        *_IMAGES * convolves,
+        *_ROUTING * routes,
+        *strides,
+    )
 
 
 def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
     """What the shared templates need."""
-    fields = fields_for(traits.slots, bool(traits.window))
+    fields = fields_for(traits.slots, bool(traits.window), bool(traits.routing))
     return {
         "dtype": traits.dtype,
         "sum_dtype": traits.sum_dtype,
@@ -132,7 +155,11 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "grouping": traits.grouping,
         "ragged": traits.ragged,
         "stacked": traits.stacked,
-        "may_zero_unowned": traits.rows.clears_unowned,
+        "may_zero_unowned": traits.rows.clears_unowned and not traits.routing,
+        "routing": traits.routing,
+        "gathers": traits.gathers,
+        "weighs_rows": traits.weighs_rows,
+        "reads_routes_early": False,
         "sizes": sizes._asdict(),
         "window": traits.window,
         "arguments": fields,

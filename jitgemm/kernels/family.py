@@ -88,7 +88,7 @@ class Kernel:
     entry_suffix: str = ""
     ctas_per_tile: int = 1
     patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels
-    copies: str = ""  # if it only copies: "a" or "b" for a packed GEMM's operand, or "quantised"
+    copies: str = ""  # if it only copies: "a" or "b" for a packed GEMM's operand, "quantised", or "routes"
     quantizes: bool = False  # whether its epilogue quantises the result, where otherwise a second launch would
 
     @classmethod

@@ -24,12 +24,12 @@ _BLOCKS_PER_WARP = 4
 _LEAST_WARPS = 2  # that have work in a CTA
 
 
-def _rows(dtype: str, count: int, rows: int, columns: int) -> Matrix:
+def padded_rows(dtype: str, count: int, rows: int, columns: int) -> Matrix:
     pitch = columns + -columns % (_LINE_BYTES // DTYPES[dtype].bytes)
     return Matrix(dtype, count, rows, columns, rows * pitch * (count > 1), pitch, 1)
 
 
-def _placed(operand: str, matrix: Matrix, after: int) -> Copy:
+def placed(operand: str, matrix: Matrix, after: int) -> Copy:
     dtype, count, rows, columns, batch_stride, row_stride, column_stride = matrix
     elements = (count - 1) * batch_stride + max(1, rows * row_stride, columns * column_stride)
     offset = after + -after % _ALIGNMENT
@@ -45,7 +45,7 @@ def after_packed_copies(kernels: list[Kernel], launches: Launches, problem: Prob
     for kernel in kernels:
         lines, per_thread = (problem.m, 1) if kernel.copies == "a" else (problem.n, BLOCK_K // 4)
         count = 1 if shares_b and kernel.copies == "b" else problem.batch
-        written = _placed("out", _rows(problem.dtype, count, lines, problem.k), workspace_of(launches))
+        written = placed("out", padded_rows(problem.dtype, count, lines, problem.k), workspace_of(launches))
         ctas = max(1, min(ceil_div(lines * problem.k, per_thread * THREADS), 2**16))
         before.append(Launch(kernel, Schedule(count, ctas, 1, 1), launches[0].sm_cap, False, copies=(written,)))
         matrix = written.matrix if kernel.copies == "a" else written.matrix.transposed
@@ -88,22 +88,22 @@ def quantisers_of_out(problem: Problem, target: Target) -> tuple[Kernel, ...]:
 
 def after_quantising(launches: Launches, problem: Problem, target: Target) -> Launches:
     count, m, k, scaling = 1 if problem.stacked else problem.batch, problem.m, problem.k, str(problem.scaling)
-    codes, gemm = _rows(problem.multiplied.dtype, count, m, k), multiplying(launches)
+    codes, gemm = padded_rows(problem.multiplied.dtype, count, m, k), multiplying(launches)
     # A tile's block scales are loaded fastest where they are neighbours.
     blocks, pitch = ceil_div(k, SCALE_BLOCK) if scaling == "block" else 1, m + -m % 4
     strides = (0, 0, 0) if scaling == "tensor" else (blocks * pitch * (count > 1), 1, pitch)
     fields = {"group_count": problem.batch} if problem.grouping else {}
     before = quantising(quantisers_of_a(problem, target), codes, scaling, target, gemm.sm_cap, **fields)
-    of_codes = _placed("a", codes, workspace_of((*before, *launches)))
-    of_scales = _placed("scale_a", Matrix("fp32", count, m, blocks, *strides), of_codes.end)
+    of_codes = placed("a", codes, workspace_of((*before, *launches)))
+    of_scales = placed("scale_a", Matrix("fp32", count, m, blocks, *strides), of_codes.end)
     written = of_codes._replace(operand="out"), of_scales._replace(operand="scale_out")
     return (*_with(before, *written), *_with(launches, of_codes, of_scales))
 
 
 def before_quantising(launches: Launches, problem: Problem, target: Target) -> Launches:
     count = 1 if problem.stacked else problem.batch
-    result = _placed(
-        "out", _rows(problem.traits.out_dtype, count, problem.m, problem.out_columns), workspace_of(launches)
+    result = placed(
+        "out", padded_rows(problem.traits.out_dtype, count, problem.m, problem.out_columns), workspace_of(launches)
     )
     fields = {"group_count": problem.batch} if problem.grouping else {}
     after = quantising(quantisers_of_out(problem, target), result.matrix, "block", target, launches[0].sm_cap, **fields)

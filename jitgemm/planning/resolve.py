@@ -20,7 +20,7 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import Problem, Traits
+from jitgemm.spec.problem import Problem, RoutedProblem, Traits
 from jitgemm.spec.quantising import LARGEST_CODES
 from jitgemm.spec.target import Target
 
@@ -32,6 +32,10 @@ def resolve(problem: Problem, target: Target, options: Options, shares_b: bool =
 
     Depends on nothing but its arguments and the snapshot of tuning results and self-test verdicts.
     """
+    if problem.top_k:
+        raise UnsupportedError(
+            "this is a whole expert layer, which has no one kernel; call jitgemm.moe, or warm or explain it"
+        )
     if problem.is_empty:
         return ()
     workload = workload_of(problem, target, options)
@@ -72,7 +76,7 @@ def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet
     if not (blocks := problem.blocks):
         # A call with quantize_a takes the same set as one without, and so gives the same bits.
         may_quantise = problem.scaling and problem.multiplied.dtype in LARGEST_CODES
-        spare = (MOST_QUANTISERS if may_quantise else 0) + problem.quantize_out
+        spare = (MOST_QUANTISERS if may_quantise else 0) + problem.quantize_out + isinstance(problem, RoutedProblem)
         return _tuned_set(problem, target, options, MAX_KERNELS - spare)
     traits, wanted = traits_of(problem, options), constraints_of(options)
     decoding = plain = None
@@ -110,6 +114,7 @@ def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
             min(m, max(1, typical if options.expected_m is None else options.expected_m)),
             min(batch, m if shared else batch),
         )
+        batch = problem.expected_groups if isinstance(problem, RoutedProblem) else batch
     # Weights are read early only by launches that overlap, which none does under a cap, and that know which to read.
     # A packed weight needs no promise, and its copy gains nothing from one.
     is_early = options.constant_b and sms == target.sm_count and not (problem.grouping or problem.b_format)

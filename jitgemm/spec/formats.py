@@ -36,6 +36,7 @@ DTYPES = {
         DType("e5m2", 1, "float8_e5m2", "e5m2"),
         DType("int8", 1, "int8", "s8"),
         DType("int32", 4, "int32", "s32"),
+        DType("int64", 8, "int64", "s64"),
     )
 }
 

@@ -6,9 +6,9 @@ from math import gcd, prod
 from typing import Any, Self, TypeVar
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec import checks, formats, operand_kinds, quantising
+from jitgemm.spec import checks, experts, formats, operand_kinds, quantising
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.epilogues import EPILOGUES, Epilogue, activation_text, epilogue_of
+from jitgemm.spec.epilogues import EPILOGUES, Epilogue, activation_text, epilogue_of, is_gated
 from jitgemm.spec.fields import between, check_fields, chosen_fields, fields_of, option
 from jitgemm.spec.formats import DTYPES, FORMATS, FP8, SCALINGS, TERM_DTYPES, dtype_name, result_dtype
 from jitgemm.spec.operand_kinds import Kind, kinds_in, kinds_text
@@ -145,6 +145,13 @@ class Traits(_SharedFields):
     window: Window | None
     few_filters: bool  # whether it is a convolution with at most FEW_FILTERS
     batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
+    routing: str | None = None  # its part in an expert layer: "gate_up", "down", or "routes" if it is no GEMM
+    weighs_rows: bool = False  # whether the router's weights scale its sums
+
+    @property
+    def gathers(self) -> bool:
+        """Whether each row of `a` is its token's."""
+        return self.routing == "gate_up"
 
     @property
     def sum_dtype(self) -> str:
@@ -205,6 +212,9 @@ class Problem(_SharedFields):
 
     With a `b_format`, `b` is a `PackedWeight` of that format, `group_size` and `act_order_k`.
 
+    With `top_k`, this is a whole expert layer, which `Problem.moe` describes more simply. `m` counts its tokens and
+    `batch` its experts, and `b` is its gate_up weight.
+
     With a `window`, this is a convolution of images of the size `image`, which `Problem.conv2d` describes more simply.
     `m` counts the results' pixels, `n` their channels, and `k` the elements of one filter.
     """
@@ -220,6 +230,23 @@ class Problem(_SharedFields):
     stride: tuple[int, int] | None = _sides("of a convolution; one number stands for both sides", 1)
     padding: tuple[int, int] | None = _sides("likewise", 0)
     dilation: tuple[int, int] | None = _sides("likewise", 1)
+    top_k: int | None = option(
+        None, "makes it an expert layer, of M tokens and --batch experts", between(1, experts.MAX_TOP_K)
+    )
+    global_experts: int | None = option(None, "the length of a layer's expert_map", between(0, MAX_EXTENT))
+    weighted_input: bool = option(False, "apply the router's weights to the experts' input", checks.flag)
+    down_bias_dtype: str | None = option(None, "a layer's down weight has a bias of this dtype", dtype_name)
+    layout_down: str | None = option(None, "of a layer's down weight, if it differs from layout_b", LAYOUTS)
+    align_down: int | None = option(None, "likewise; by default as if packed", _alignment, metavar="BYTES")
+
+    @classmethod
+    def moe(
+        cls, tokens: int, hidden: int, width: int, experts: int, top_k: int, dtype: str = "bf16", **fields: Any
+    ) -> Self:
+        """The problem that `jitgemm.moe` solves. `width` is an expert's, and `activation` is by default "swiglu"."""
+        fields = {"activation": "swiglu", **fields}
+        n = checks.integer("width", width, 1) * (1 + is_gated(fields["activation"]))
+        return cls(tokens, n, hidden, dtype, batch=experts, top_k=top_k, **fields)
 
     @classmethod
     def conv2d(
@@ -251,6 +278,9 @@ class Problem(_SharedFields):
             raise ArgumentError(f"{title} needs an even N, the gate's columns and as many more, not {self.n}")
         if self.b_dtype == self.dtype:
             vars(self)["b_dtype"] = None
+        if self.top_k and self.b_dtype:
+            vars(self)["quantize_a"] = True
+        experts.check_layer(self, MAX_EXTENT)
         self._check_quantising()
         self._check_epilogue(formats.epilogue_dtype(result_dtype(self.dtype, self.out_dtype)))
         self._settle_convolution()
@@ -293,7 +323,7 @@ class Problem(_SharedFields):
 
     @property
     def packing(self) -> Packing | None:
-        shape = (self.batch,) * (self.batch != 1 or bool(self.grouping)) + (self.n, self.k)
+        shape = (self.batch,) * (self.batch != 1 or bool(self.grouping or self.top_k)) + (self.n, self.k)
         return Packing(self.b_format, self.group_size, shape, self.act_order_k) if self.b_format else None
 
     @property
@@ -444,6 +474,21 @@ class Problem(_SharedFields):
     def _packed_alignment(self, rows: int, columns: int, layout: str, dtype: str) -> int:
         lines, line_length = (rows, columns) if layout == "row" else (columns, rows)
         return gcd(FULL_ALIGNMENT, line_length * DTYPES[dtype].bytes) if lines else FULL_ALIGNMENT
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class RoutedProblem(Problem):
+    """One of an expert layer's two GEMMs. Its groups are the runs of sorted routes, or else single routes."""
+
+    routing: str
+    weighs_rows: bool = False
+    expected_groups: int = 1
+
+    @property
+    def traits(self) -> Traits:
+        traits = replace(super().traits, routing=self.routing, weighs_rows=self.weighs_rows)
+        whole_vectors = gcd(traits.align_a, self.k * DTYPES[self.dtype].bytes)
+        return replace(traits, align_a=whole_vectors) if traits.gathers else traits
 
 
 AnyProblem = TypeVar("AnyProblem", bound=Problem)

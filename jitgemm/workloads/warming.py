@@ -17,6 +17,7 @@ from jitgemm.jit.cache.fetch import Fetched, fetch, find, missed
 from jitgemm.jit.parallel import in_parallel
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.copies import quantisers_of_a, quantisers_of_out
+from jitgemm.planning.experts import layer_kernels, resolve_layer
 from jitgemm.planning.families import choose_family
 from jitgemm.planning.ranking import described_by_config
 from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
@@ -125,7 +126,9 @@ def servable(requests: Iterable[Request], target: Target) -> Iterator[Request]:
     """Leaves out the optional requests that no kernel serves on this target."""
     for request in requests:
         try:
-            if request.optional:
+            if request.optional and request.problem.top_k:
+                resolve_layer(request.problem, target, request.options)
+            elif request.optional:
                 traits = traits_of(described_by_config(request.problem, target, request.options), request.options)
                 choose_family(traits, target, constraints_of(request.options))
         except (ConfigError, UnsupportedError):
@@ -143,6 +146,9 @@ def _kernels(request: Request, target: Target) -> Iterator[Kernel]:
     problem, ms, options = request.problem, request.ms, request.options
     if problem.is_empty:
         yield from () if problem.n else quantisers_of_a(problem, target)
+        return
+    if problem.top_k:
+        yield from layer_kernels(problem, target, options)
         return
     if "m" not in options.dynamic and len(ms) > _MAX_STATIC_MS:
         raise ArgumentError(

@@ -33,6 +33,7 @@ def fake_compiler(cache_dir, monkeypatch):
             return Compiled(build.key.encode() * 16, "13.0", "Used 1 registers")
         maps = {"wgmma": 5, "tcgen05": 3}.get(build.about["config"].get("kernel"), 0)
         facts = {"maps": maps} | {name: build.constants.get(name) for name in ("arguments", "quantizes")}
+        facts["combines"] = "combine" in build.entry
         return Compiled(json.dumps(build.about["problem"] | facts).encode(), "13.0", "Used 1 registers")
 
     monkeypatch.setattr(Build, "compile", describe)

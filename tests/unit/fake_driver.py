@@ -16,7 +16,9 @@ from cuda.bindings import driver as real
 
 import jitgemm
 from tests.unit.fake_kernel import ACTIVATIONS as ACTIVATIONS
+from tests.unit.fake_routing import with_routes
 from tests.unit.fake_kernel import DTYPES, IM2COL_MAP, MAP, emulate, read_arguments, strided
+from tests.unit.fake_routing import with_routes
 
 OK = real.CUresult.CUDA_SUCCESS
 INVALID = real.CUresult.CUDA_ERROR_INVALID_VALUE
@@ -310,7 +312,7 @@ class FakeDriver:
                 ctas=config.gridDimX, stream=int(config.hStream), device=self.device, fields=fields, **attributes
             )
         )
-        emulate(kernel, maps, fields)
+        with_routes(emulate)(kernel, maps, fields)
         return (OK,)
 
 

@@ -68,6 +68,9 @@ def emulate(kernel, maps, fields):
         )
 
     def inputs(group):
+        if kernel.routing == "gate_up":
+            of_b = maps and through_map(maps[2:4], kernel.layout_b, kernel.b_dtype, group * bool(fields.b_stride_batch))
+            return fields.gathered, of_b if maps else through_pointer("b", kernel.b_dtype, group, k=k, n=n)
         if kernel.window and maps:
             taps = [through_map(maps[2:4], "col", kernel.dtype, tap) for tap in range(math.prod(kernel.window[1]))]
             return windows_through_map(kernel, maps[0:2])[:m], np.concatenate(taps)
@@ -202,6 +205,8 @@ def windows(kernel, images, ys, xs):
 
 def pieces(grouping, fields, m, k):
     """The (group, rows, range of K) that a launch computes."""
+    if hasattr(fields, "pieces"):  # an expert layer's
+        return fields.pieces
     if not grouping:
         return [(index, slice(m), slice(k)) for index in range(fields.tiles // fields.group_tiles)]
     entries = m if grouping == "indices" else fields.group_count

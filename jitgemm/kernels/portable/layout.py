@@ -154,7 +154,7 @@ class Layout:
 
     def _fit_stages(self, stages: int | None) -> None:
         most, enough = (4 if self.stage_bytes <= 32768 else 3, 3) if self.asynchronous else (2, 2)
-        beside = _PARKING_BYTES + _ORIGIN_BYTES * self.tile[0] * bool(self.traits.window)
+        beside = _PARKING_BYTES + _ORIGIN_BYTES * self.tile[0] * bool(self.traits.window or self.traits.gathers)
         for ctas in range(MAX_PLANNED_CTAS_PER_SM, 0, -1):
             room = self.target.smem_per_cta(ctas)
             self.ctas_per_sm, self.stages = (

@@ -33,6 +33,8 @@ def refusal(traits: Traits, target: Target) -> str | None:
         return f"the tcgen05 kernels have no {traits.gating}"
     if traits.window:
         return "the tcgen05 kernels do not convolve"
+    if traits.routing:
+        return "the tcgen05 kernels do not follow an expert layer's routes"
     if traits.b_format:
         return "the tcgen05 kernels do not decode packed weights"
     return alignment_refusal(traits)

@@ -65,6 +65,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "quantizes": quantising_constants(RESULT_CODES, "block", is_fused=True) if layout.quantizes else None,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
+        "reads_routes_early": traits.routing == "down",
         "operands": {"a": layout.a} if layout.packed else {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
         "roles": roles(*cluster),
@@ -73,8 +74,9 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     # b is usually a weight coming from DRAM, where wider fetches pay. A packed one is reached through its pointer.
     of_b = TensorMapSpec("b", traits.layout_b, LINE_BYTES, layout.b.box_lines, 256, traits.tf32)
     of_b = of_b._replace(interleaved=traits.interleaved)
+    of_a = TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines, 128, traits.tf32)
     maps = (
-        *_load_maps(TensorMapSpec("a", traits.layout_a, LINE_BYTES, layout.a.box_lines, 128, traits.tf32), layout.a),
+        *([of_a._replace(boxes="none")] * 2 if traits.gathers else _load_maps(of_a, layout.a)),
         *([of_b._replace(boxes="none")] * 2 if layout.packed else _load_maps(of_b, layout.b)),
         TensorMapSpec("out", traits.layout_out, staging.line_bytes, staging.box_lines, boxes=stores),
     )
@@ -95,5 +97,5 @@ _LAYOUT_CONSTANTS = (
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
     *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "panels", "weight_bytes"),
-    *("tma_store", "staged", "defers_quantising"),
+    *("tma_store", "staged", "defers_quantising", "gather_warps"),
 )

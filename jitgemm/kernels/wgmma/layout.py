@@ -33,6 +33,7 @@ MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand
 _LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
 _MOST_LEAD = 3
+_ROWS_FOR_ONE_WARP = 32  # to gather
 _QUANTISING = 56  # registers
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
 
@@ -114,7 +115,8 @@ class Layout:
         self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab)
         self.decoding = Decoding.of(traits, self.columns, self.consumers)
         self.loads_scales = traits.scaling == "block"
-        self.full_arrivals = PRODUCER_WARPS + 32 * self.loads_scales
+        self.gather_warps = traits.gathers * (1 + (tile[0] > _ROWS_FOR_ONE_WARP))
+        self.full_arrivals = PRODUCER_WARPS - traits.gathers + 32 * (self.loads_scales + self.gather_warps)
         self.empty_arrivals = 4 * self.consumers * receivers_per_cta(*cluster)
 
         # Owners take equal shares of the columns, in wgmma's units of 8. Both factors of a gated result stay together.
@@ -201,7 +203,7 @@ class Layout:
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
         slice_bytes = (self.slices - 1) * self.warpgroups * 128 * self.accumulators * 4
         per_stage = self.stage_bytes + self.weight_bytes + self.promotion.stage_bytes + 16
-        warps = 4 * self.consumers + PRODUCER_WARPS + self.loads_scales
+        warps = 4 * self.consumers + PRODUCER_WARPS + self.loads_scales + (self.gather_warps > 1)
         # A thread keeps these throughout. Beside them, the main loop and the epilogue take turns.
         kept = self.accumulators + _RAGGED_REGISTERS * self.traits.ragged
         looping = BOOKKEEPING_REGISTERS + self.promotion.registers + self.decoding.registers

@@ -97,6 +97,11 @@ def _gate_runs(layout: Layout) -> str | None:
     return None
 
 
+@RULES.add("gathered-rows", "For the first GEMM of an expert layer, whose rows are gathered, the cluster's N is 1")
+def _gathered_rows(layout: Layout) -> str | None:
+    return f"it is {layout.cluster[1]}" if layout.traits.gathers and layout.cluster[1] > 1 else None
+
+
 RULES.append(shared_rules.stages(MAX_STAGES))
 
 

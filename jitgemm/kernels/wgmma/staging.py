@@ -61,6 +61,7 @@ def arrays_along(traits: Traits) -> list[str]:
     """The axes of each array that threads read for themselves: c, the bias, and the epilogue's."""
     arrays = {"c": traits.c_dtype and "mn", "bias": traits.bias_dtype and "n"}
     arrays |= {name: kind and kind.axes for name, kind in traits.slots.items()}
+    arrays |= {"weights": "m" * traits.weighs_rows, "tokens": "m" * (traits.gathers and traits.scaling == "row")}
     staged = staged_operand(traits)
     return [axes for name, axes in arrays.items() if axes and not (staged and name == staged.name)]
 
