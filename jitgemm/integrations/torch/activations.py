@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jitgemm.spec.epilogues import EPILOGUES, Epilogue, epilogue_of
-from jitgemm.spec.expression import gradients
+from jitgemm.spec.expression import gradients, values_of
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import SLOTS
 from jitgemm.spec.quantising import LARGEST_CODES
@@ -39,6 +39,21 @@ class Backward(NamedTuple):
     shapes: dict[str, Any]  # of every tensor that the call had
     options: dict[str, Any]
     needs: set[str]
+    sums: Tensor | None = None  # in at least fp32, if they have been recomputed already
+
+    def activated(self) -> Tensor:
+        """The forward pass's result, unrounded, where the columns are the last axis."""
+        activation, sums = self.options["activation"], self._sums(None)
+        if activation in _FUSED:
+            gate, *up = sums.chunk(1 + EPILOGUES[activation].gated, -1)
+            result: Tensor = _FUSED[activation][0](gate)
+            return result * up[0] if up else result
+        if not activation:
+            return sums
+        epilogue = epilogue_of(activation)
+        inputs = self._inputs(epilogue, sums, sums.dim() - 1)
+        result = values_of(epilogue.expression, _functions(sums), inputs)[-1]
+        return result.expand_as(inputs[epilogue.sums[0]])
 
     def through_activation(self, grad: Tensor, axis: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The gradient of the sum, and those of the operands. `axis` is that of the columns, which are left packed."""
@@ -56,6 +71,8 @@ class Backward(NamedTuple):
 
     def _sums(self, dtype: torch.dtype | None) -> Tensor:
         """The fused kernel never stored them."""
+        if self.sums is not None:
+            return self.sums
         keywords = {name: each for name, each in (self.saved | self.options).items() if name not in OF_OPERANDS}
         changes = {"activation": None, "constant_b": False, "out_dtype": dtype or keywords["out_dtype"]}
         return self.operator(**{name: each for name, each in (keywords | changes).items() if each is not None})
@@ -63,22 +80,26 @@ class Backward(NamedTuple):
     def _by_the_chain_rule(self, epilogue: Epilogue, grad: Tensor, axis: int) -> tuple[Tensor, dict[str, Tensor]]:
         """On unrounded sums, so that each element takes the branches that it took in the forward pass."""
         sums = self._sums(dtype := torch.promote_types(grad.dtype, torch.float32))
-        xp, axis, count = _functions(sums), axis % sums.dim(), len(epilogue.sums)
-        pair_axis = axis + (epilogue.form == "interleaved")
-        pairs = sums.unflatten(axis, (grad.shape[axis], count) if pair_axis > axis else (count, grad.shape[axis]))
-        inputs = dict(zip(epilogue.sums, pairs.unbind(pair_axis), strict=True))
-        operands: dict[str, Any] = epilogue.defaults | operands_in(self.saved | self.options)
+        xp, axis, offsets = _functions(sums), axis % sums.dim(), self.saved.get("offsets")
+        inputs, pair_axis = self._inputs(epilogue, sums, axis), axis + (epilogue.form == "interleaved")
         slots = dict(zip(self.options.get("operand_names", "").split(), SLOTS, strict=False))
-        offsets = self.saved.get("offsets")
-        for name, value in operands.items():
-            is_tensor = isinstance(value, Tensor)
-            inputs[name] = _by_rows(value.to(dtype), offsets, sums.shape[0]) if is_tensor else xp.constant(value)
-
         wanted = [name for name, slot in slots.items() if slot in self.needs]
         grads = gradients(epilogue.expression, xp, inputs, grad.to(dtype), (*epilogue.sums, *wanted))
         parts = [grads[name] if name in grads else torch.zeros_like(inputs[name]) for name in epilogue.sums]
         of_sums = torch.stack(parts, pair_axis).flatten(axis, axis + 1).to(grad.dtype)
-        return of_sums, {slots[x]: _summed(grads[x], operands[x], offsets) for x in wanted if x in grads}
+        return of_sums, {slots[x]: _summed(grads[x], self.saved[slots[x]], offsets) for x in wanted if x in grads}
+
+    def _inputs(self, epilogue: Epilogue, sums: Tensor, axis: int) -> dict[str, Tensor]:
+        count, is_interleaved = len(epilogue.sums), epilogue.form == "interleaved"
+        width, offsets = sums.shape[axis] // count, self.saved.get("offsets")
+        pairs = sums.unflatten(axis, (width, count) if is_interleaved else (count, width))
+        inputs = dict(zip(epilogue.sums, pairs.unbind(axis + is_interleaved), strict=True))
+        for name, value in (epilogue.defaults | operands_in(self.saved | self.options)).items():
+            if isinstance(value, Tensor):
+                inputs[name] = _by_rows(value.to(sums.dtype), offsets, sums.shape[0])
+            else:
+                inputs[name] = _functions(sums).constant(value)
+        return inputs
 
 
 def _functions(like: Tensor) -> SimpleNamespace:
@@ -115,7 +136,19 @@ def _summed(grad: Tensor, operand: Tensor, offsets: Tensor | None) -> Tensor:
     if offsets is not None:
         groups = _groups_of_rows(offsets, grad.shape[0])
         grad = grad.where(groups[:, None] < len(offsets), 0)
-        if operand.dim() == 3:  # index_add would sum by atomics, in no fixed order
-            totals = grad.new_zeros(len(offsets) + 1, grad.shape[1]).index_put((groups,), grad, accumulate=True)
-            grad = totals[:-1, None]
+        if operand.dim() == 3:
+            grad = _sums_by_group(grad, groups, len(offsets) + 1)[:-1, None]
     return grad.sum_to_size(operand.shape).to(operand.dtype)
+
+
+def _add_by_group(rows: Tensor, groups: Tensor, count: int) -> Tensor:
+    """index_add would sum by atomics, in no fixed order. So would index_put, if Inductor could see it."""
+    return rows.new_zeros(count, rows.shape[1]).index_put((groups,), rows, accumulate=True)
+
+
+_sums_by_group = torch.library.custom_op("jitgemm::sums_by_group", _add_by_group, mutates_args=())
+_sums_by_group.register_fake(lambda rows, groups, count: rows.new_empty(count, rows.shape[1]))
+_sums_by_group.register_autograd(
+    lambda ctx, grad: (grad[ctx.saved_tensors[0]], None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)

@@ -51,10 +51,10 @@ def with_autocast(operator: Operator, a: Tensor, b: Tensor, options: dict[str, A
     if torch.is_autocast_enabled("cuda"):
         if autocast_dtype(b.dtype) != b.dtype:  # a cast is queued work that writes the weight
             options["constant_b"] = False
-        a, b = _cast(a), _cast(b)
+        a, b = autocast(a), autocast(b)
         for name in ("bias", "c"):
             if options.get(name) is not None:
-                options[name] = _cast(options[name])
+                options[name] = autocast(options[name])
     return operator(a, b, **options)
 
 
@@ -66,7 +66,7 @@ def autocast_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if is_cast else dtype
 
 
-def _cast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
     return tensor if autocast_dtype(tensor.dtype) == tensor.dtype else tensor.to(autocast_dtype(tensor.dtype))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from jitgemm.dispatch.expert_arrays import OPTIONAL
 from jitgemm.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from jitgemm.integrations.torch.activations import OF_OPERANDS, Backward, operands_in
 from jitgemm.spec import checks
@@ -23,16 +24,19 @@ _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", str: "str", str | None: "str?", i
 
 # A `Packing`, in the order of its fields.
 PACKING_FIELDS = {"b_format": "str", "group_size": "int?", "b_shape": "int[]", "act_order_k": "int?"}
+DOWN_PACKING_FIELDS = {f"down_{name.removeprefix('b_')}": kind for name, kind in PACKING_FIELDS.items()}
 
 # Each argument that an operator may have, with its type and its default.
 _ARGUMENTS: dict[str, tuple[str | None, Any]] = {
-    **dict.fromkeys((*NAMED_EXTRAS, *SLOTS, "offsets", "counts"), ("Tensor?", None)),
+    **dict.fromkeys((*NAMED_EXTRAS, *SLOTS, "offsets", "counts", *OPTIONAL), ("Tensor?", None)),
+    **dict.fromkeys(("down", "expert_ids", "expert_weights"), ("Tensor", None)),
     **{name: (_SCHEMA_TYPES.get(field.type), field.default) for name, field in (CALL_FIELDS | OPTIONS).items()},
     **dict.fromkeys(("alpha", "beta"), ("float?", None)),  # with a default of 1.0, Dynamo would trace twice
     **dict.fromkeys(STEPS, ("int[2]", None)),
-    **{name: (schema_type, None) for name, schema_type in PACKING_FIELDS.items()},
+    **{name: (schema_type, None) for name, schema_type in (PACKING_FIELDS | DOWN_PACKING_FIELDS).items()},
     "out_dtype": ("ScalarType?", None),
     "axis": ("str", "m"),
+    "weighted_input": ("bool", False),
     "numbers": ("float[]", ()),
     "operand_names": ("str", ""),
 }
@@ -50,6 +54,8 @@ class Operator:
     An epilogue's operands go to a second operator, so that calls without any do not pay for their arguments.
     """
 
+    _common = COMMON
+
     def __init__(
         self,
         name: str,
@@ -63,10 +69,10 @@ class Operator:
         plain: "Operator | None" = None,
     ) -> None:
         """`axis` is that of the result's columns."""
-        first, second, *rest = *arguments.split(), *COMMON, *OF_OPERANDS * bool(plain)
+        first, second, *rest = *arguments.split(), *self._common, *OF_OPERANDS * bool(plain)
         self._name, self._run, self._backward, self._axis, self._plain = name, run, backward, axis, plain or self
         self._defaults = {each: _ARGUMENTS[each][1] for each in rest}
-        self._tensors = [each for each in rest if _ARGUMENTS[each][0] == "Tensor?"]
+        self._tensors = [each for each in rest if _ARGUMENTS[each][0] in ("Tensor", "Tensor?")]
 
         def positional_fake(a: Tensor, b: Tensor, *values: Any) -> Tensor:
             return fake(a, b, **dict(zip(rest, values, strict=True)))
@@ -95,7 +101,9 @@ class Operator:
                 return run(a, b, operands=operands, **keywords)
 
             details: dict[str, Any] = {"axis": axis, "returns": returns, "plain": self}
-            self._with_operands = Operator(f"{name}_with_operands", arguments, with_operands, fake, backward, **details)
+            self._with_operands = type(self)(
+                f"{name}_with_operands", arguments, with_operands, fake, backward, **details
+            )
 
     def __call__(self, a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
         """Takes the cheapest way that torch could not tell from the dispatcher's, which costs more than a launch."""
@@ -137,13 +145,17 @@ class Operator:
         ctx.options = dict(zip(("a", "b", *self._defaults), inputs, strict=True))
         tensors = {name: each for name in ("a", "b", *self._tensors) if (each := ctx.options.pop(name)) is not None}
         ctx.shapes = {name: each.shape for name, each in tensors.items()}
-        # A term is saved only if it will be read, so that the caller may otherwise change it in place.
-        if (activation := ctx.options["activation"]) in (None, "relu"):
+        tensors = self._to_save(tensors, ctx.options["activation"], output)
+        ctx.saved_names = list(tensors)
+        ctx.save_for_backward(*tensors.values())
+
+    def _to_save(self, tensors: dict[str, Tensor], activation: str | None, output: Tensor) -> dict[str, Tensor]:
+        """A term is saved only if it will be read, so that the caller may otherwise change it in place."""
+        if activation in (None, "relu"):
             tensors = {name: each for name, each in tensors.items() if name not in ("c", "bias")}
         if activation == "relu":  # whose slope can be read from its result
             tensors["out"] = output
-        ctx.saved_names = list(tensors)
-        ctx.save_for_backward(*tensors.values())
+        return tensors
 
     def _gradients(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if not self._backward:
@@ -152,8 +164,11 @@ class Operator:
         needs = {name for name, is_needed in zip(names, ctx.needs_input_grad, strict=False) if is_needed}
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         call = Backward(self._plain, saved, ctx.shapes, ctx.options, needs)
-        grad, of_operands = call.through_activation(grad, self._axis)
+        grad, of_operands = self._through_activation(call, grad)
         return tuple(map((self._backward(call, grad) | of_operands).get, names))
+
+    def _through_activation(self, call: Backward, grad: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        return call.through_activation(grad, self._axis)
 
 
 def no_backward(*_: Any) -> NoReturn:

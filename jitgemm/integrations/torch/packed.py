@@ -1,6 +1,6 @@
 """The operators for a `PackedWeight`, which reaches them as its storage and the fields of its `Packing`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,12 +16,13 @@ from jitgemm.spec.formats import dtype_name
 from jitgemm.spec.packing import Packed, Packing
 
 
-class _Reassembled(Packed):
-    def __init__(self, storage: Tensor, packing: Packing) -> None:
-        self.storage, self.packing = storage, packing
+class Reassembled(Packed):
+    def __init__(self, storage: Tensor, keywords: dict[str, Any], fields: Iterable[str] = PACKING_FIELDS) -> None:
+        """Takes the `fields` out of an operator's keywords."""
+        self.storage, self.packing = storage, _packing(*(keywords.pop(name, None) for name in fields))
 
 
-def taken_apart(weight: Any) -> tuple[Tensor, dict[str, Any]]:
+def taken_apart(weight: Any, fields: Iterable[str] = PACKING_FIELDS) -> tuple[Tensor, dict[str, Any]]:
     """The operand and the keywords that stand for it."""
     storage, (format, group_size, shape, act_order_k) = weight.storage, weight.packing
     if not isinstance(storage, Tensor):
@@ -29,7 +30,7 @@ def taken_apart(weight: Any) -> tuple[Tensor, dict[str, Any]]:
             "this PackedWeight was not made from torch tensors, so torch cannot follow its memory; pack it from a "
             "tensor, or call jitgemm's own functions"
         )
-    return storage, dict(zip(PACKING_FIELDS, (format, group_size, list(shape), act_order_k), strict=True))
+    return storage, dict(zip(fields, (format, group_size, list(shape), act_order_k), strict=True))
 
 
 def _packing(format: Any, group_size: int | None, shape: Any, act_order_k: int | None) -> Packing:
@@ -66,8 +67,8 @@ def _packed_operator(
         return weight if function == "linear" else weight.mT
 
     def run(a: Tensor, storage: Tensor, **keywords: Any) -> Tensor:
-        packing = _packing(*(keywords.pop(name, None) for name in PACKING_FIELDS))
-        return getattr(jitgemm, function)(a, _Reassembled(storage, packing), **keywords)
+        weight = Reassembled(storage, keywords)
+        return getattr(jitgemm, function)(a, weight, **keywords)
 
     def packed_fake(a: Tensor, storage: Tensor, **keywords: Any) -> Tensor:
         return fake(a, as_operand(a.new_empty(keywords["b_shape"])), **keywords)
