@@ -20,9 +20,8 @@ from jitgemm.spec.quantising import LARGEST_CODES, RESULT_CODES
 _TOP = LARGEST_CODES[RESULT_CODES]
 
 
-def _geglu(y: Any) -> Any:
-    gate, up = y.chunk(2, -1)
-    return functional.gelu(gate) * up
+def _gated(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda y: function(y.chunk(2, -1)[0]) * y.chunk(2, -1)[1]
 
 
 def _clamped_swiglu(y: Any) -> Any:
@@ -31,7 +30,8 @@ def _clamped_swiglu(y: Any) -> Any:
 
 
 IN_TORCH: dict[str, Callable[..., Any]] = {
-    "GeGLU": _geglu,
+    "SwiGLU": _gated(functional.silu),
+    "GeGLU": _gated(functional.gelu),
     "soft-cap": lambda y: 30 * torch.tanh(y / 30),
     "clamped SwiGLU": _clamped_swiglu,
     "gain and residual": lambda y, gain, residual: gain * y + residual,

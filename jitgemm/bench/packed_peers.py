@@ -36,21 +36,26 @@ def cublas(weight: Any) -> Contender:
     return Contender(weight, weight.nbytes, weight.clone, lambda m: ways)
 
 
-def marlin(codes: Codes, sms: int) -> Contender:
-    """As vLLM calls it by default, with partial sums in fp32 and no atomics."""
-    (ops, types), (n, k) = _vllm(), codes.values.shape
-    no_order, locks = codes.words.new_empty(0), codes.words.new_zeros(sms)
-    tensors = {"b_q_weight": ops.gptq_marlin_repack(codes.words.T.contiguous(), no_order, k, n, 4)}
+def marlin_tensors(codes: Codes) -> dict[str, Any]:
+    (ops, _), (n, k) = _vllm(), codes.values.shape
+    tensors = {"b_q_weight": ops.gptq_marlin_repack(codes.words.T.contiguous(), codes.words.new_empty(0), k, n, 4)}
     # Each thread's columns of a run of 64 lie together, in the order in which it decodes them.
     scales = _transposed_runs(codes.scales.T, 8, 8)
-    fixed = dict.fromkeys(("b_bias", "a_scales", "global_scale", "g_idx", "perm")) | {"workspace": locks}
-    if codes.format == "int4":
-        zeros = _transposed_runs(_transposed_runs(codes.zeros.T, 8, 8), 4, 2)
-        tensors |= {"b_scales": scales, "b_zeros": words_of(zeros)}
-        fixed |= {"b_q_type": types.uint4}
-    else:
-        tensors |= {"b_scales": _transposed_runs(scales, 2, 2).view(torch.float8_e8m0fnu)}
-        fixed |= {"b_q_type": types.float4_e2m1f, "b_zeros": None}
+    if codes.format != "int4":
+        return tensors | {"b_scales": _transposed_runs(scales, 2, 2).view(torch.float8_e8m0fnu)}
+    return tensors | {
+        "b_scales": scales,
+        "b_zeros": words_of(_transposed_runs(_transposed_runs(codes.zeros.T, 8, 8), 4, 2)),
+    }
+
+
+def marlin(codes: Codes, sms: int) -> Contender:
+    """As vLLM calls it by default, with partial sums in fp32 and no atomics."""
+    (ops, types), (n, k), tensors = _vllm(), codes.values.shape, marlin_tensors(codes)
+    fixed = dict.fromkeys(("b_bias", "a_scales", "global_scale", "g_idx", "perm")) | {
+        "workspace": codes.words.new_zeros(sms)
+    }
+    fixed |= {"b_q_type": types.uint4} if codes.format == "int4" else {"b_q_type": types.float4_e2m1f, "b_zeros": None}
 
     def multiply(x: Any, out: Any, copy: dict[str, Any]) -> Any:
         return ops.marlin_gemm(x, out, **copy, **fixed, size_m=len(x), size_n=n, size_k=k, use_fp32_reduce=True)

@@ -8,6 +8,7 @@ from jitgemm.spec.packing import PACKED_FORMATS
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _E8M0_BIAS = 127
+_LEAST_SCALE = 1e-10  # for a group of zeros
 
 
 class Codes(NamedTuple):
@@ -37,7 +38,7 @@ def words_of(codes: Any) -> Any:
 
 def _int4(groups: Any) -> tuple[Any, ...]:
     low, high = groups.aminmax(dim=-1, keepdim=True)
-    scales = ((high - low) / 15).bfloat16()
+    scales = ((high - low) / 15).clamp(min=_LEAST_SCALE).bfloat16()
     zeros = (-low / scales).round().clamp(0, 15)
     codes = (groups / scales + zeros).round().clamp(0, 15)
     return codes, scales[..., 0], zeros[..., 0].to(torch.uint8), (codes - zeros) * scales

@@ -26,12 +26,11 @@ class Times(NamedTuple):
 
 def row(case: Case, config: Config, times: Times) -> Row:
     """`speedup` is over the fastest peer. The figures of a peer that is missing are None."""
-    rows = sum(case.sizes)
     peer = min(times.peers, key=times.peers.__getitem__, default=None)
     found = case._asdict() | {"peer": peer, "peers_us": times.peers, "missing": times.missing}
     fastest = times.peers[peer] if peer else None
     for name, us in (("jitgemm", times.jitgemm), ("cublas", times.peers.get("cuBLAS")), ("peer", fastest)):
-        found |= {f"{name}_us": us, f"{name}_tflops": None if us is None else 2 * rows * case.n * case.k / 1e6 / us}
+        found |= {f"{name}_us": us, f"{name}_tflops": None if us is None else case.flops / 1e6 / us}
     also = {f"{name}_us": us for name, us in (("default", times.default), ("plain", times.plain)) if us is not None}
     return found | {"speedup": fastest and fastest / times.jitgemm} | also | {"config": chosen_fields(config)}
 
@@ -50,10 +49,10 @@ def summaries(rows: list[Row]) -> dict[str, dict[str, float]]:
 
 
 def by_m(rows: list[Row]) -> list[Row]:
-    """For the packed suites: each M's speed-up over each peer, and over the best of several, where they raced."""
+    """For packed weights and expert layers: each M's speed-up over each peer, and over the best of several."""
     speedups: dict[tuple[str, str], dict[int, list[float]]] = {}
     for each in rows:
-        if each["b_format"] and each["peer"]:
+        if (each["b_format"] or each["top_k"]) and each["peer"]:
             best = {"best": each["peer_us"]} if len(each["peers_us"]) + len(each["missing"]) > 1 else {}
             for peer, us in (best | each["peers_us"]).items():
                 speedups.setdefault((each["suite"], peer), {}).setdefault(each["m"], []).append(us / each["jitgemm_us"])

@@ -1,6 +1,8 @@
 """The benchmark shapes: linear layers of real models, and cases for other dtypes, scales, groups and odd strides."""
 
 import csv
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +53,9 @@ class Case(NamedTuple):
     quantize_a: bool = False  # into e4m3
     quantize_out: bool = False
     measures: str = "gemm"  # or "quantize", which has no N, or "host" for a warm call's time on the CPU
+    top_k: int = 0  # for a whole expert layer, of `m` tokens and `groups` experts
+    is_skewed: bool = False  # its routing
+    has_biases: bool = False
 
     @classmethod
     def of_convolution(cls, suite: str, name: str, layer: Convolution, dtype: str | None = None) -> "Case":
@@ -69,6 +74,10 @@ class Case(NamedTuple):
         return [round(self.m * share) for share in shares]
 
     @property
+    def flops(self) -> int:
+        return 3 * self.m * self.top_k * self.n * self.k if self.top_k else 2 * sum(self.sizes) * self.n * self.k
+
+    @property
     def vector(self) -> list[int]:
         return vector_for(self.grouping, self.sizes, self.alignment)
 
@@ -81,6 +90,9 @@ class Case(NamedTuple):
         m = _MASKED_ROWS if self.grouping == "counts" else sum(size + -size % self.alignment for size in self.sizes)
         terms |= {"operands": self.operands, "quantize_out": self.quantize_out}
         terms |= {"quantize_a": True, "b_dtype": RESULT_CODES} if self.quantize_a else {}
+        terms |= dict.fromkeys(("bias_dtype", "down_bias_dtype") * self.has_biases, dtype) | {
+            "top_k": self.top_k or None
+        }
         n = self.n or 16  # a GEMM that needs the same quantiser
         return Problem(m, n, self.k, dtype, tf32=tf32, batch=self.groups, b_format=self.b_format, **terms)
 
@@ -160,6 +172,31 @@ _FUSED_CASES = (
 )
 
 
+# The hidden size, an expert's width, the experts and top_k. DeepSeek-V3's are one of eight tensor-parallel ranks'.
+_LAYERS = {
+    "qwen3-30b-a3b": (2048, 768, 128, 8),
+    "mixtral-8x7b": (4096, 14336, 8, 2),
+    "gpt-oss-20b": (2880, 2880, 32, 4),
+    "deepseek-v3": (7168, 256, 256, 8),
+}
+_LAYER_WEIGHTS: dict[str, dict[str, Any]] = {
+    "bf16": {},
+    "fp8": {"scaling": "block", "quantize_a": True},
+    **{format: {"b_format": format} for format in ("lossless", "int4", "mxfp4")},
+}
+
+
+def _layer_cases() -> Iterator[Case]:
+    for (kind, how), (name, (hidden, width, experts, top_k)) in product(_LAYER_WEIGHTS.items(), _LAYERS.items()):
+        case = Case(
+            f"moe-{kind}", name, 1, 2 * width, hidden, "bf16", activation="swiglu", groups=experts, top_k=top_k, **how
+        )
+        if name.startswith("gpt-oss"):
+            case = case._replace(has_biases=True, **_EPILOGUES["clamped SwiGLU"][2])
+        for tokens, is_skewed in product((1, 16, 256, 4096)[: 3 if kind == "lossless" else 4], (False, True)):
+            yield case._replace(m=tokens, is_skewed=is_skewed)
+
+
 def _same(batch: int, image: Pair, channels: int, filters: int, size: int, stride: int = 1) -> Convolution:
     return Convolution((batch, *image, channels), (filters, size, size, channels), stride, size // 2)
 
@@ -202,7 +239,7 @@ def suites() -> dict[str, list[Case]]:
             Case(row["suite"], row["name"], int(row["m"]), int(row["n"]), int(row["k"])) for row in csv.DictReader(file)
         ]
     found: dict[str, list[Case]] = {}
-    for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES, *_FUSED_CASES):
+    for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES, *_FUSED_CASES, *_layer_cases()):
         found.setdefault(case.suite, []).append(case)
     for suite, named in _CONVOLUTIONS.items():
         found[suite] = [Case.of_convolution(suite, name, layer, "fp16") for name, layer in named.items()]

@@ -1,4 +1,4 @@
-"""Race cuBLAS, cuDNN, torch, DeepGEMM, Marlin, Machete and Humming on real models' shapes. Needs a GPU and torch."""
+"""Race cuBLAS, cuDNN, torch, DeepGEMM, Marlin, vLLM and others on real models' shapes. Needs a GPU and torch."""
 
 import argparse
 import json
@@ -15,7 +15,8 @@ from jitgemm.bench.suites import DEFAULT_SUITES, PACKED_PEERS, Case, suites
 from jitgemm.cli import output, parsing
 from jitgemm.gpu import driver
 from jitgemm.jit.parallel import fetch_all, in_parallel
-from jitgemm.planning.launch import multiplying
+from jitgemm.planning.experts import resolve_layer
+from jitgemm.planning.launch import Launch, multiplying
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec import checks
 from jitgemm.spec.config import brief
@@ -98,8 +99,8 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     problems = {case: _problem(case, arguments) for case in _cases(arguments)}
     device = driver.device(0)
     options = {case: _options(case, arguments, device.target) for case in problems}
-    launches = {case: resolve(problem, device.target, options[case]) for case, problem in problems.items()}
-    defaults = [resolve(problems[c], device.target, replace(options[c], batch_invariant=False)) for c in problems]
+    launches = {case: _launches(problem, device.target, options[case]) for case, problem in problems.items()}
+    defaults = [_launches(problems[c], device.target, replace(options[c], batch_invariant=False)) for c in problems]
     try:
         import torch
     except ImportError as error:
@@ -132,19 +133,27 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     return so_far()
 
 
+def _launches(problem: jitgemm.Problem, target: Target, options: Options) -> tuple[Launch, ...]:
+    return sum(resolve_layer(problem, target, options), ()) if problem.top_k else resolve(problem, target, options)
+
+
 def _race_count(problems: dict[Case, jitgemm.Problem]) -> int:
-    return len({(case.m, case.n, case.k) if case.b_format else case for case in problems})
+    return len({(case.m, case.n, case.k) if case.b_format and not case.top_k else case for case in problems})
 
 
 def _races(
     problems: dict[Case, jitgemm.Problem], options: dict[Case, Options], rounds: int, device: driver.Device
 ) -> Iterator[dict[Case, report.Times | str]]:
+    from jitgemm.bench import expert_race
     from jitgemm.bench.packed_race import PackedRace
     from jitgemm.bench.race import against_peers
     from jitgemm.bench.side_races import race_on_the_host, race_quantize
 
     by_weight: dict[tuple[int, int], dict[Case, Options]] = {}
+    yield from expert_race.results({case: options[case] for case in problems if case.top_k}, rounds, device)
     for case, problem in problems.items():
+        if case.top_k:
+            continue
         if case.b_format:
             by_weight.setdefault((case.n, case.k), {})[case] = options[case]
         elif case.measures != "gemm":
@@ -211,7 +220,11 @@ def _print_tables(results: list[dict[str, Any]], summaries: dict[str, dict[str, 
     figures |= {"jitgemm TFLOP/s": "jitgemm_tflops", "Peer TFLOP/s": "peer_tflops"}
     rows = [
         (
-            *(result["suite"], result["name"], "tf32" if result["tf32"] else result["dtype"]),
+            *(
+                result["suite"],
+                result["name"] + ", skewed" * result["is_skewed"],
+                "tf32" if result["tf32"] else result["dtype"],
+            ),
             "{groups} of ".format(**result) * bool(result["grouping"]) + report.shape_of(result),
             *(
                 f"{result[key]:.{2 if key == 'speedup' else 1}f}" if result.get(key) else "-"

@@ -43,11 +43,11 @@ def layer_arrays(
     views = {name: view_of(name_of(name, activation), each) for name, each in signatures.items()}
     x = views["x"]
     check_one_device({"a": x, **views})
-    stored = [
+    gate_up, down = (
         values_of(packings[name], views[name], x.dtype, True) if name in packings else views[name] for name in WEIGHTS
-    ]
-    _check_weights(x, *stored, is_gated(activation))
-    (tokens, hidden), (experts, n, _) = x.shape, stored[0].shape
+    )
+    _check_weights(x, gate_up, down, is_gated(activation))
+    (tokens, hidden), (experts, n, _) = x.shape, gate_up.shape
     views["out"] = written(views.get("out"), "out", x.shape, x.dtype, x.device)
     if (addend := views.get("addend")) and (addend.shape, addend.dtype) != (x.shape, x.dtype):
         raise ArgumentError(
@@ -56,14 +56,14 @@ def layer_arrays(
 
     routes = _routes(views, tokens)
     fields: dict[str, Any] = {name: keywords[name] for name in FIELDS if name in keywords} | _formats(
-        x, *stored, packings, views
+        x, gate_up, down, packings, views
     )
     fields |= {"top_k": views["expert_ids"].shape[1], "global_experts": routes.get("global_experts")}
-    fields["operands"], operands = _operands(views, activation, (experts, 1, stored[1].shape[2]))
+    fields["operands"], operands = _operands(views, activation, (experts, 1, down.shape[2]))
     of_x, out = matrix_of(x), matrix_of(views["out"])
     fields["align_a"] = layout_of(of_x, x, "row")[1] if alignment_as("row", of_x, x) else DTYPES[x.dtype].bytes
     matrices = {}
-    for name, weight, suffix in zip(WEIGHTS, stored, ("b", "down"), strict=True):
+    for name, weight, suffix in zip(WEIGHTS, (gate_up, down), ("b", "down"), strict=True):
         b = matrix_of(weight := transposed(weight))
         layout, alignment = ("col", None) if packings else layout_of(b, weight, "col")
         fields |= {
@@ -96,7 +96,8 @@ def _check_weights(x: View, gate_up: View, down: View, gated: bool) -> None:
         is_swapped = gate_up.shape[1] == hidden == down.shape[2]
         raise ArgumentError(
             f"with x of {list(x.shape)} and {'a gated' if gated else 'an ungated'} activation, gate_up must be "
-            f"[E, {'2 * ' * gated}I, {hidden}] and down [E, {hidden}, I], but they are {list(gate_up.shape)} and {list(down.shape)}"
+            f"[E, {'2 * ' * gated}I, {hidden}] and down [E, {hidden}, I], but they are "
+            f"{list(gate_up.shape)} and {list(down.shape)}"
             + "; for weights that are stored with their inputs first, swap their last two axes"
             * is_swapped
         )
@@ -118,7 +119,8 @@ def _formats(
         return dict(packings["gate_up"].fields)
     if gate_up.dtype != down.dtype or (gate_up.dtype != x.dtype and DTYPES[gate_up.dtype].bytes > 1):
         raise ArgumentTypeError(
-            f"x is {x.dtype}, gate_up {gate_up.dtype} and down {down.dtype}; the weights must both be of x's dtype, both FP8 or both int8"
+            f"x is {x.dtype}, gate_up {gate_up.dtype} and down {down.dtype}; the weights must both be of x's dtype, "
+            "both FP8 or both int8"
         )
     if len(scales) != 2 * (is_quantised := DTYPES[gate_up.dtype].bytes == 1):
         need = "need both gate_up_scale and down_scale" if is_quantised else "take no scales"
@@ -130,7 +132,8 @@ def _routes(views: Mapping[str, View], tokens: int) -> dict[str, int]:
     ids, weights, mapping = views["expert_ids"], views["expert_weights"], views.get("expert_map")
     if len(ids.shape) != 2 or ids.shape[0] != tokens or weights.shape != ids.shape:
         raise ArgumentError(
-            f"expert_ids and expert_weights must both be [T, top_k] with T = {tokens}, but have shapes {list(ids.shape)} and {list(weights.shape)}"
+            f"expert_ids and expert_weights must both be [T, top_k] with T = {tokens}, but have shapes "
+            f"{list(ids.shape)} and {list(weights.shape)}"
         )
     for view, allowed in ((ids, _IDS), (weights, TERM_DTYPES["fp32"]), (mapping, _IDS)):
         if view and view.dtype not in allowed:

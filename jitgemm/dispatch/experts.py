@@ -79,7 +79,7 @@ def _on_copies(
     keywords: dict[str, Any],
     stream: int | None,
 ) -> Any:
-    """Mistakes are reported before anything is copied. Packed weights are on a GPU already, which is then the call's."""
+    """Mistakes are reported before anything is copied. Packed weights are on the call's GPU already."""
     hosted = {name: each for name, each in arrays.items() if name not in packings}
     signatures = {name: host_signature(name_of(name, keywords["activation"]), each) for name, each in hosted.items()}
     signatures |= {name: ((each.nbytes,), None, "int8", HOST, 0, 0) for name, each in packings.items()}
@@ -129,7 +129,7 @@ class PreparedLayer:
         if (launchers := self._launchers) is None:
             first_use.load_kernels(problem, self._options, self._launches, device)
             launchers = self._launchers = {
-                part: [launcher_for(launch, matrices[part], device, **fields) for launch in launches]
+                part: [launcher_for(launch, matrices[part], device, None, **fields) for launch in launches]
                 for part, launches in self._layer._asdict().items()
             }
         routes = ROUTES.pack(addresses["expert_ids"], addresses["expert_weights"], addresses.get("expert_map", 0))

@@ -82,8 +82,8 @@ def _lowered(traits: Traits) -> dict[int, Node]:
                 scaled = {*beside(z, "multiply", math.sqrt(0.5)), *beside(z, "divide_by_number", math.sqrt(2))}
                 for y in scaled.intersection(beside(half, "multiply", 0.5)):
                     nodes[at] = Node("gelu", (y,))
-    if (at := epilogue.coarse_tanh(traits.out_dtype)) is not None:
-        nodes[at] = nodes[at]._replace(operation="coarse_tanh")
+    if (tanh := epilogue.coarse_tanh(traits.out_dtype)) is not None:
+        nodes[tanh] = nodes[tanh]._replace(operation="coarse_tanh")
 
     needed = {len(nodes) - 1}
     for at in reversed(range(len(nodes))):

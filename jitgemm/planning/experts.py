@@ -55,7 +55,10 @@ def halves_of(layer: Problem, options: Options) -> tuple[RoutedProblem, RoutedPr
     both |= {"out_dtype": layer.dtype, "scaling": "row" if layer.scaling == "tensor" else layer.scaling}
     codes, by_blocks = layer.b_dtype and codes_for(layer.b_dtype), layer.scaling == "block"
     first = RoutedProblem(
-        *(routes, layer.n, layer.k, codes or layer.dtype),
+        routes,
+        layer.n,
+        layer.k,
+        codes or layer.dtype,
         routing="gate_up",
         weighs_rows=layer.weighted_input,
         quantize_out=by_blocks,
@@ -65,7 +68,10 @@ def halves_of(layer: Problem, options: Options) -> tuple[RoutedProblem, RoutedPr
         **both,
     )
     second = RoutedProblem(
-        *(routes, layer.k, layer.out_columns, RESULT_CODES if by_blocks else layer.dtype),
+        routes,
+        layer.k,
+        layer.out_columns,
+        RESULT_CODES if by_blocks else layer.dtype,
         routing="down",
         quantize_a=layer.quantize_a and not by_blocks,
         bias_dtype=layer.down_bias_dtype,

@@ -43,7 +43,7 @@ def layer_reference(
     for expert in np.unique(chosen[chosen >= 0]):
 
         def own(name: str, weight: Values, expert: int = expert) -> Values:
-            return np.broadcast_to(arrays.get(name, 0), weight.shape[:2])[expert]
+            return np.asarray(np.broadcast_to(arrays.get(name, 0), weight.shape[:2])[expert])
 
         tokens, choices = np.nonzero(chosen == expert)
         weights = np.asarray(arrays["expert_weights"], np.float64)[tokens, choices, None]
@@ -53,7 +53,7 @@ def layer_reference(
         hidden = stored(_activated(sums + own("gate_up_bias", gate_up), activation, mine))
         outputs = stored(_as_input(hidden, quantises) @ down[expert].T + own("down_bias", down))
         np.add.at(result, tokens, outputs * (1 if weighted_input else weights))
-    return result
+    return np.asarray(result)
 
 
 def _activated(sums: Values, activation: Any, operands: Mapping[str, Any]) -> Values:
