@@ -6,9 +6,10 @@ from jitgemm.api.keywords import takes
 from jitgemm.dispatch.images import checked_weight_layout
 from jitgemm.dispatch.plan import Plan
 from jitgemm.errors import ArgumentTypeError
+from jitgemm.explaining.choice import candidates
+from jitgemm.explaining.experts import layer_explanation
 from jitgemm.explaining.explanation import Explanation, explanation_of
 from jitgemm.gpu import driver
-from jitgemm.planning.ranking import ranked
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.options import OPTIONS, Options, options_from
@@ -37,17 +38,18 @@ def configs(problem: Problem, *, target: str | None = None, **options: Any) -> l
     problem has no configs. A packed weight's are those that decode it in each tile, if any family can.
     """
     checked = _options("configs", problem, options)
-    return list(ranked(problem, driver.target_named(target), checked))
+    return list(candidates(problem, driver.target_named(target), checked))
 
 
 @takes(OPTIONS)
 def explain(problem: Problem, *, target: str | None = None, **options: Any) -> Explanation:
     """What `plan` chooses with the same arguments, why, and how that fills the GPU. With a `target`, none is needed.
 
-    The kernel is compiled, or read from the cache, to count its registers.
+    The kernel is compiled, or read from the cache, to count its registers. For an expert layer, which has no plan,
+    it gives the launches of `moe` and explains both GEMMs.
     """
     checked = _options("explain", problem, options)
-    return explanation_of(problem, driver.target_named(target), checked)
+    return (layer_explanation if problem.top_k else explanation_of)(problem, driver.target_named(target), checked)
 
 
 def _options(function: str, problem: Problem, keywords: dict[str, Any]) -> Options:

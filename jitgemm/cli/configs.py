@@ -3,7 +3,7 @@
 import argparse
 
 from jitgemm.cli import output, parsing
-from jitgemm.planning.ranking import ranked
+from jitgemm.explaining.choice import candidates
 from jitgemm.spec.config import brief
 from jitgemm.spec.fields import chosen_fields
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     problem, options = parsing.one_problem_from(arguments), parsing.options_named(arguments)
-    times = ranked(problem, parsing.target_from(arguments), options)
+    times = candidates(problem, parsing.target_from(arguments), options)
     configs = output.listed(times, lambda config: [brief(config)], arguments)
     if arguments.json:
         output.print_json([chosen_fields(config) for config in configs])

@@ -100,6 +100,7 @@ def _print_tables(report: TuneReport, arguments: argparse.Namespace) -> None:
         f"tuned {counted(len(report.results), 'problem')} on {report.gpu} in {report.seconds:.1f} s",
         report.speedup and f"geometric mean speed-up {report.speedup:.3f}",
         report.skipped and f"{report.skipped:,} not reached",
+        report.left_out and f"{counted(report.left_out, 'expert layer')} left out",
         report.failures and counted(len(report.failures), "failure"),
         "nothing stored" if arguments.no_store else f"results are kept in {cache_root()}",
     )

@@ -8,7 +8,7 @@ from jitgemm.planning.families import able_families, passed_over
 from jitgemm.planning.kernel_set import KernelSet
 from jitgemm.planning.packed_set import PackedSet
 from jitgemm.planning.ranking import ranked
-from jitgemm.planning.resolve import constraints_of, kernels_for, traits_of, workload_of
+from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
 from jitgemm.planning.tuned_set import Winner
 from jitgemm.spec.config import Config, brief, launch_fields
 from jitgemm.spec.fields import chosen_fields
@@ -26,6 +26,13 @@ _NOTICEABLE = 1.03
 def estimate(problem: Problem, target: Target, options: Options) -> float:
     """Microseconds for what `resolve` chooses: the cost model's, or as measured if it is tuned."""
     return kernels_for(problem, target, options).microseconds(workload_of(problem, target, options))
+
+
+def candidates(problem: Problem, target: Target, options: Options) -> dict[Config, float]:
+    """What `configs` lists, with estimates in microseconds."""
+    if problem.top_k:
+        resolve(problem, target, options)  # refuses a layer, in the words that `plan` gets
+    return ranked(problem, target, options)
 
 
 def winner_of(problem: Problem, target: Target, options: Options) -> Winner | None:

@@ -1,6 +1,6 @@
 """One problem's launch, as numbers and as a report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -21,7 +21,7 @@ from jitgemm.spec.formats import FP8
 from jitgemm.spec.operand_kinds import kinds_in
 from jitgemm.spec.options import Options
 from jitgemm.spec.packing import WHOLE_ROW
-from jitgemm.spec.problem import Problem
+from jitgemm.spec.problem import Problem, RoutedProblem
 from jitgemm.spec.target import Target
 from jitgemm.text import counted, times
 
@@ -60,15 +60,24 @@ class Explanation:
     bound: str | None
     """Either "memory" or "arithmetic", or None for an architecture whose peak rates are unknown."""
     warnings: tuple[str, ...]
+    launches: tuple[str, ...] = ()
+    """For an expert layer, what each of its launches does, in order."""
+    sorts_routes: bool = False
+    gemms: tuple["Explanation", ...] = ()
+    """An expert layer's two GEMMs. The layer's own fields are the first's, where they describe one kernel."""
     _report: str = field(repr=False)
 
     def __str__(self) -> str:
         return self._report
 
 
-def launches_of(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
+def check_not_empty(problem: Problem) -> None:
     if problem.is_empty:
         raise ArgumentError("the problem's m, n or batch is 0, so it launches no kernel and there is none to explain")
+
+
+def launches_of(problem: Problem, target: Target, options: Options) -> tuple[Launch, ...]:
+    check_not_empty(problem)
     return resolve(problem, target, options)
 
 
@@ -87,13 +96,12 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
     ctas = min(launch.units, wave) * kernel.cluster_size
     waves = ceil_div(launch.units, wave)
     last_wave = launch.units - (waves - 1) * wave
-    busiest = max(
-        min(each.units, each.sm_cap or target.sm_count)
+    free_sms = min(
+        free_sms_of([each], target)
         if each.kernel.copies
-        else min(each.units, wave) * kernel.cluster_size
+        else max(0, target.sm_count - min(each.units, wave) * kernel.cluster_size)
         for each in launches
     )
-    free_sms = max(0, target.sm_count - busiest)
 
     senders = _multicast_roles(kernel)
     roof = roofline(problem, target, launch.sm_cap or target.sm_count, options.expected_m)
@@ -122,7 +130,7 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
         ],
         "Free SMs": [f"at least {free_sms} of {target.sm_count}" if free_sms else "none"],
         "Multicast": _multicast_lines(senders),
-        "Workspace": [_workspace_line(problem, launches)],
+        "Workspace": [] if isinstance(problem, RoutedProblem) else [_workspace_line(problem, launches)],
         "Bound": _bound_lines(roof, target),
         "Warning": warnings,
     }
@@ -148,11 +156,18 @@ def explanation_of(problem: Problem, target: Target, options: Options) -> Explan
         gathers=bool(problem.act_order_k),
         bound=roof.bound if roof else None,
         warnings=tuple(warnings),
-        _report="\n".join(
-            f"{'' if index else label:<15}{line}"
-            for label, lines in sections.items()
-            for index, line in enumerate(lines)
-        ),
+        _report=formatted(sections),
+    )
+
+
+def free_sms_of(copies: Sequence[Launch], target: Target) -> int:
+    """While launches that do not multiply run, if each CTA takes an SM."""
+    return target.sm_count - max(min(each.units, each.sm_cap or target.sm_count) for each in copies)
+
+
+def formatted(sections: Mapping[str, Sequence[str]]) -> str:
+    return "\n".join(
+        f"{'' if index else label:<15}{line}" for label, lines in sections.items() for index, line in enumerate(lines)
     )
 
 
@@ -160,6 +175,8 @@ def _problem_line(problem: Problem, target: Target, sm_cap: int | None) -> str:
     batch = f"{problem.batch} of " * (problem.batch > 1)
     if problem.grouping:
         batch = f"{counted(problem.batch, 'group')} {problem.rows.wording} "
+    if isinstance(problem, RoutedProblem):
+        batch = f"about {counted(problem.expected_groups, 'group')} within "
     if window := problem.convolution:
         x, weight = map(problem.array_shape, "ab")
         steps = ", ".join(f"{name} {times(getattr(window, name))}" for name in ("stride", "padding", "dilation"))

@@ -51,6 +51,8 @@ class TuneReport:
     results: tuple[Tuned, ...]
     skipped: int
     """Problems that the budget did not reach."""
+    left_out: int
+    """Expert layers among the problems. Those are not tuned."""
     failures: tuple[str, ...]
     """Each config that had a fault, problem that could not be raced, and result or kernel that could not be saved."""
     seconds: float

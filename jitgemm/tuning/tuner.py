@@ -25,6 +25,7 @@ from jitgemm.spec.documents import within
 from jitgemm.spec.request import Request, flags_of
 from jitgemm.testing import timing
 from jitgemm.testing.operands import RandomOperands
+from jitgemm.text import counted
 from jitgemm.tuning.contest import FINALISTS, Contest, single_calls, uneven_groups
 from jitgemm.tuning.report import TuneReport, contender_name
 from jitgemm.tuning.storing import store
@@ -73,7 +74,9 @@ class Tuner:
         self._stores, self._jobs = stores, jobs or default_jobs()
         self._contests = []
         self._failures: dict[str, None] = {}
-        for request in single_calls(servable(requests, self._target)):
+        named = list(requests)
+        self._left_out = sum(bool(request.problem.top_k) for request in named)
+        for request in single_calls(servable((each for each in named if not each.problem.top_k), self._target)):
             with within(request.name):
                 if described_by_config(request.problem, self._target, request.options) == request.problem:
                     self._contests.append(Contest(request, self._target, exhaustive))
@@ -108,6 +111,7 @@ class Tuner:
             gpu=str(self._target.card),
             results=tuple(filter(None, (contest.outcome for contest in contests))),
             skipped=sum(contest.untuned not in contest.faults for contest in unraced),
+            left_out=self._left_out,
             failures=(*faults, *self._failures),
             seconds=time.monotonic() - self._start,
         )
@@ -116,6 +120,8 @@ class Tuner:
         report = self.report()
         for failure in report.failures:
             log.error("%s", failure)
+        if report.left_out:
+            log.warning("left out %s: the cost model chooses moe's kernels", counted(report.left_out, "expert layer"))
         for request in self._unplaced():
             log.warning("the winner for %s is not used: others that gain more fill its weight's set", request.shape)
         return report

@@ -288,3 +288,11 @@ def test_scales_and_groups_are_checked_raced_and_stored(gpu, fields):
     assert [each.result.problem for each in results.stored()] == [report.results[0].problem]
     gpu.is_idle = lambda kernel: True
     assert "its result is wrong" in jitgemm.tune("200x256x256", **fields).failures[0]
+
+
+def test_expert_layers_are_left_out_and_the_rest_is_tuned(gpu, caplog, capsys):
+    report = jitgemm.tune([Problem.moe(4, 128, 64, 4, 2, "fp16"), PROBLEM])
+    assert ([result.problem for result in report.results], report.left_out, report.failures) == ([PROBLEM], 1, ())
+    assert "left out 1 expert layer" in caplog.text
+    assert main(["tune", *FLAGS, "--top-k", "2", "--batch", "4"]) == 0
+    assert "1 expert layer left out" in capsys.readouterr().out
