@@ -9,6 +9,7 @@ from typing import Any
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks, recording
 from jitgemm.spec.documents import parsed, read_text, within
+from jitgemm.spec.experts import LAYER_FIELDS
 from jitgemm.spec.problem import MAX_EXTENT, Problem
 from jitgemm.spec.request import PROBLEM_FIELDS, Fields, Request
 from jitgemm.spec.shapes import Shape, is_shape, parse_shape, range_of_m
@@ -65,6 +66,11 @@ def _check_scope_applies(scope: Scope, sources: list[Any], requests: list[Reques
         raise ArgumentError("in a model, quantize_out applies to the layers that fuse an activation; name that too")
     if scope.fields and all(request.recording for request in requests):
         raise ArgumentError(f"a recording says how each call was made, so {', '.join(scope.fields)} cannot apply to it")
+    of_layers = [name for name in LAYER_FIELDS if scope.fields.get(name)]
+    if of_layers and all(request.layer and not request.problem.top_k for request in requests):
+        raise ArgumentError(
+            f"no model here has an expert layer, so {', '.join(of_layers)} cannot apply; leave that out"
+        )
     unused = [name for name in scope.fields if name in PROBLEM_FIELDS]
     if unused and all(isinstance(source, Problem) for source in sources):
         raise ArgumentError(f"a Problem has its own {', '.join(unused)}; set it there")

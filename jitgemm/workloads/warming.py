@@ -139,6 +139,8 @@ def servable(requests: Iterable[Request], target: Target) -> Iterator[Request]:
 
 def _kind_of(request: Request) -> str:
     problem = request.problem
+    if problem.top_k:
+        return f"{problem.b_format or problem.b_dtype or problem.dtype} moe"
     return f"{problem.scaling}-scaled {problem.dtype}" if problem.scaling else f"grouped {problem.dtype}"
 
 

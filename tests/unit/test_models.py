@@ -106,7 +106,7 @@ def test_deepseeks_router_and_per_head_products_come_in_each_form():
 )
 def test_an_activation_adds_the_gates_and_changes_no_other_layer(name, activation, gates):
     plain, asked = (
-        [request.problem for request in requests_from(MODELS[name]["config"], fields)]
+        [request.problem for request in requests_from(MODELS[name]["config"], fields) if not request.problem.top_k]
         for fields in ({}, {"activation": activation})
     )
     assert [problem for problem in asked if problem.activation is None] == plain

@@ -101,7 +101,7 @@ def test_a_models_head_is_warmed_both_packed_and_plain(folder):
     for request in requests_from("deepseek-v3", {"b_format": "mxfp4"}):
         formats.setdefault(request.layer.kind, set()).add(request.problem.b_format)
     both = {kind: {"mxfp4", None} for kind in ("router", "head", "unquantised")}
-    assert formats == {"dense": {"mxfp4"}, "expert": {"mxfp4"}, "per_head": {None}, **both}
+    assert formats == {"dense": {"mxfp4"}, "expert": {"mxfp4"}, "moe": {"mxfp4"}, "per_head": {None}, **both}
 
 
 def test_explain_names_the_format_and_the_way(folder):

@@ -11,16 +11,17 @@ from jitgemm.process import log
 from jitgemm.spec.config import Config
 from jitgemm.spec.documents import within
 from jitgemm.spec.epilogues import is_gated
+from jitgemm.spec.experts import LAYER_FIELDS
 from jitgemm.spec.formats import FP8, dtype_name
 from jitgemm.spec.request import Fields, Request
 from jitgemm.spec.shapes import EVERY_M, Shape
 from jitgemm.text import clipped
 from jitgemm.workloads.models.architectures import describe
+from jitgemm.workloads.models.experts import layer_requests
 from jitgemm.workloads.models.layers import Layer
-from jitgemm.workloads.models.quantisation import UNBLOCKED, Fp8, fp8_of
+from jitgemm.workloads.models.quantisation import UNBLOCKED, WITHOUT_FP8, Fp8, fp8_of
 from jitgemm.workloads.scope import Scope
 
-_WITHOUT_FP8 = {"scaling": None, "b_dtype": None, "fast_accumulation": False, "quantize_a": False}
 _FUSED = ("activation", "operands", "quantize_out")
 _UNPACKED = {"b_format": None, "group_size": None, "act_order_k": None}
 
@@ -39,14 +40,18 @@ def requests_for(config: Mapping[str, Any], name: str, scope: Scope) -> Iterator
     fp8 = _fp8(None if is_packed else model.quantisation(), asked, scope.fields.get("scaling"), dtype)
     if dtype == "fp32" and not asked:
         log.warning("this model is stored in fp32 and is taken as such; if it is served in bf16, pass that dtype")
+    of_gemms = scope._replace(fields={name: value for name, value in scope.fields.items() if name not in LAYER_FIELDS})
     for tp, ep in product(scope.tp, scope.ep):
         for layer in model.layers(tp, ep):
-            ranks = (f"(tp {tp})" * (tp > 1), f"(ep {ep})" * (ep > 1 and layer.kind == "expert"))
+            ranks = (f"(tp {tp})" * (tp > 1), f"(ep {ep})" * (ep > 1 and layer.kind in ("expert", "moe")))
             label = " ".join(filter(None, (name, layer.name, *ranks)))
             with within(layer.name):
+                if layer.kind == "moe":
+                    yield from layer_requests(layer, label, scope, dtype, fp8, asked)
+                    continue
                 calls = _calls(layer, dtype, fp8, asked, scope.fields)
                 for (fields, optional), packing in product(calls, _packings(layer) if is_packed else [{}]):
-                    request = scope.request(Shape(EVERY_M, layer.n, layer.k), fields | packing, label)
+                    request = of_gemms.request(Shape(EVERY_M, layer.n, layer.k), fields | packing, label)
                     yield request._replace(layer=layer, optional=optional)
                     if _is_like_deep_gemm(layer, request):
                         invariant = replace(request.options, batch_invariant=True)
@@ -99,7 +104,7 @@ def _calls(
                 yield from ((each, not only_fp8) for each in (scaled, *_grouped(layer, scaled)))
         # A checkpoint may leave any layer unquantised, and a server may dequantise the rest.
         if not (is_quantised and only_fp8):
-            plain = fields | (_WITHOUT_FP8 if fp8 else {})
+            plain = fields | (WITHOUT_FP8 if fp8 else {})
             yield plain, False
             if dtype in ("bf16", "fp16") and (asked or not fp8):
                 yield from ((each, True) for each in _grouped(layer, plain))

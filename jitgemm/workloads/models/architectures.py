@@ -93,22 +93,28 @@ def _heads(key_value: int, width: int | None = None) -> dict[str, int | None]:
     return {"num_key_value_heads": key_value, "head_dim": width}
 
 
+def _top(k: int) -> dict[str, int]:
+    return {"num_experts_per_tok": k}
+
+
 # By model_type.
 ARCHITECTURES = {
     "llama": Architecture("Llama", _llama, {}, _sizes(4096, 11008, 32, 32000)),
     "mistral": Architecture("Mistral", _llama, _heads(8), _sizes(4096, 14336, 32, 32000)),
-    "mixtral": Architecture("Mixtral", _mixtral, _heads(8), _sizes(4096, 14336, 32, 32000) | {"num_local_experts": 8}),
+    "mixtral": Architecture(
+        "Mixtral", _mixtral, _heads(8) | _top(2), _sizes(4096, 14336, 32, 32000) | {"num_local_experts": 8}
+    ),
     "qwen2": Architecture("Qwen2", _qwen2, _heads(32), _sizes(4096, 22016, 32, 151936)),
     "qwen2_moe": Architecture(
-        "Qwen2Moe", _qwen2_moe, _heads(16) | {"qkv_bias": True, "shared_expert_intermediate_size": 5632}
+        "Qwen2Moe", _qwen2_moe, _heads(16) | _top(4) | {"qkv_bias": True, "shared_expert_intermediate_size": 5632}
     ),
     "qwen3": Architecture("Qwen3", _llama, _heads(32, 128), _sizes(4096, 22016, 32, 151936)),
-    "qwen3_moe": Architecture("Qwen3Moe", _qwen3_moe, _heads(4)),
+    "qwen3_moe": Architecture("Qwen3Moe", _qwen3_moe, _heads(4) | _top(8)),
     "gemma": Architecture("Gemma", _llama, _heads(16, 256), _sizes(3072, 24576, 16, 256000)),
     "gemma2": Architecture("Gemma2", _llama, _heads(4, 256), _sizes(2304, 9216, 8, 256000)),
     "gemma3_text": Architecture("Gemma3", _llama, _heads(4, 256), _sizes(2304, 9216, 8, 262208)),
     "deepseek_v3": Architecture(
-        "DeepseekV3", _deepseek, {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3}
+        "DeepseekV3", _deepseek, _top(8) | {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3}
     ),
 }
 

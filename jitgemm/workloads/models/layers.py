@@ -11,7 +11,7 @@ from jitgemm.spec.problem import MAX_EXTENT
 # vLLM and SGLang pad the vocabulary to a multiple of this before they shard it.
 _VOCABULARY_PADDING = 64
 
-Kind = Literal["dense", "unquantised", "expert", "router", "head", "per_head"]
+Kind = Literal["dense", "unquantised", "expert", "moe", "router", "head", "per_head"]
 
 
 class ModelConfig:
@@ -56,6 +56,10 @@ class Layer(NamedTuple):
     bias: bool = False
     gate: Literal["fused", "apart"] | None = None  # if it is an MLP's; a fused one has the up projection's rows next
     groups: int = 1  # experts, or heads, that have such a weight each
+    # These describe a whole expert layer, whose gate_up weight this is.
+    top_k: int | None = None
+    global_experts: int | None = None  # if other ranks have some of them
+    hidden_act: str = ""
 
 
 def attention(config: ModelConfig, tp: int, qkv_bias: bool = False, out_bias: bool = False) -> Iterator[Layer]:
@@ -110,6 +114,9 @@ def experts(config: ModelConfig, tp: int, ep: int, count: int, width_field: str)
     yield Layer("router", count, hidden, "router")
     up = Layer("experts.", config.share(width_field, cuts), hidden, "expert", groups=ceil_div(count, ep))
     yield from gated_mlp(up, cuts)
+    if top_k := config.count("num_experts_per_tok"):
+        whole = up._replace(name="moe", n=2 * up.n, kind="moe", top_k=top_k, global_experts=count if ep > 1 else None)
+        yield whole._replace(hidden_act=str(config.get("hidden_act") or "silu"))
 
 
 def head(config: ModelConfig, tp: int) -> Iterator[Layer]:

@@ -9,6 +9,8 @@ from jitgemm.spec.formats import FP8, SCALE_BLOCK
 # Servers scale activations by the tensor or by the token as they see fit, and widen a weight's scale to match.
 UNBLOCKED = ("tensor", "row")
 
+WITHOUT_FP8 = {"scaling": None, "b_dtype": None, "fast_accumulation": False, "quantize_a": False}
+
 
 class Fp8(NamedTuple):
     dtype: str
