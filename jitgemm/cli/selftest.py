@@ -12,6 +12,7 @@ from jitgemm.gpu import driver
 from jitgemm.jit.parallel import fetch_all
 from jitgemm.planning import verdict
 from jitgemm.selftest.cases import Case, Placement
+from jitgemm.selftest.layer_cases import LayerCase
 from jitgemm.selftest.runner import Result, kernels_of, results_of
 from jitgemm.selftest.sample import Pair, sample
 from jitgemm.spec import checks
@@ -76,17 +77,19 @@ def _pair(pair: Pair, states: dict[int, str]) -> dict[str, Any]:
     return shapes | {"state": "refused" if pair.refusal else state, "reason": pair.refusal}
 
 
-def _failure(result: Result, case: Case, command: str) -> dict[str, Any]:
+def _failure(result: Result, case: Case | LayerCase, command: str) -> dict[str, Any]:
     return result._asdict() | {
         "repeat": f"{command} --only {result.number}",
         "problem": asdict(case.problem),
         "config": chosen_fields(case.config),
-        "call": {name: getattr(case, name) for name in ("dynamic", "sm_count", "alpha", "beta")},
+        "call": {
+            name: getattr(case, name) for name in ("dynamic", "sm_count", "alpha", "beta") if name in case._fields
+        },
         "operands": {name: at._asdict() for name, at in case._asdict().items() if isinstance(at, Placement)},
     }
 
 
-def _print(report: dict[str, Any], cases: dict[int, Case]) -> None:
+def _print(report: dict[str, Any], cases: dict[int, Case | LayerCase]) -> None:
     for pair in report["pairs"]:
         kind = pair["dtype"] + " conv2d" * pair["convolves"]
         print(f"{kind} {times(pair['tile'])} / {times(pair['warp_tile'])}: {pair['state']}")
@@ -96,10 +99,10 @@ def _print(report: dict[str, Any], cases: dict[int, Case]) -> None:
         case = cases[failure["number"]]
         call = ", ".join(f"{name}={value!r}" for name, value in failure["call"].items())
         operands = [f"{name} at +{at['offset']}, strides {at['strides']}" for name, at in failure["operands"].items()]
-        operands += ["c is out"] * bool(case.problem.c_dtype and not case.c)
+        operands += ["c is out"] * bool(isinstance(case, Case) and case.problem.c_dtype and not case.c)
         lines = (failure["detail"], case.problem, case.config, call, "; ".join(operands), failure["repeat"])
         print(f"\nCase {failure['number']}: {failure['state']}")
-        print(textwrap.indent("\n".join(map(str, lines)), "    "))
+        print(textwrap.indent("\n".join(map(str, filter(None, lines))), "    "))
     families, states = (", ".join(f"{n:,} {name}" for name, n in report[key].items()) for key in ("families", "states"))
     print(f"\n{report['gpu']}, seed {report['seed']}: {report['cases']:,} cases ({families})", end="")
     print(f" of {report['kernels']:,} kernels: {states}")

@@ -7,66 +7,24 @@ import sys
 
 import numpy as np
 
-from jitgemm.arrays.array import Array, allocate
-from jitgemm.arrays.host import copy_to_device, copy_to_host, download
+from jitgemm.arrays.array import allocate
+from jitgemm.arrays.host import copy_to_device, download
 from jitgemm.dispatch.epilogue_operands import slot_names
 from jitgemm.dispatch.plan import Plan
 from jitgemm.errors import DriverError, Error
 from jitgemm.gpu import driver
 from jitgemm.gpu.streams import LEGACY_STREAM
 from jitgemm.packing.weight import PackedWeight
-from jitgemm.selftest.cases import Case, Placement
-from jitgemm.spec.formats import DTYPES, Shape
+from jitgemm.selftest.buffer import UNWRITTEN, VECTOR, Buffer
+from jitgemm.selftest.cases import Case
+from jitgemm.selftest.layer_cases import LayerCase
+from jitgemm.selftest.layer_check import fault_in_layer
+from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import OPERANDS, SLOTS
 from jitgemm.spec.problem import Problem
 from jitgemm.testing.packed import packed_for
 from jitgemm.testing.reference import Reference
 from jitgemm.testing.values import NAN, Values, exact_values, from_bits, rounded, to_bits
-
-_GUARD_BYTES = 16 << 10
-
-# Round an output, where a NaN would hide a stray store of one. No exact result is made of these bytes.
-_UNWRITTEN = 0xA5
-
-_VECTOR = Placement(0, (1,))
-
-
-class Buffer:
-    """An operand and its guard bands, in an allocation of their own and in a copy on the host."""
-
-    def __init__(self, shape: Shape, dtype: str, placement: Placement, poison: int, device: int) -> None:
-        self._dtype, self._size, self._strides = dtype, DTYPES[dtype].bytes, placement.strides[-len(shape) :]
-        # The elements that exist: one along each axis that is broadcast.
-        self.stored = tuple(extent if stride else 1 for extent, stride in zip(shape, self._strides, strict=True))
-        span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, self._strides, strict=True))
-        self._start = _GUARD_BYTES + placement.offset * self._size
-        self._host = np.full(self._start + span * self._size + _GUARD_BYTES, poison, np.uint8)
-        self._memory = allocate(self._host.shape, "int8", device)
-        self.array = Array(self._memory.pointer + self._start, shape, dtype, strides=self._strides, device=device)
-
-    @property
-    def values(self) -> Values:
-        return from_bits(self._elements(self._host), self._dtype)
-
-    def fill(self, values: Values) -> None:
-        self._elements(self._host)[...] = to_bits(values, self._dtype)
-
-    def upload(self) -> Array:
-        copy_to_device(self._memory.pointer, self._host)
-        return self.array
-
-    def download(self, name: str) -> str | None:
-        """Brings `values` up to date, and says whether any other bytes have changed."""
-        before, self._host = self._host, np.empty_like(self._host)
-        copy_to_host(self._host, self._memory.pointer)
-        self._elements(before)[...] = self._elements(self._host)
-        if not len(strays := np.flatnonzero(before != self._host) - self._start):
-            return None
-        return f"{len(strays):,} bytes outside {name} were written, the first at {strays[0]:+,} from its address"
-
-    def _elements(self, raw: Values) -> Values:
-        strides = [stride * self._size for stride in self._strides]
-        return np.ndarray(self.stored, f"u{self._size}", raw.data, self._start, strides)
 
 
 def _packed_weight(problem: Problem, generator: np.random.Generator, device: int) -> tuple[PackedWeight, Values | None]:
@@ -83,8 +41,10 @@ def _packed_weight(problem: Problem, generator: np.random.Generator, device: int
     return weight, unpacked.swapaxes(-1, -2) if (np.abs(unpacked - values) <= allowed).all() else None
 
 
-def fault_in(case: Case, device: int) -> str | None:
+def fault_in(case: Case | LayerCase, device: int) -> str | None:
     """What is wrong with this case's result, or None. The device's context must be current."""
+    if isinstance(case, LayerCase):
+        return fault_in_layer(case, device)
     problem, traits, generator = case.problem, case.problem.traits, np.random.default_rng(case.seed)
     # A plan keeps to the kernel that was drawn. `gemm` would read a vector in another layout, and compile again.
     plan = Plan(problem, driver.device(device).target, case.options)
@@ -101,9 +61,9 @@ def fault_in(case: Case, device: int) -> str | None:
             if name in SLOTS
             else getattr(case, name)
             if len(OPERANDS[name].axes) == 2
-            else _VECTOR
+            else VECTOR
         )
-        shape, dtype, poison = problem.array_shape(name), traits.dtype_of(name), _UNWRITTEN if name == "out" else NAN
+        shape, dtype, poison = problem.array_shape(name), traits.dtype_of(name), UNWRITTEN if name == "out" else NAN
         buffer = buffers[name] = Buffer(shape, str(dtype), placement, poison, device) if placement else buffers["out"]
         if name == "groups":
             buffer.fill(np.array(case.groups))
@@ -111,7 +71,7 @@ def fault_in(case: Case, device: int) -> str | None:
             values[name] = exact_values(problem, name, buffer.stored, generator)
             buffer.fill(values[name])
     if plan.workspace_bytes:
-        buffers["workspace"] = Buffer((plan.workspace_bytes,), "int8", _VECTOR, NAN, device)
+        buffers["workspace"] = Buffer((plan.workspace_bytes,), "int8", VECTOR, NAN, device)
 
     arrays = {name: buffer.upload() for name, buffer in buffers.items()}
     numbers = {slot: float(generator.integers(1, 4)) for slot, kind in problem.slots.items() if not kind}
@@ -131,7 +91,7 @@ def fault_in(case: Case, device: int) -> str | None:
 
     strays = [buffers[name].download(name) for name in ("out", "workspace") if name in buffers]
     size = DTYPES[traits.out_dtype].bytes
-    (unwritten,) = from_bits(np.full(size, _UNWRITTEN, np.uint8).view(f"u{size}"), traits.out_dtype)
+    (unwritten,) = from_bits(np.full(size, UNWRITTEN, np.uint8).view(f"u{size}"), traits.out_dtype)
     return "; ".join(filter(None, (expected.fault_in(out.values, unwritten=unwritten), *strays))) or None
 
 

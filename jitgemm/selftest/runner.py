@@ -15,8 +15,11 @@ from typing import Any, NamedTuple
 from jitgemm import settings
 from jitgemm.errors import Error
 from jitgemm.jit.build import Build
+from jitgemm.planning.experts import resolve_layer
+from jitgemm.planning.launch import Launch
 from jitgemm.planning.resolve import resolve
 from jitgemm.selftest.cases import Case
+from jitgemm.selftest.layer_cases import LayerCase
 from jitgemm.spec.target import Target
 from jitgemm.workloads.packers import round_trip_builds
 
@@ -34,16 +37,22 @@ class Result(NamedTuple):
     detail: str
 
 
-def kernels_of(cases: Iterable[Case], target: Target) -> list[Build]:
+def kernels_of(cases: Iterable[Case | LayerCase], target: Target) -> list[Build]:
     found: dict[str, Build] = {}
     for case in cases:
         found |= {build.key: build for build in round_trip_builds(case.problem, target.arch)}
         with contextlib.suppress(Error):  # the child meets it again, and reports it with its case
-            found |= {each.kernel.build.key: each.kernel.build for each in resolve(case.problem, target, case.options)}
+            found |= {each.kernel.build.key: each.kernel.build for each in _launches(case, target)}
     return list(found.values())
 
 
-def results_of(cases: Mapping[int, Case], device: int, timeout: float) -> Iterator[Result]:
+def _launches(case: Case | LayerCase, target: Target) -> Iterable[Launch]:
+    if isinstance(case, LayerCase):
+        return (launch for part in resolve_layer(case.problem, target, case.options) for launch in part)
+    return resolve(case.problem, target, case.options)
+
+
+def results_of(cases: Mapping[int, Case | LayerCase], device: int, timeout: float) -> Iterator[Result]:
     """A result for each of these numbered cases. `timeout` is the seconds that any one may take."""
     left = dict(cases)
     while left:
@@ -59,11 +68,11 @@ def results_of(cases: Mapping[int, Case], device: int, timeout: float) -> Iterat
                     break
 
 
-def _kernel_of(case: Case) -> tuple[Any, ...]:
+def _kernel_of(case: Case | LayerCase) -> tuple[Any, ...]:
     return case.problem.traits, replace(case.config, swizzle=None), case.dynamic
 
 
-def _answers(cases: list[Case], device: int, timeout: float) -> Generator[tuple[str, str], None, None]:
+def _answers(cases: list[Case | LayerCase], device: int, timeout: float) -> Generator[tuple[str, str], None, None]:
     """One child's (state, detail) for each case in turn, ending in a fatal one if it stops answering."""
     # The child must import this very jitgemm. BLAS threads only slow such small references.
     variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}

@@ -12,6 +12,7 @@ from jitgemm.kernels import families_for
 from jitgemm.kernels.family import Family, SearchSpace
 from jitgemm.planning.families import able_families, can_complete, search_space_of
 from jitgemm.selftest.cases import Case, Subject, aligned_problem, case_of, cases_of
+from jitgemm.selftest.layer_cases import LayerCase, layer_cases
 from jitgemm.selftest.trial import trial_cases, trial_subjects
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.epilogues import EPILOGUES, epilogue_of, is_gated
@@ -66,7 +67,7 @@ class Pair(NamedTuple):
 
 
 class Sample(NamedTuple):
-    cases: list[Case]
+    cases: list[Case | LayerCase]
     pairs: list[Pair]
 
 
@@ -76,7 +77,7 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
     Between them, and uncounted, come those of the target's trial. A case keeps its number whatever the count.
     """
     random, sms = Random(seed), target.sm_count
-    cases: list[Case] = []
+    cases: list[Case | LayerCase] = []
     pairs = []
     layer = Problem.conv2d(_FRAME, _FILTERS, "fp16", padding=1)
     for problem, kernel, tile, warp_tile in (
@@ -95,6 +96,7 @@ def sample(target: Target, seed: int, count: int | None) -> Sample:
         pairs.append(Pair(problem.dtype, tile, warp_tile, range(start, len(cases)), refusal, problem is layer))
 
     cases += _wide_layer_cases(target, random)
+    cases += layer_cases(target, Random(seed))
     trial = [case for subject in trial_subjects(target) for case in trial_cases(subject, sms, random)]
     cases += trial
 

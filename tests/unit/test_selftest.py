@@ -20,6 +20,10 @@ from tests.unit import fake_driver, fake_packing
 H100 = CARDS["h100"]
 
 
+def gemms_of(target, count):
+    return [case for case in sample(target, 0, count).cases if not case.problem.top_k]
+
+
 @pytest.fixture
 def run(gpu, monkeypatch, capsys):
     monkeypatch.setattr(runner, "_CHILD", "tests.unit.selftest_child")
@@ -37,7 +41,7 @@ def run(gpu, monkeypatch, capsys):
 def test_right_kernels_pass(run, count):
     status, report = run("--cases", str(count))
     assert (status, report["failures"], report["states"]) == (0, [], {"right": count})
-    assert report["kernels"] <= count // 8 + 5 + count // 32 * 3  # a packed weight's packers too
+    assert report["kernels"] <= count // 8 + 40 + count // 32 * 3  # the layers' kernels and the packers too
     assert len(report["pairs"]) == 12
     assert all(pair["state"] == "right" or (pair["state"] == "refused" and pair["reason"]) for pair in report["pairs"])
 
@@ -78,7 +82,7 @@ def test_a_case_depends_on_the_seed_and_not_on_the_count():
 
 
 def test_the_sample_reaches_the_awkward_cases():
-    cases = sample(H100, 0, 1200).cases
+    cases = gemms_of(H100, 1200)
     assert {case.config.kernel for case in cases} == set(EVERY_FAMILY) - {"tcgen05"}
     assert {case.problem.scaling for case in cases} == {None, *SCALINGS}
     assert {case.problem.grouping for case in cases} == {None, *GROUPINGS}
@@ -92,14 +96,14 @@ def test_the_sample_reaches_the_awkward_cases():
 
 
 def test_the_default_sample_has_every_packed_format():
-    assert {case.problem.b_format for case in sample(H100, 0, 400).cases} == {None, *PACKED_FORMATS}
+    assert {case.problem.b_format for case in gemms_of(H100, 400)} == {None, *PACKED_FORMATS}
 
 
 @pytest.mark.parametrize("card", ["h100", "t4"])
 def test_packed_cases_pass_and_a_wrong_weight_is_found(gpu, monkeypatch, card):
     gpu.capability = divmod(CARDS[card].capability, 10)
     matrices = fake_packing.install(gpu, monkeypatch.setattr)
-    cases = [case for case in sample(driver.device(0).target, 0, 400).cases if case.problem.b_format]
+    cases = [case for case in gemms_of(driver.device(0).target, 400) if case.problem.b_format]
     with driver.on_device(0):
         assert [fault for case in cases[7::8] if (fault := check.fault_in(case, 0))] == []
         dense = next(case for case in cases if not case.problem.grouping)
@@ -112,7 +116,7 @@ def test_packed_cases_pass_and_a_wrong_weight_is_found(gpu, monkeypatch, card):
 
 def faults_with(activation):
     """Of the default sample's first plain kernel that has this activation."""
-    cases = sample(H100, 0, 80 + 16 * len(EPILOGUES)).cases
+    cases = gemms_of(H100, 96 + 16 * len(EPILOGUES))
     cases = [case for case in cases if case.problem.activation == activation and not case.problem.b_format][:8]
     with driver.on_device(0):
         return [check.fault_in(case, 0) for case in cases]

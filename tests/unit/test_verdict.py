@@ -57,6 +57,7 @@ def short_selftest(b200, monkeypatch):
     monkeypatch.setattr(selftest_sample, "_PAIRS", ())
     monkeypatch.setattr(selftest_sample, "_CONVOLVED_PAIRS", ())
     monkeypatch.setattr(selftest_sample, "_wide_layer_cases", lambda *_: [])
+    monkeypatch.setattr(selftest_sample, "layer_cases", lambda *_: [])
     monkeypatch.setattr(selftest_sample, "trial_subjects", lambda target: islice(trial_subjects(target), 6, 7))
     monkeypatch.setenv("SELFTEST_GPU", "b200")
 
