@@ -143,3 +143,21 @@ def test_a_missing_driver_is_explained(gpu, monkeypatch):
 def test_bad_values_are_refused_where_they_are_made(make, message):
     with pytest.raises(jitgemm.Error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda wide, half: jitgemm.gemm(wide, wide),
+        lambda wide, half: jitgemm.gemm(half, half, bias=wide[0]),
+        lambda wide, half: jitgemm.gemm(half, half, out=wide),
+        lambda wide, half: jitgemm.grouped_gemm(half, half[None], offsets=wide[0, :1]),
+        lambda wide, half: jitgemm.quantize(wide, "row"),
+        lambda wide, half: jitgemm.pack(wide, "int4"),
+    ],
+    ids=["inputs", "bias", "out", "offsets", "quantize", "pack"],
+)
+def test_int64_is_only_for_ids(gpu, call):
+    with pytest.raises(jitgemm.ArgumentTypeError, match="int64"):
+        call(np.ones((16, 16), np.int64), np.ones((16, 16), np.float16))
+    assert not gpu.launches

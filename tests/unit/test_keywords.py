@@ -53,6 +53,8 @@ SETTINGS = [
     {"grouping": "counts", "batch": 3, "expected_m": 5},
     {"b_format": "int4", "group_size": 32, "act_order_k": 96},
     {"window": "2x2", "image": "6x6", "stride": "2x2", "padding": "1x1", "dilation": "1x2"},
+    {"top_k": 2, "global_experts": 9, "weighted_input": True, "down_bias_dtype": "fp32", "layout_down": "row"},
+    {"top_k": 2, "align_down": 4},
     {"sm_count": 7, "constant_b": True, "batch_invariant": True, "dynamic": "mk"},
     {"kernel": "mma", "tile": "64x64x32", "warp_tile": "32x32x32", "instruction": "16x8x16", "stream_k": True},
     {"stages": 3, "cluster": "2x1", "split_k": 2, "swizzle": 4, "swap_ab": True, "max_utilization": 50},

@@ -29,6 +29,7 @@ BROKEN = {
     "cluster-size": (Config(cluster=(2, 2), split_k=3), "2x2x3 is 12"),
     "multicast-slices": (Config(tile=(200, 128, 64), cluster=(1, 2)), "200 lines of a / 2 is 100"),
     "gate-runs": (Config(tile=(64, 24, 64), swap_ab=False), "they are 24 and 24"),
+    "gathered-rows": (Config(tile=(128, 128, 64), cluster=(1, 2)), "it is 2"),
     "stages": (Config(stages=1), "there are 1"),
     "shared-memory": (Config(tile=(128, 256, 64), stages=5), r"5 x 49,152 \+ 16,384 \+ 0 \+ 96 is 262,240"),
     "registers": (Config(tile=(256, 256, 64), warp_tile=(128, 256, 64), stages=2), r"256 \+ 40 exceeds the 232"),
@@ -38,6 +39,7 @@ BROKEN = {
 FIELDS = {
     "mn-major-panels": {"layout_b": "row"},
     "gate-runs": {"activation": "swiglu"},
+    "gathered-rows": {"top_k": 2, "batch": 4},
     "packed-rows": {"b_format": "int4"},
     "no-slices-if-invariant": {"b_format": "int4"},
 }
@@ -47,8 +49,9 @@ FIELDS = {
 def test_each_rule_refuses_by_name_with_its_arithmetic(rule):
     config, arithmetic = BROKEN[rule.name]
     problem, is_invariant = Problem(512, 512, 512, **FIELDS.get(rule.name, {})), "invariant" in rule.name
+    plan = jitgemm.explain if problem.top_k else jitgemm.plan  # a layer has no plan
     with pytest.raises(jitgemm.ConfigError, match=f"{rule.name}: .*{arithmetic}") as caught:
-        jitgemm.plan(problem, target="h100", config=replace(config, kernel="wgmma"), batch_invariant=is_invariant)
+        plan(problem, target="h100", config=replace(config, kernel="wgmma"), batch_invariant=is_invariant)
     assert caught.value.rules == (rule.name,)
 
 
