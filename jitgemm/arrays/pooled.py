@@ -10,6 +10,10 @@ from jitgemm.arrays.view import Signature, View
 from jitgemm.gpu import streams
 from jitgemm.gpu.lifetimes import keeper
 
+# The nodes that allocate and free a graph's own memory keep a call from overlapping its neighbours, which costs about
+# 2.5 us. So a graph holds on to a small workspace instead. Large ones would add up over a server's many graphs.
+_MOST_KEPT_SCRATCH = 2 << 20
+
 
 class PooledLibrary(Library, ABC):
     array_type: type
@@ -49,13 +53,22 @@ class PooledLibrary(Library, ABC):
     @contextlib.contextmanager
     def scratch(self, size: int, device: int, stream: int | None) -> Iterator[int]:
         handle = self.stream_for(device, stream)
-        if stream == streams.PER_THREAD_STREAM or (handle and self._captures_unseen(device, handle)):
+        is_unseen = handle and self._captures_unseen(device, handle)
+        if stream == streams.PER_THREAD_STREAM or (is_unseen and size > _MOST_KEPT_SCRATCH):
             with super().scratch(size, device, stream) as address:
                 yield address
+        elif is_unseen:
+            with keeper.graphs_scratch(
+                size, device, handle, lambda: self._new_scratch(size, device, stream)
+            ) as address:
+                yield address
         else:
-            array, address = self.empty(View("workspace", (size,), (1,), "int8", device), stream)
+            array, address = self._new_scratch(size, device, stream)
             yield address
             del array
+
+    def _new_scratch(self, size: int, device: int, stream: int | None) -> tuple[Any, int]:
+        return self.empty(View("workspace", (size,), (1,), "int8", device), stream)
 
     def kept_for_graph(self, array: Any, device: int, stream: int) -> Any:
         """Returns a new array, which the pool will not get back while a graph that is now captured can write it."""

@@ -1,6 +1,7 @@
 """Checks that the arrays of an expert layer fit together, and reads them as a problem and its matrices."""
 
 from collections.abc import Mapping
+from math import gcd
 from typing import Any, NamedTuple
 
 from jitgemm.arrays.view import Signature, View, view_of
@@ -13,7 +14,7 @@ from jitgemm.spec import checks
 from jitgemm.spec.epilogues import is_gated
 from jitgemm.spec.formats import DTYPES, SCALINGS, TERM_DTYPES, scale_shapes
 from jitgemm.spec.operand_kinds import kind_of
-from jitgemm.spec.operands import SLOTS, Matrix, Operands
+from jitgemm.spec.operands import FULL_ALIGNMENT, SLOTS, Matrix, Operands
 from jitgemm.spec.packing import Packing
 from jitgemm.spec.problem import Problem
 from jitgemm.text import clipped
@@ -79,6 +80,8 @@ def layer_arrays(
     }
     if fields["layout_down"] == fields["layout_b"]:
         del fields["layout_down"]
+    if fields["align_down"] == gcd(FULL_ALIGNMENT, down.shape[2 if layout == "col" else 1] * DTYPES[down.dtype].bytes):
+        del fields["align_down"]  # as if packed
     if fields.get("b_dtype"):  # the quantiser goes through any strides
         del fields["align_a"]
     matrices["gate_up"] = matrices["gate_up"]._replace(**operands)
@@ -136,8 +139,7 @@ def _routes(views: Mapping[str, View], tokens: int) -> dict[str, int]:
             f"{list(ids.shape)} and {list(weights.shape)}"
         )
     for view, allowed in ((ids, _IDS), (weights, TERM_DTYPES["fp32"]), (mapping, _IDS)):
-        if view and view.dtype not in allowed:
-            raise ArgumentTypeError(f"{view.name} is {view.dtype}, but must be {' or '.join(allowed)}; convert it")
+        _check_dtype(view, allowed)
     fields = {
         "wide_ids": ids.dtype == "int64",
         "wide_weights": weights.dtype == "fp32",
@@ -163,6 +165,11 @@ def _routes(views: Mapping[str, View], tokens: int) -> dict[str, int]:
     }
 
 
+def _check_dtype(view: View | None, allowed: tuple[str, ...]) -> None:
+    if view and view.dtype not in allowed:
+        raise ArgumentTypeError(f"{view.name} is {view.dtype}, but must be {' or '.join(allowed)}; convert it")
+
+
 def _bias(view: View | None, b: Matrix) -> Matrix | None:
     if not view:
         return None
@@ -170,15 +177,15 @@ def _bias(view: View | None, b: Matrix) -> Matrix | None:
         raise ArgumentError(
             f"{view.name} must have shape {[b.batch, b.columns]} or {[b.columns]}, not {list(view.shape)}"
         )
-    _, _, _, _, _, by_expert, along = matrix_of(view)
+    _check_dtype(view, TERM_DTYPES["fp32"])
+    *_, by_expert, along = matrix_of(view)
     return Matrix(view.dtype, b.batch, 1, b.columns, by_expert, 0, along)
 
 
 def _scale(view: View | None, scaling: Any, b: Matrix) -> Matrix | None:
     if not view:
         return None
-    if view.dtype != "fp32":
-        raise ArgumentTypeError(f"{view.name} is {view.dtype}, but scales must be fp32; convert it")
+    _check_dtype(view, ("fp32",))
     shape = scale_shapes(checks.choice("scaling", scaling, SCALINGS), (1,), b.columns, b.rows)[1]
     return matrix_of(read_scale(view, scaling, shape[::-1], (b.batch,), -1)).transposed
 

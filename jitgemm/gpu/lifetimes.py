@@ -4,12 +4,13 @@ An allocator orders the reuse of its memory only against the streams that it kno
 memory's owners are held here. A thread runs while anything is held, and drops them once the GPU is done with them.
 """
 
+import contextlib
 import ctypes
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jitgemm.gpu import driver, streams
@@ -27,6 +28,7 @@ class _Graph:
 
     def __init__(self, graph: Any) -> None:
         self.owners: list[Any] = []
+        self.scratch: dict[int, tuple[int, int]] = {}  # (address, size) by stream, while no call is using it
         self._libc = libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_void_p
         self._semaphore = ctypes.c_void_p(libc.malloc(_SEMAPHORE_BYTES))  # a graph may outlive Python's own memory
@@ -57,16 +59,33 @@ class Keeper:
         """Holds `owners` until what is now queued on `stream` is done, or the graph that it captures is destroyed."""
         with driver.on_device(device), self._lock:
             if streams.is_capturing(device, stream):
-                _, _, capture, graph, *_ = driver.api().cuStreamGetCaptureInfo(stream)
-                if (key := (device, int(capture))) not in self._graphs:
-                    self._graphs[key] = _Graph(graph)
-                self._graphs[key].owners.append(owners)
+                self._graph_of(device, stream).owners.append(owners)
             else:
                 self._queues.setdefault((device, stream), deque()).append((streams.record_event(stream), owners))
                 self._has_queues.set()
             if not self._has_thread:
                 threading.Thread(target=self._watch, name="jitgemm-lifetimes", daemon=True).start()
                 self._has_thread = True
+
+    @contextlib.contextmanager
+    def graphs_scratch(
+        self, size: int, device: int, stream: int, allocate: Callable[[], tuple[Any, int]]
+    ) -> Iterator[int]:
+        """Memory of the graph that `stream` captures. That stream's calls run in turn, so they share it."""
+        with driver.on_device(device), self._lock:
+            graph = self._graph_of(device, stream)
+            address, room = graph.scratch.pop(stream, (0, 0))
+        if room < size:
+            (owner, address), room = allocate(), size
+            self.keep(owner, device, stream)
+        yield address
+        graph.scratch[stream] = address, room
+
+    def _graph_of(self, device: int, stream: int) -> _Graph:
+        _, _, capture, graph, *_ = driver.api().cuStreamGetCaptureInfo(stream)
+        if (key := (device, int(capture))) not in self._graphs:
+            self._graphs[key] = _Graph(graph)
+        return self._graphs[key]
 
     def release_finished(self) -> None:
         with self._lock:

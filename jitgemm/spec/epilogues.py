@@ -135,7 +135,7 @@ epilogue.__module__ = "jitgemm"  # pickles name the public place
 
 def _traced(function: Function, form: str) -> Epilogue:
     if isinstance(function, Epilogue):
-        return Epilogue(function._definition._replace(form=form), function.title)
+        return function if form == "plain" else Epilogue(function._definition._replace(form=form), function.title)
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):

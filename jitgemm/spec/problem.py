@@ -375,7 +375,7 @@ class Problem(_SharedFields):
         return ceil_div(self.m, max(1, prod(self.results)))
 
     def _check_epilogue(self, arithmetic: str) -> None:
-        for name, dtype in (("c", self.c_dtype), ("bias", self.bias_dtype)):
+        for name, dtype in (("c", self.c_dtype), ("bias", self.bias_dtype), ("down_bias", self.down_bias_dtype)):
             if dtype not in (None, *TERM_DTYPES[arithmetic]):
                 raise ArgumentTypeError(
                     f"{name} is {dtype}, but this result's epilogue is in {arithmetic} and takes "

@@ -78,7 +78,7 @@ def flat_fields(request: Request) -> dict[str, Any]:
     problem = request.problem
     fields = _among(chosen_fields(problem), PROBLEM_FIELDS)
     if len(request.ms) == 1 or is_alike_at_every_m(problem):
-        for name in [name for name in fields if name.startswith("align_") or name == "out_dtype"]:
+        for name in [name for name in fields if name in ("align_a", "align_b", "align_out", "out_dtype")]:
             unsaid: dict[str, Any] = {name: None}
             with contextlib.suppress(Error):  # the default out_dtype may not suit the epilogue
                 if dataclasses.replace(problem, **unsaid).traits == problem.traits:

@@ -113,6 +113,14 @@ def test_two_graphs_on_two_streams_run_one_split_plan_ten_thousand_times(torch, 
         assert torch.equal(outs, expected)
 
 
+def test_a_graphs_calls_share_a_small_workspace_that_grows(torch):
+    xs, weight = [integers(m, K) for m in (1, 1, 2 * M, 1, M)], integers(N, K)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [jitgemm.linear(x, weight, out_dtype="fp32", config=IN_A_WORKSPACE) for x in xs]
+    for x, result in zip(xs, results, strict=True):
+        check_replays(torch, graph, x, weight, result)
+
+
 def test_a_captured_workspace_stays_its_graphs_after_larger_calls_and_an_emptied_allocator(torch):
     def call(x):
         return jitgemm.linear(x, weight, out_dtype="fp32", config=IN_A_WORKSPACE)

@@ -208,3 +208,7 @@ def test_the_references_range_covers_a_jump_and_leaves_the_undefined_open():
 def test_a_comment_cannot_swallow_the_rest_of_the_text():
     with pytest.raises(jitgemm.ArgumentError, match="comment"):
         jitgemm.epilogue("plain(y): y # and then\n + 1")
+
+
+def test_decorating_an_epilogue_again_keeps_its_form():
+    assert jitgemm.epilogue(jitgemm.epilogue("swiglu")).gated

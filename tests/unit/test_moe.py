@@ -100,6 +100,17 @@ def test_a_recording_warms_every_number_of_tokens(gpu, tmp_path, monkeypatch):
         jitgemm.moe(**random_layer(tokens, 72, 40, 6, 3, extras=EXTRAS), sm_count=sm_count)
 
 
+def test_a_recording_keeps_the_alignment_of_a_padded_down_weight(gpu, tmp_path, monkeypatch):
+    arrays = random_layer(3, 72, 36, 6, 3)  # NumPy's arrays are padded on their way to the GPU
+    monkeypatch.setenv("JITGEMM_RECORD", str(tmp_path / "calls.jsonl"))
+    jitgemm.moe(**arrays)
+    monkeypatch.setenv("JITGEMM_CACHE_DIR", str(tmp_path / "warmed"))
+    forget()
+    jitgemm.warm(tmp_path / "calls.jsonl")
+    jitgemm.freeze()
+    assert_matches(jitgemm.moe(**arrays), arrays)
+
+
 def test_a_described_layer_preloads_what_calls_launch(gpu):
     jitgemm.preload(Problem.moe(1, 144, 80, 6, 3, "fp16"))
     jitgemm.freeze()

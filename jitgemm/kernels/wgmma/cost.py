@@ -164,8 +164,8 @@ def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
     slots = np.where(capped, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
     slots = np.maximum(slots, 1)
     full_waves = np.ceil(tiles / slots) - 1
-    if np.any(f.ragged):  # nobody knows how full the last wave will be
-        full_waves = np.where(f.ragged * full_waves > 0, tiles / slots - 0.5, full_waves)
+    if np.any(f.ragged):  # nobody knows how full the last wave will be, unless each group is one row
+        full_waves = np.where(f.ragged * full_waves * (w.m - 1) > 0, tiles / slots - 0.5, full_waves)
     clusters, last_clusters = np.minimum(tiles, slots), np.maximum(tiles - full_waves * slots, 1)
     return rows, columns, tiles, whole_steps, steps, capped, slots, full_waves, clusters, last_clusters
 
