@@ -25,6 +25,9 @@ FIELDS = ("activation", "scaling", "fast_accumulation", "weighted_input")
 
 _IDS = ("int32", "int64")
 
+# The wgmma kernels count 16-byte units of x in 32 bits. Those for the least alignment have no such limit.
+_MOST_GATHERED_BYTES = 2**36
+
 
 class LayerArrays(NamedTuple):
     problem: Problem
@@ -62,7 +65,10 @@ def layer_arrays(
     fields |= {"top_k": views["expert_ids"].shape[1], "global_experts": routes.get("global_experts")}
     fields["operands"], operands = _operands(views, activation, (experts, 1, down.shape[2]))
     of_x, out = matrix_of(x), matrix_of(views["out"])
-    fields["align_a"] = layout_of(of_x, x, "row")[1] if alignment_as("row", of_x, x) else DTYPES[x.dtype].bytes
+    is_near = tokens * of_x.row_stride * DTYPES[x.dtype].bytes < _MOST_GATHERED_BYTES
+    fields["align_a"] = (
+        layout_of(of_x, x, "row")[1] if is_near and alignment_as("row", of_x, x) else DTYPES[x.dtype].bytes
+    )
     matrices = {}
     for name, weight, suffix in zip(WEIGHTS, (gate_up, down), ("b", "down"), strict=True):
         b = matrix_of(weight := transposed(weight))

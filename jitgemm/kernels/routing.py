@@ -10,7 +10,7 @@ from jitgemm.kernels.quantiser import quantising_constants
 from jitgemm.spec.experts import MAX_EXPERTS
 from jitgemm.spec.problem import Problem
 
-MOST_SORTERS = 128  # CTAs, each of which reads all the routes
+MOST_SORTERS = 64  # CTAs, each of which reads all the routes
 COMBINED_COLUMNS = 256  # by one warp
 
 _SORTING = {"max_experts": MAX_EXPERTS, "most_sorters": MOST_SORTERS}

@@ -30,6 +30,7 @@ _LEAST_GAIN = _UNIT * 11 // 100
 
 # Few rows are what a weight is packed for, so those probes are counted this many more times.
 _PACKED_EMPHASIS = 5
+_ONE_TOKEN_EMPHASIS = 6
 
 # Sizes for a dynamic dimension: the round ones that servers pad to, and a series of ragged ones 3% apart.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
@@ -62,6 +63,8 @@ class KernelSet:
         probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else _probes
         first, *others = probes_for(sizes, space.smallest_cluster, target.sm_count)
         probes = [first, *(probe for probe in others if probe.m >= least_m)]
+        if traits.routing:
+            probes += _routed_probes(sizes, target.sm_count)
         if traits.b_format:
             probes += [each for each in others if each.m <= 256 and each.sms == target.sm_count] * _PACKED_EMPHASIS
         self._members = space.subset(_choose(space.microseconds(probes), most))
@@ -142,6 +145,13 @@ def _grouped_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Worklo
     settings = ((4, sm_count), (32, sm_count), (8, max(1, sm_count * _SERVER_CAPS[1] // 132)))
     shapes = [(m, sizes.n or 4096, k) for m in ms for k in ks]
     return [Workload(*shapes[0], 1, fewest_sms), *(Workload(*shape, *each) for shape in shapes for each in settings)]
+
+
+def _routed_probes(sizes: Sizes, sm_count: int) -> list[Workload]:
+    """One token's few experts are what a layer's latency hangs on, so they count several times."""
+    one_token = [(1, experts) for experts in (1, 2, 4, 6, 8, 10)] * _ONE_TOKEN_EMPHASIS
+    more = [(m, experts) for m in (2, 4, *_ROUND_SIZES[:-3]) for experts in (8, 128)]
+    return [Workload(m, sizes.n or 4096, sizes.k or 4096, experts, sm_count) for m, experts in (*one_token, *more)]
 
 
 def _image_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:

@@ -30,6 +30,13 @@ _LATE_CLUSTER = 0.5
 # Groups are taken to differ from the expected size by up to this share, and by the luck of routing.
 _GROUP_SPREAD = 0.25
 
+# Skewed routing may make this share more tiles than expected. And while a popular expert's further tiles read its weight
+# again from the L2, the DRAM stands partly idle, which costs this share of what the first tile took.
+_ROUTED_SURPLUS, _REREAD = 0.15, 0.5
+
+_GATHERED_LINE_US = 0.004  # for the producers to copy 128 bytes of a token
+_OVERLAPPED_LAUNCH_US = 0.9
+
 
 class Coefficients(NamedTuple):
     """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
@@ -109,6 +116,8 @@ def features(layout: Layout, target: Target) -> Features:
         stages=layout.stages,
         swap_ab=layout.swap_ab,
         ragged=layout.traits.ragged,
+        routed=bool(layout.traits.routing),
+        gathered_lines=layout.traits.gathers * a.panels * a.lines,
         warpgroups=layout.warpgroups,
         wgmma_columns=layout.columns,
         in_bytes=layout.size,
@@ -153,7 +162,11 @@ def soft_maximum(first: Any, second: Any) -> Any:
 def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
     """How the tiles and their steps fall on the clusters that can run at once."""
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
-    if np.any(f.ragged):
+    if np.any(f.routed):  # as likely to be even, but for the luck of routing, as to be spread exponentially
+        spread = np.minimum(np.sqrt(w.m), w.m - 0.5)
+        even = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1.4, -0.7, -0.2, 0.2, 0.7, 1.4)) / 6
+        rows = np.where(w.m > 1, (np.maximum(even, 1) + soft_maximum(w.m / f.span_m + 0.5, np.float32(1))) / 2, rows)
+    elif np.any(f.ragged):
         spread = np.minimum(_GROUP_SPREAD * w.m + np.sqrt(w.m), w.m - 0.5) * f.ragged
         rows = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1, -0.6, -0.2, 0.2, 0.6, 1)) / 6
     tiles = rows * columns * w.batch
@@ -165,7 +178,8 @@ def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
     slots = np.maximum(slots, 1)
     full_waves = np.ceil(tiles / slots) - 1
     if np.any(f.ragged):  # nobody knows how full the last wave will be, unless each group is one row
-        full_waves = np.where(f.ragged * full_waves * (w.m - 1) > 0, tiles / slots - 0.5, full_waves)
+        spills = f.ragged * (tiles * (1 + _ROUTED_SURPLUS * f.routed) > slots) * (w.m - 1)
+        full_waves = np.where(spills > 0, tiles / slots - 0.5, full_waves)
     clusters, last_clusters = np.minimum(tiles, slots), np.maximum(tiles - full_waves * slots, 1)
     return rows, columns, tiles, whole_steps, steps, capped, slots, full_waves, clusters, last_clusters
 
@@ -175,9 +189,6 @@ def in_practice(time: Any, f: Features, w: Any, clusters: Any, sm_count: int, in
     placed = f.resident_clusters - np.ceil((sm_count - w.sms) / f.cluster_size)
     time = time * (1 + in_service * _LATE_CLUSTER * np.minimum(sm_count - w.sms, 1) * (clusters > placed))
     return np.where(w.sms < f.cluster_size, np.float32(np.inf), time)
-
-
-_OVERLAPPED_LAUNCH_US = 0.9
 
 
 def quantising(f: Features, w: Any, is_gated: bool) -> Any:
@@ -210,6 +221,8 @@ def microseconds(
     stage_mb = f.stage_mb - f.stage_a_mb * empty_rows
     dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (distinct_a * w.m + w.n)) + f.out_bytes * (w.m * w.n))
     dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
+    if np.any(f.routed):
+        dram_mb *= 1 + _REREAD * np.minimum(rows - 1, _ROUTED_SURPLUS)
     share_of_a = w.m / (w.m + w.n)
     unshared_b_mb = f.fetched_b_mb * np.where(f.cluster_size == 1, c.unshared_alone, 1).astype(rows.dtype)
     unshared_mb = f.fetched_a_mb * share_of_a * (1 - 1 / columns) + unshared_b_mb * (1 - share_of_a) * (1 - 1 / rows)
@@ -219,6 +232,8 @@ def microseconds(
     tensor = tensor + in_service * POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
     arriving = c.stage + c.arriving_mb * stage_mb + c.arriving_unshared_mb * unshared_mb
     on_sm = _eighth_power(tensor) + _eighth_power(arriving)
+    if np.any(f.gathered_lines):
+        fetching = _GATHERED_LINE_US * f.gathered_lines * (1 - empty_rows)
     if fetching is not None:
         on_sm = on_sm + _eighth_power(fetching)
     latency = c.latency_mb * stage_mb + c.latency_multicast * f.multicast + c.latency_dram / f.stage_mb * dram_mb

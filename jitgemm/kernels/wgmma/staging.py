@@ -126,5 +126,5 @@ def _holding_overhead(traits: Traits, swap_ab: bool) -> int:
     """Where the held chunks belong, the addresses that sending one needs, and the terms being loaded to finish them."""
     is_staged, down = bool(staged_operand(traits)), "n" if swap_ab else "m"
     vectors = sum(4 if is_staged and axes == down else 8 for axes in arrays_along(traits))
-    temporaries = 8 * (traits.gated and instructions_of(traits) > _LONG_ACTIVATION // 2)
+    temporaries = traits.gated * (12 if traits.ragged else 8 * (instructions_of(traits) > _LONG_ACTIVATION // 2))
     return 12 + vectors + temporaries + 20 * (traits.scaling == "row")
