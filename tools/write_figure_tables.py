@@ -30,6 +30,8 @@ RUNS = {
     "swiglu": "--suite swiglu --rounds 400",
     "other": "--suite fp64 --suite tf32 --suite fp32 --suite int8 --suite mma --suite vocabulary --suite deep",
     "fp8-grouped": "--suite fp8-tensor --suite fp8-row --suite grouped-bf16",
+    "fused": "--suite epilogues --suite quantize --suite quantize-a --suite quantize-out --suite host-time",
+    "moe": "--suite moe-bf16 --suite moe-lossless --suite moe-fp8 --suite moe-int4 --suite moe-mxfp4 --rounds 10",
     "convolution": "--suite few-channels --suite resnet50",
 }
 
@@ -44,6 +46,7 @@ HEADLINES = {
 
 _REGION = re.compile(r"^(<!-- figures: (\S+) -->\n).*?^(<!-- end -->)$", re.MULTILINE | re.DOTALL)
 _LOSS = 0.99
+_TOKENS = (1, 16, 256, 4096)
 _SUMMARY = ("Geometric mean", "Worst", "Best")
 
 
@@ -97,9 +100,9 @@ def _peers(rows: list[Row]) -> str:
     return ", ".join(f"`{peer}`" if "." in peer else peer for peer in dict.fromkeys(row["peer"] for row in rows))
 
 
-def _race_cells(row: Row, unit: str = "us") -> list[str]:
+def _race_cells(row: Row, unit: str = "us", digits: int = 0) -> list[str]:
     figures = (row[f"jitgemm_{unit}"], row[f"peer_{unit}"])
-    return [*(f"{figure:.{int(figure < 100)}f}" for figure in figures), f"{row['speedup']:.2f}"]
+    return [*(f"{figure:.{max(digits, int(figure < 100))}f}" for figure in figures), f"{row['speedup']:.2f}"]
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -185,6 +188,41 @@ def _packed() -> str:
     return _section(["packed"], _packed_formats(), peers)
 
 
+def _fused() -> str:
+    lines = [
+        (
+            row["suite"],
+            row["name"],
+            report.shape_of(row),
+            f"{row['plain_us']:.1f}",
+            *_race_cells(row, digits=1),
+            row["peer"],
+        )
+        for row in _rows("fused")
+    ]
+    return _section(
+        ["fused"], _table(("Suite", "Work", "MxNxK", "Plain, µs", "jitgemm, µs", "Peer, µs", "Speed-up", "Peer"), lines)
+    )
+
+
+def _moe_summary() -> str:
+    lines = []
+    for name, rows in _suites("moe").items():
+        means = {mean["m"]: f"{mean['geomean']:.2f}x" for mean in report.by_m(rows)}
+        overall = (f"{figure}x" for figure in _summary_cells(rows)[:2])
+        lines.append((name.removeprefix("moe-"), _peers(rows), *(means.get(m, "") for m in _TOKENS), *overall))
+    return _table(("Expert layer", "Against vLLM's", *(f"T = {m}" for m in _TOKENS), "All", "Worst"), lines)
+
+
+def _moe() -> str:
+    cells: dict[tuple[str, str], list[str]] = {}
+    for row in _suites("moe")["moe-bf16"]:
+        routing = "skewed" if row["is_skewed"] else "even"
+        cells.setdefault((row["name"], routing), []).append("{} / {}".format(*_race_cells(row)))
+    headings = ("bf16: jitgemm / vLLM, µs", "Routing", *(f"T = {m}" for m in _TOKENS))
+    return _section(["moe"], _moe_summary(), _table(headings, [(*names, *each) for names, each in cells.items()]))
+
+
 def _convolution() -> str:
     tables = []
     for name, rows in _suites("convolution").items():
@@ -206,6 +244,9 @@ _REGIONS: dict[str, Callable[[], str]] = {
     "swiglu": lambda: _by_shape("swiglu"),
     "other": _other,
     "fp8-grouped": _fp8_grouped,
+    "fused": _fused,
+    "moe-summary": _moe_summary,
+    "moe": _moe,
     "convolution": _convolution,
 }
 

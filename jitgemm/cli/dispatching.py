@@ -1,6 +1,7 @@
 """Parses the command line, runs the command, and turns its errors into an exit status."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -34,6 +35,8 @@ def dispatch(argv: Sequence[str] | None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("jitgemm: %(message)s"))
     logging.basicConfig(handlers=[handler])

@@ -76,7 +76,8 @@ class Keeper:
             graph = self._graph_of(device, stream)
             address, room = graph.scratch.pop(stream, (0, 0))
         if room < size:
-            (owner, address), room = allocate(), size
+            with driver.on_device(device):  # so that a pool which has to grow does not spoil the capture
+                (owner, address), room = allocate(), size
             self.keep(owner, device, stream)
         yield address
         graph.scratch[stream] = address, room

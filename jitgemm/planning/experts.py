@@ -102,13 +102,13 @@ def resolve_layer(layer: Problem, target: Target, options: Options) -> Layer:
     fields = {"routes": routes, "top_k": layer.top_k or 1, "group_count": layer.batch, "sorted": is_sorted}
     fields |= {"runs": min(routes, layer.batch) if is_sorted else routes, "weighted_input": layer.weighted_input}
 
-    # The tables are those of templates/common/routes.cuh.j2.
-    entries = is_sorted * (2 * layer.batch + (2 + layer.weighted_input) * routes)
-    tables = placed("groups", Matrix("int32", 1, 1, entries, 0, 0, 1), 0)
-    hidden = _rows_and_scales(second.dtype, routes, second.k, first.quantize_out and "block", tables.end, True)
-    # What the first GEMM reads is done with before the second writes its results over it.
-    results = placed("out", padded_rows(layer.dtype, 1, routes, layer.k), hidden[-1].end)
-    tokens = _rows_and_scales(first.dtype, layer.m, layer.k, first.scaling, hidden[-1].end) if first.scaling else ()
+    # What only the first GEMM reads comes last, and the second writes its results over it. The tables are those of
+    # templates/common/routes.cuh.j2.
+    hidden = _rows_and_scales(second.dtype, routes, second.k, first.quantize_out and "block", 0, True)
+    lasting, passing = is_sorted * (2 * layer.batch + routes), is_sorted * (1 + layer.weighted_input) * routes
+    tables = placed("groups", Matrix("int32", 1, 1, lasting + passing, 0, 0, 1), hidden[-1].end)
+    tokens = _rows_and_scales(first.dtype, layer.m, layer.k, first.scaling, tables.end) if first.scaling else ()
+    results = placed("out", padded_rows(layer.dtype, 1, routes, layer.k), tables.offset + 4 * lasting)
 
     sort: Launches = ()
     if tokens:
@@ -128,7 +128,7 @@ def resolve_layer(layer: Problem, target: Target, options: Options) -> Layer:
 
     return Layer(
         within(sort, 0, *_written(tokens)),
-        within(gate_up, (tokens or hidden)[-1].end, *tokens, *_written(hidden)),
+        within(gate_up, (tables, *tokens)[-1].end, *tokens, *_written(hidden)),
         within(down, results.end, *hidden, results),
         within(combine, 0, results._replace(operand="a")),
     )

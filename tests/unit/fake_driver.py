@@ -16,7 +16,6 @@ from cuda.bindings import driver as real
 
 import jitgemm
 from tests.unit.fake_kernel import ACTIVATIONS as ACTIVATIONS
-from tests.unit.fake_routing import with_routes
 from tests.unit.fake_kernel import DTYPES, IM2COL_MAP, MAP, emulate, read_arguments, strided
 from tests.unit.fake_routing import with_routes
 

@@ -44,7 +44,7 @@ class Routes:
         self.experts = local_experts(ids, count, mapping)
         table = strided(fields.groups, (2 * count + (2 + fields.weighted_input) * routes,), (4,), "int32")
         parts = np.split(table, np.cumsum([count, count, routes, routes]))
-        self.run_ends, self.run_experts, self.row_tokens, self.route_rows, row_weights = parts
+        self.run_ends, self.run_experts, self.route_rows, self.row_tokens, row_weights = parts
         self.row_weights = row_weights.view(np.float32)
 
     def sort(self):

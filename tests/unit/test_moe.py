@@ -56,7 +56,9 @@ def test_activations_are_quantised_inside(gpu, scaling, dtype, tokens):
         given[f"{name}_scale"] = scales
         exact[name] = given[name].astype(float) * spread(scales, arrays[name].shape, scaling)
     quantises = ("block" if scaling == "block" else "row", dtype)
+    gpu.launches.clear()
     assert_matches(jitgemm.moe(**given, scaling=scaling), exact, quantises=quantises)
+    assert len(gpu.launches) == (4 if scaling == "block" else 5)
 
 
 def test_packed_weights(gpu, monkeypatch):
@@ -83,7 +85,7 @@ def test_the_workspace_is_within_vllms(tokens, shape, fields):
     vllms = 2 * routes * (max(2 * width, hidden) + width) + 4 * (routes + min(routes, experts) * 15)
     vllms += (tokens * hidden + routes * width) * layer.quantize_a
     launches = [launch for part in resolve_layer(layer, CARDS["h100"], Options()) for launch in part]
-    assert workspace_of(launches) <= vllms + 4 * routes
+    assert workspace_of(launches) <= vllms
 
 
 def test_a_recording_warms_every_number_of_tokens(gpu, tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ def test_the_self_test_passes_right_layers_and_finds_one_lost_route(faults, monk
     assert {str(fault)[:20] for fault in faults()} == {"the results of 1 of "}
 
 
-@pytest.mark.parametrize(("field", "name"), [("out", "out"), ("groups", "workspace")])
+@pytest.mark.parametrize(("field", "name"), [("out", "out"), ("workspace", "workspace")])
 def test_the_self_test_finds_a_layers_stray_write(faults, monkeypatch, field, name):
     combine = fake_routing.combine
 

@@ -144,4 +144,6 @@ def legal_layouts(traits: Traits, wanted: Config) -> list[Layout]:
             "warp tile, so stream_k and instruction are for the mma family",
             ("wgmma-fields",),
         )
-    return legal(list(_layouts(traits, wanted)), RULES, wanted)
+    layouts = legal(list(_layouts(traits, wanted)), RULES, wanted)
+    # An expert layer keeps to four launches where it can. Its tiles that quantise are within 2% of the others.
+    return [layout for layout in layouts if traits.gathers and layout.quantizes] or layouts

@@ -30,8 +30,8 @@ _LATE_CLUSTER = 0.5
 # Groups are taken to differ from the expected size by up to this share, and by the luck of routing.
 _GROUP_SPREAD = 0.25
 
-# Skewed routing may make this share more tiles than expected. And while a popular expert's further tiles read its weight
-# again from the L2, the DRAM stands partly idle, which costs this share of what the first tile took.
+# Skewed routing may make this share more tiles than expected. And while a popular expert's further tiles read its
+# weight again from the L2, the DRAM stands partly idle, which costs this share of what the first tile took.
 _ROUTED_SURPLUS, _REREAD = 0.15, 0.5
 
 _GATHERED_LINE_US = 0.004  # for the producers to copy 128 bytes of a token
