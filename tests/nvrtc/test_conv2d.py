@@ -20,7 +20,7 @@ def test_a_layer(sass, card, name):
     problem = LAYERS[name]
     code = sass(flawless(kernel_for(problem, card)))
     assert ("IM2COL" in code) == (problem is WIDE and card == "h100")
-    assert ("LDGSTS" in code) == (card != "t4" and problem is not STEM and "IM2COL" not in code)
+    assert ("LDGSTS" in code) == (card != "t4" and problem is not STEM)  # beside im2col, they fetch c
 
 
 def test_a_patch_loads_a_tap_once_for_all_the_lines_that_share_it(sass):

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from jitgemm import Config, Problem
-from jitgemm.kernels.copies import copying_kernel
+from jitgemm.kernels.copies import packed_copy
 from jitgemm.spec.packing import ACTIVATIONS, PACKED_FORMATS
 from jitgemm.spec.target import CARDS
 from jitgemm.workloads.packers import packer_builds
@@ -59,7 +59,7 @@ def test_the_planners_choice_under_each_option(card, variant):
 @pytest.mark.parametrize(("card", "format"), sampled(product(FORMAT_OF, PACKED_FORMATS), quick=FORMAT_OF.items()))
 def test_packing_and_unpacking(card, format):
     problem, target = problem_for(card, format), CARDS[card]
-    flawless(copying_kernel("b", problem.traits, target))
+    flawless(packed_copy("b", problem.traits, target))
     for build in packer_builds(problem, target.arch):
         assert build.compile().flaws == (), build.entry
 
