@@ -39,8 +39,9 @@ class Staging(NamedTuple):
     def of(cls, traits: Traits, swap_ab: bool, columns: int) -> Self:
         size = DTYPES[traits.out_dtype].bytes
         transposed = swap_ab == (traits.layout_out == "row")
-        # Each element of c takes registers for its address too.
-        width = gcd(columns, 32 if transposed or traits.c_dtype else LINE_BYTES // size)
+        # Each element of c, and each scale or operand, takes registers for its address too.
+        loads_many = traits.c_dtype or traits.operands or (traits.scaling == "row" and traits.activation)
+        width = gcd(columns, 32 if transposed or loads_many else LINE_BYTES // size)
         return cls(True, width, width, 32 * size) if transposed else cls(False, width, 32, width * size)
 
 
