@@ -134,7 +134,7 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _launches(problem: jitgemm.Problem, target: Target, options: Options) -> tuple[Launch, ...]:
-    return sum(resolve_layer(problem, target, options), ()) if problem.top_k else resolve(problem, target, options)
+    return resolve_layer(problem, target, options).launches if problem.top_k else resolve(problem, target, options)
 
 
 def _race_count(problems: dict[Case, jitgemm.Problem]) -> int:

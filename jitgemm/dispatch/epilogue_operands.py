@@ -18,6 +18,11 @@ def slot_names(activation: Any) -> dict[str, str]:
     return {} if activation is None else dict(zip(SLOTS, epilogue_of(activation).slots, strict=False))
 
 
+def name_of(array: str, activation: Any) -> str:
+    """For messages, which know an epilogue's operand by its parameter and not by its slot."""
+    return f"the operand {clipped(slot_names(activation)[array])}" if array in SLOTS else array
+
+
 def by_slot(activation: Any, operands: Any) -> dict[str, Any]:
     """Each operand that the epilogue reads, or its default."""
     epilogue = None if activation is None else epilogue_of(activation)

@@ -5,7 +5,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from jitgemm.arrays.view import Signature, View, view_of
-from jitgemm.dispatch.epilogue_operands import broadcasts, slot_names
+from jitgemm.dispatch.epilogue_operands import broadcasts, name_of, slot_names
 from jitgemm.dispatch.layouts import alignment_as, layout_of
 from jitgemm.dispatch.product import check_one_device, matrix_of, transposed, values_of, written
 from jitgemm.dispatch.scales import read_scale
@@ -14,10 +14,9 @@ from jitgemm.spec import checks
 from jitgemm.spec.epilogues import is_gated
 from jitgemm.spec.formats import DTYPES, SCALINGS, TERM_DTYPES, scale_shapes
 from jitgemm.spec.operand_kinds import kind_of
-from jitgemm.spec.operands import FULL_ALIGNMENT, SLOTS, Matrix, Operands
+from jitgemm.spec.operands import FULL_ALIGNMENT, Matrix, Operands
 from jitgemm.spec.packing import Packing
 from jitgemm.spec.problem import Problem
-from jitgemm.text import clipped
 
 WEIGHTS = ("gate_up", "down")
 OPTIONAL = ("gate_up_bias", "down_bias", "gate_up_scale", "down_scale", "expert_map", "addend")
@@ -34,10 +33,6 @@ class LayerArrays(NamedTuple):
     views: dict[str, View]  # of the bytes that the call touches, with `out` even if it is still to be allocated
     matrices: dict[str, Operands[Matrix]]  # for each part of a `Layer`
     fields: dict[str, int]  # those of the kernels' `Arguments` that describe the routes
-
-
-def name_of(array: str, activation: Any) -> str:
-    return f"the operand {clipped(slot_names(activation)[array])}" if array in SLOTS else array
 
 
 def layer_arrays(

@@ -9,8 +9,8 @@ from jitgemm.arrays.library import Library, Loan, library_of
 from jitgemm.arrays.view import FOREIGN, HOST, Signature
 from jitgemm.dispatch import first_use, overlap
 from jitgemm.dispatch.calls import completed
-from jitgemm.dispatch.epilogue_operands import by_slot, is_number
-from jitgemm.dispatch.expert_arrays import FIELDS, OPTIONAL, WEIGHTS, LayerArrays, layer_arrays, name_of
+from jitgemm.dispatch.epilogue_operands import by_slot, is_number, name_of
+from jitgemm.dispatch.expert_arrays import FIELDS, OPTIONAL, WEIGHTS, LayerArrays, layer_arrays
 from jitgemm.dispatch.host_arrays import filled, host_signature, new_on_host
 from jitgemm.dispatch.launcher import GemmLauncher, launcher_for
 from jitgemm.dispatch.prepared import NO_EXTRAS, ONE, handed_over, scalar
@@ -111,7 +111,7 @@ class PreparedLayer:
 
     def __init__(self, arrays: LayerArrays, options: Options, layer: Layer) -> None:
         self._arrays, self._options, self._layer = arrays, options, layer
-        self.out, self._launches = arrays.views["out"], [launch for part in layer for launch in part]
+        self.out, self._launches = arrays.views["out"], layer.launches
         overlap.check_distinct_elements(self.out)
         # Only the last launch writes out, and by then x has been read.
         self._zones = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitgemm.arrays.view import Signature, View, view_of
-from jitgemm.dispatch.epilogue_operands import slot_names
+from jitgemm.dispatch.epilogue_operands import name_of
 from jitgemm.dispatch.images import as_gemm, convolution_of, with_window
 from jitgemm.dispatch.layouts import best_reading, problem_from
 from jitgemm.dispatch.prepared import Prepared
@@ -18,7 +18,6 @@ from jitgemm.spec import checks
 from jitgemm.spec.operands import NAMED_EXTRAS, SLOTS
 from jitgemm.spec.options import CALL_FIELDS, OPTIONS, Options, options_from
 from jitgemm.spec.window import STEPS
-from jitgemm.text import clipped
 
 # These keywords may change from one call to the next without changing the launch.
 PER_CALL = frozenset((*NAMED_EXTRAS, "operands", "alpha", "beta", "stream"))
@@ -39,7 +38,7 @@ class Form:
         if operand == "groups":
             return "offsets" if keywords.get("grouping") == "k" else str(keywords.get("grouping", operand))
         if operand in SLOTS:
-            return f"the operand {clipped(slot_names(keywords['activation'])[operand])}"
+            return name_of(operand, keywords["activation"])
         if operand == "scale_out":
             return "out's scales"
         return {"a": "x", "b": "weight"}.get(operand, operand) if self.is_linear else operand

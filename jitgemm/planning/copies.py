@@ -29,10 +29,14 @@ def padded_rows(dtype: str, count: int, rows: int, columns: int) -> Matrix:
     return Matrix(dtype, count, rows, columns, rows * pitch * (count > 1), pitch, 1)
 
 
+def aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT
+
+
 def placed(operand: str, matrix: Matrix, after: int) -> Copy:
     dtype, count, rows, columns, batch_stride, row_stride, column_stride = matrix
     elements = (count - 1) * batch_stride + max(1, rows * row_stride, columns * column_stride)
-    offset = after + -after % _ALIGNMENT
+    offset = aligned(after)
     return Copy(operand, matrix, offset, offset + elements * DTYPES[dtype].bytes)
 
 

@@ -8,7 +8,15 @@ from jitgemm.kernels.copies import THREADS
 from jitgemm.kernels.family import Kernel
 from jitgemm.kernels.quantiser import quantisers
 from jitgemm.kernels.routing import COMBINED_COLUMNS, MOST_SORTERS, combiner, quantising_sorter, sorter
-from jitgemm.planning.copies import Launches, padded_rows, placed, quantisers_of_a, quantisers_of_out, quantising
+from jitgemm.planning.copies import (
+    Launches,
+    aligned,
+    padded_rows,
+    placed,
+    quantisers_of_a,
+    quantisers_of_out,
+    quantising,
+)
 from jitgemm.planning.grid import Schedule
 from jitgemm.planning.launch import Copy, Launch, check_tiles, multiplying
 from jitgemm.planning.resolve import kernels_for, resolve
@@ -32,6 +40,10 @@ class Layer(NamedTuple):
     gate_up: Launches
     down: Launches
     combine: Launches
+
+    @property
+    def launches(self) -> Launches:
+        return (*self.sort, *self.gate_up, *self.down, *self.combine)
 
 
 def sorts(layer: Problem) -> bool:
@@ -167,7 +179,7 @@ def _written(copies: tuple[Copy, ...]) -> Iterator[Copy]:
 
 def _within(launch: Launch, after: int, copies: tuple[Copy, ...], fields: dict[str, int]) -> Launch:
     """With its own copies moved to `after`, and the layer's for the other operands."""
-    start = placed("a", Matrix("int8", 1, 0, 0, 0, 0, 0), after).offset
+    start = aligned(after)
     own = (each._replace(offset=start + each.offset, end=start + each.end) for each in launch.copies)
     by_operand = {each.operand: each for each in (*copies, *own)}
     more = fields if launch.kernel.traits.routing else {}

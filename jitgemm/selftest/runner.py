@@ -48,7 +48,7 @@ def kernels_of(cases: Iterable[Case | LayerCase], target: Target) -> list[Build]
 
 def _launches(case: Case | LayerCase, target: Target) -> Iterable[Launch]:
     if isinstance(case, LayerCase):
-        return (launch for part in resolve_layer(case.problem, target, case.options) for launch in part)
+        return resolve_layer(case.problem, target, case.options).launches
     return resolve(case.problem, target, case.options)
 
 

@@ -100,7 +100,7 @@ class _SharedFields:
 
     @property
     def gated(self) -> bool:
-        return bool(self.activation) and epilogue_of(self.activation).gated
+        return is_gated(self.activation)
 
     @property
     def interleaved(self) -> bool:
