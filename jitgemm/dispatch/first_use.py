@@ -15,10 +15,11 @@ from jitgemm.kernels.family import Kernel
 from jitgemm.planning.launch import Launch
 from jitgemm.process import log
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import Problem, Traits
+from jitgemm.spec.problem import Problem
 from jitgemm.spec.request import Request, flags_of, is_alike_at_every_m, request_for_call
 from jitgemm.spec.shapes import EVERY_M
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 # A model's weights of one kind seldom have as many different sizes as this.
 _SUSPICIOUS_COMPILES = 6

@@ -22,8 +22,9 @@ from jitgemm.spec.checks import integer
 from jitgemm.spec.formats import SCALE_BLOCK
 from jitgemm.spec.operands import Operands
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import MAX_EXTENT, Problem
+from jitgemm.spec.problem import Problem
 from jitgemm.spec.quantising import INPUTS, scales_shape
+from jitgemm.spec.traits import MAX_EXTENT
 
 
 class Recipe(NamedTuple):

@@ -3,7 +3,7 @@
 from jitgemm.kernels import patch, tcgen05, wgmma
 from jitgemm.kernels.family import Family
 from jitgemm.kernels.portable import Portable
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.traits import Traits
 
 # In order of preference.
 FAMILIES: dict[str, Family] = {

@@ -10,7 +10,7 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import SCALE_BLOCK, epilogue_dtype
 from jitgemm.spec.operand_kinds import Kind
 from jitgemm.spec.operands import EXTRAS, OPERANDS, SLOTS, Images, Matrix, Operands
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.traits import Traits
 from jitgemm.spec.window import Pair
 
 

@@ -6,8 +6,9 @@ from jitgemm import process
 from jitgemm.kernels.arguments import Sizes, problem_constants
 from jitgemm.kernels.family import Kernel
 from jitgemm.spec.config import Config
-from jitgemm.spec.problem import Problem, Traits
+from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 THREADS = 256
 CTAS_PER_SM = 4

@@ -13,7 +13,7 @@ from jitgemm.spec.epilogues import Epilogue
 from jitgemm.spec.expression import CONSTANT, INPUT, Node, depends_on
 from jitgemm.spec.formats import epilogue_dtype
 from jitgemm.spec.primitives import PRIMITIVES
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.traits import Traits
 
 _OVERFLOWS_FP32 = 2.0**128 - 2.0**103
 

@@ -19,8 +19,8 @@ from jitgemm.kernels.shared_rules import Rule
 from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 Floats = NDArray[np.float32]
 Features = types.SimpleNamespace  # what a cost model knows of one config, or a column of each fact for many

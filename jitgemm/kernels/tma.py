@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.traits import Traits
 
 LINE_BYTES = 128  # the widest swizzle
 MAX_BOX_LINES = 256

@@ -17,7 +17,7 @@ from jitgemm.packing.fields import FLOATS, Quantised, Tensor, tensor_of
 from jitgemm.packing.packer import Packer, check_not_capturing, empty_like, unpacked
 from jitgemm.spec import checks
 from jitgemm.spec.packing import RUN_ROWS, Packed, Packing, group_size_for
-from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.traits import MAX_EXTENT
 
 
 class PackedWeight(Packed):

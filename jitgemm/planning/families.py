@@ -9,8 +9,8 @@ from jitgemm.kernels.family import Family, SearchSpace
 from jitgemm.planning import verdict
 from jitgemm.planning.nearest import nearest_legal
 from jitgemm.spec.config import Config
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 
 @functools.cache

@@ -13,8 +13,8 @@ from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.family import Family, Floats, Kernel, Workload
 from jitgemm.planning.families import search_space_of
 from jitgemm.spec.config import Config
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 MAX_KERNELS = 32
 

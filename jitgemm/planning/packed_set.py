@@ -8,8 +8,8 @@ from jitgemm.kernels.portable.cost import CYCLES_PER_MICROSECOND, chip_of
 from jitgemm.planning.kernel_set import KernelSet
 from jitgemm.planning.tuned_set import TunedSet, Winner
 from jitgemm.spec.packing import Blocks
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 # With the two that copy, these make up a weight's 32.
 MOST_DECODING, MOST_PLAIN = 24, 6

@@ -20,9 +20,10 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import Problem, RoutedProblem, Traits
+from jitgemm.spec.problem import Problem, RoutedProblem
 from jitgemm.spec.quantising import LARGEST_CODES
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 _UNCONSTRAINED = Config()
 

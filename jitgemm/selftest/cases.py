@@ -10,7 +10,8 @@ from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, Shape
 from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, SLOTS
 from jitgemm.spec.options import Options
-from jitgemm.spec.problem import LAYOUTS, Problem
+from jitgemm.spec.problem import Problem
+from jitgemm.spec.traits import LAYOUTS
 
 CASES_PER_KERNEL = 8
 

@@ -20,9 +20,10 @@ from jitgemm.spec.formats import DTYPES, FORMATS, FP8, TERM_DTYPES, epilogue_dty
 from jitgemm.spec.operand_kinds import KINDS
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.packing import ACTIVATIONS, PACKED_FORMATS, PANEL_ROWS, WHOLE_ROW
-from jitgemm.spec.problem import GATE_RUN, LAYOUTS, Problem, geometry_fields
+from jitgemm.spec.problem import Problem, geometry_fields
 from jitgemm.spec.rows import GROUPINGS
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import GATE_RUN, LAYOUTS
 from jitgemm.spec.window import Window
 
 # Each dtype of a and b, with tf32 or without.

@@ -8,8 +8,9 @@ from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.fields import between, check_fields, fields_of, option
-from jitgemm.spec.problem import MAX_EXTENT, Problem
+from jitgemm.spec.problem import Problem
 from jitgemm.spec.rows import dynamic_for
+from jitgemm.spec.traits import MAX_EXTENT
 
 
 def _sm_count(name: str, value: Any) -> int:

@@ -8,176 +8,31 @@ from typing import Any, Self, TypeVar
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks, experts, formats, operand_kinds, quantising
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.epilogues import EPILOGUES, Epilogue, activation_text, epilogue_of, is_gated
+from jitgemm.spec.epilogues import epilogue_of, is_gated
 from jitgemm.spec.fields import between, check_fields, chosen_fields, fields_of, option
-from jitgemm.spec.formats import DTYPES, FORMATS, FP8, SCALINGS, TERM_DTYPES, dtype_name, result_dtype
-from jitgemm.spec.operand_kinds import Kind, kinds_in, kinds_text
-from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS, SLOTS
+from jitgemm.spec.formats import DTYPES, FORMATS, FP8, TERM_DTYPES, dtype_name, result_dtype
+from jitgemm.spec.operand_kinds import kinds_in
+from jitgemm.spec.operands import FULL_ALIGNMENT, OPERANDS
 from jitgemm.spec.packing import (
     ACTIVATIONS,
     PACKED_FORMATS,
     PANEL_ROWS,
-    WHOLE_ROW,
-    Blocks,
     Packing,
     group_size_for,
     stored_group,
 )
-from jitgemm.spec.rows import GROUPINGS, ROW_LAYOUTS, RowLayout
+from jitgemm.spec.traits import FEW_FILTERS, GATE_RUN, LAYOUTS, MAX_EXTENT, SharedFields, Traits, checked_alignment
 from jitgemm.spec.window import MAX_IMAGE_SIDE, MAX_WINDOW_FIELD, Pair, Window, pair, window_of
-from jitgemm.text import shown
-
-LAYOUTS = ("row", "col")
-FEW_FILTERS = 64
 
 # This many int8 products, each of up to 128 * 128, can overflow an int32.
 WRAPPING_K = 2**31 // 128**2
 
-# Gated kernels like to take the gate and up halves of b in turns of this many columns.
-GATE_RUN = 8
-
-# Coordinates are signed 32-bit on the GPU, and the last cluster's tiles may overhang the matrix.
-MAX_EXTENT = 2**31 - 2**16
 
 GEOMETRY = ("window", "image", "stride", "padding", "dilation")
 
 
-def _alignment(name: str, value: Any) -> int:
-    if FULL_ALIGNMENT % (alignment := checks.integer(name, value, 1)):
-        raise ArgumentError(f"{name} must be 1, 2, 4, 8 or 16 bytes, not {shown(alignment)}")
-    return alignment
-
-
 def _sides(help: str, least: int, most: int = MAX_WINDOW_FIELD) -> Any:
     return option(None, help, functools.partial(pair, least=least, most=most), metavar="HxW")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _SharedFields:
-    """The table of the fields that a problem passes on to its kernels."""
-
-    out_dtype: str | None = option(
-        None, "by default the inputs'; int32 for int8; bf16 for FP8", dtype_name, keyword=True
-    )
-    layout_a: str = option("row", "by default row", LAYOUTS)
-    layout_b: str = option("col", "by default col, which is an [N, K] weight", LAYOUTS)
-    layout_out: str = option("row", "by default row", LAYOUTS)
-    c_dtype: str | None = option(None, "add a c of this dtype", dtype_name)
-    bias_dtype: str | None = option(None, "add a bias of this dtype", dtype_name)
-    activation: str | None = option(
-        None, f"{', '.join(EPILOGUES)}, or an epilogue; a gated one halves N", activation_text, keyword=True
-    )
-    operands: str | None = option(
-        None, "the epilogue's arrays, as in gain=column:bf16,residual=element:bf16", kinds_text, metavar="KINDS"
-    )
-    tf32: bool = option(False, "let fp32 inputs be rounded to tf32, for the tensor cores", checks.flag, keyword=True)
-    align_a: int | None = option(None, "16 if padded; by default as if packed", _alignment, metavar="BYTES")
-    align_b: int | None = option(None, "likewise", _alignment, metavar="BYTES")
-    align_out: int | None = option(None, "likewise", _alignment, metavar="BYTES")
-    b_dtype: str | None = option(None, "where b is the other kind of FP8, or with quantize_a", dtype_name)
-    scaling: str | None = option(None, "what one value of scale_a or scale_b covers", SCALINGS, keyword=True)
-    fast_accumulation: bool = option(False, "leave FP8 sums in the tensor cores' precision", checks.flag, keyword=True)
-    quantize_a: bool = option(False, "quantise a first, for a b in FP8 or int8", checks.flag, keyword=True)
-    quantize_out: bool = option(False, "give the result as e4m3 and its block scales", checks.flag, keyword=True)
-    grouping: str | None = option(None, "how the groups are described", GROUPINGS)
-    b_format: str | None = option(None, "b is a packed weight of this format", PACKED_FORMATS)
-    group_size: int | None = option(None, "weights that share a scale; -1 for a row", between(WHOLE_ROW, 2**31))
-    act_order_k: int | None = option(
-        None, "for a GPTQ act-order weight, the K of its sorted columns", between(1, MAX_EXTENT), metavar="K"
-    )
-
-    @property
-    def blocks(self) -> Blocks | None:
-        return Blocks(self.b_format, stored_group(self.group_size)) if self.b_format else None
-
-    @property
-    def rows(self) -> RowLayout:
-        return ROW_LAYOUTS[self.grouping]
-
-    @property
-    def epilogue(self) -> Epilogue | None:
-        return epilogue_of(self.activation) if self.activation else None
-
-    @property
-    def gated(self) -> bool:
-        return is_gated(self.activation)
-
-    @property
-    def interleaved(self) -> bool:
-        """Whether it is gated, with the two factors of a result side by side in b."""
-        return bool(self.activation) and epilogue_of(self.activation).form == "interleaved"
-
-    @property
-    def halved(self) -> bool:
-        """Whether it is gated, with the gate in the first half of b."""
-        return self.gated and not self.interleaved
-
-    @property
-    def slots(self) -> dict[str, Kind | None]:
-        """The epilogue's operands, by their names among `OPERANDS`. A number has no kind."""
-        names = epilogue_of(self.activation).slots if self.activation else ()
-        return dict(zip(SLOTS, map(kinds_in(self.operands).get, names), strict=False))
-
-    @property
-    def ragged(self) -> bool:
-        """Whether the GPU says how many rows each group has."""
-        return self.rows.cuts == "m"
-
-    @property
-    def stacked(self) -> bool:
-        """Whether the groups' rows lie in one matrix, so that a tile may begin at any row."""
-        return "G" not in self.rows.out
-
-
-@dataclass(frozen=True, kw_only=True)
-class Traits(_SharedFields):
-    """All that a kernel compiles in about a problem, apart from its sizes. Every default has been settled."""
-
-    dtype: str
-    b_dtype: str
-    out_dtype: str
-    align_a: int
-    align_b: int
-    align_out: int
-    promotes: bool  # whether products move into wider sums as they go: FP8 into fp32, or int8 into fp64
-    whole_gate_runs: bool  # whether b is gated, and each half is a multiple of GATE_RUN columns
-    gate_skew: int  # for a gated packed b, how many runs into a panel its second half begins
-    window: Window | None
-    few_filters: bool  # whether it is a convolution with at most FEW_FILTERS
-    batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
-    routing: str | None = None  # its part in an expert layer: "gate_up", "down", or "routes" if it is no GEMM
-    weighs_rows: bool = False  # whether the router's weights scale its sums
-
-    @property
-    def gathers(self) -> bool:
-        """Whether each row of `a` is its token's."""
-        return self.routing == "gate_up"
-
-    @property
-    def sum_dtype(self) -> str:
-        return "fp64" if self.promotes and self.dtype == "int8" else FORMATS[self.dtype].sums
-
-    @property
-    def gating(self) -> str:
-        """For a family's refusal."""
-        return self.activation if self.activation in EPILOGUES else "gated epilogues"
-
-    def panels_for(self, tile_n: int) -> int:
-        """Those of a packed `b` that a tile loads."""
-        return ceil_div(tile_n, PANEL_ROWS) + bool(self.gate_skew)
-
-    def dtype_of(self, name: str) -> str | None:
-        """None for an operand that such problems lack."""
-        operand = OPERANDS[name]
-        if name in SLOTS:
-            return kind.dtype if (kind := self.slots.get(name)) else None
-        if name == "out" and self.quantize_out:
-            return quantising.RESULT_CODES
-        if name == "scale_a" and self.quantize_a:
-            return None
-        return (
-            None if operand.needs and not getattr(self, operand.needs) else vars(self).get(operand.dtype, operand.dtype)
-        )
 
 
 def check_convolved(dtype: str) -> None:
@@ -190,7 +45,7 @@ def geometry_fields(window: Window, image: Pair) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Problem(_SharedFields):
+class Problem(SharedFields):
     """`out[m, n] = activation(alpha * a[m, k] @ b[k, n] + beta * c[m, n] + bias[n])`, `batch` times over.
 
     `c_dtype` and `bias_dtype` are None when that term is absent. `tf32` lets fp32 inputs be rounded to
@@ -237,7 +92,7 @@ class Problem(_SharedFields):
     weighted_input: bool = option(False, "apply the router's weights to the experts' input", checks.flag)
     down_bias_dtype: str | None = option(None, "a layer's down weight has a bias of this dtype", dtype_name)
     layout_down: str | None = option(None, "of a layer's down weight, if it differs from layout_b", LAYOUTS)
-    align_down: int | None = option(None, "likewise; by default as if packed", _alignment, metavar="BYTES")
+    align_down: int | None = option(None, "likewise; by default as if packed", checked_alignment, metavar="BYTES")
 
     @classmethod
     def moe(
@@ -440,7 +295,7 @@ class Problem(_SharedFields):
         if self.ragged and self.layout_out == "col":
             packed_out = DTYPES[out_dtype].bytes
         may_wrap = self.dtype == "int8" and out_dtype != "int32" and self.k >= WRAPPING_K
-        shared: dict[str, Any] = {name: getattr(self, name) for name in fields_of(_SharedFields)}
+        shared: dict[str, Any] = {name: getattr(self, name) for name in fields_of(SharedFields)}
         shared |= {
             "b_dtype": self.b_dtype or self.dtype,
             "out_dtype": out_dtype,

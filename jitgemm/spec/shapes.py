@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
-from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.text import clipped, shown
 
 EVERY_M = range(1, MAX_EXTENT + 1)

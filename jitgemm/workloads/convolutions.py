@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from jitgemm.spec import checks
-from jitgemm.spec.problem import GEOMETRY, MAX_EXTENT, Problem
+from jitgemm.spec.problem import GEOMETRY, Problem
 from jitgemm.spec.request import Fields
 from jitgemm.spec.shapes import EVERY_M, Shape, parse_extents
+from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.spec.window import STEPS, Pair, window_of
 
 # What a convolution restricts. They are checked here, since a pointwise one goes on as a plain GEMM.

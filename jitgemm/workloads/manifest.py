@@ -11,9 +11,9 @@ from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks
 from jitgemm.spec.documents import MAX_DEPTH, check_version, parsed, read_text, within
 from jitgemm.spec.notation import is_notation
-from jitgemm.spec.problem import MAX_EXTENT
 from jitgemm.spec.request import FIELDS, Request
 from jitgemm.spec.shapes import parse_shape
+from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.text import clipped, shown
 from jitgemm.workloads import models
 from jitgemm.workloads.scope import Scope, parallel_sizes

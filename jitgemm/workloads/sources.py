@@ -10,9 +10,10 @@ from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.spec import checks, recording
 from jitgemm.spec.documents import parsed, read_text, within
 from jitgemm.spec.experts import LAYER_FIELDS
-from jitgemm.spec.problem import MAX_EXTENT, Problem
+from jitgemm.spec.problem import Problem
 from jitgemm.spec.request import PROBLEM_FIELDS, Fields, Request
 from jitgemm.spec.shapes import Shape, is_shape, parse_shape, range_of_m
+from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.workloads import manifest, models
 from jitgemm.workloads.convolutions import Flattened
 from jitgemm.workloads.scope import Scope, parallel_sizes

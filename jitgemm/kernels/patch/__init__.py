@@ -12,8 +12,8 @@ from jitgemm.kernels.portable import Portable, instructions
 from jitgemm.kernels.shared_rules import legal
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 from jitgemm.text import times
 
 # The other families waste part of each line on narrower pixels. They make up for that sooner where filters are many.

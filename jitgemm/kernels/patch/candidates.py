@@ -8,8 +8,8 @@ from jitgemm.kernels.portable import instructions
 from jitgemm.kernels.portable.layout import completed
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 # The tile's M and the warp tile's, and likewise N. The rules drop what does not fit.
 _PIXELS = ((64, 16), (128, 32), (256, 32), (256, 64), (512, 64), (512, 128))

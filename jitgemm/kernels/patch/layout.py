@@ -9,8 +9,8 @@ from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 PATCH_WIDTH = 16
 WORD_BYTES = 8  # what a lane takes of a pixel

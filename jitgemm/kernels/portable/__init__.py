@@ -17,8 +17,8 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, varies_along_k
 from jitgemm.spec.packing import RUN_ROWS
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 from jitgemm.text import times
 
 _OLDEST_CAPABILITY = 75

@@ -9,8 +9,8 @@ from jitgemm.kernels.portable.layout import MAX_STAGES, Layout, completed
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.packing import BLOCK_K
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 # (tile, warp tile), with K in bytes so that one search space serves every dtype. The rules drop what does not fit.
 _SHAPES = (

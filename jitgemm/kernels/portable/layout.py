@@ -12,8 +12,8 @@ from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.packing import BLOCK_K, RUN_ROWS, Blocks
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 MAX_STAGES = 8
 _PARKING_BYTES = 48  # for the piece of work in hand

@@ -16,8 +16,8 @@ from jitgemm.kernels.tcgen05.rules import RULES as RULES
 from jitgemm.kernels.tma import LINE_BYTES, alignment_refusal
 from jitgemm.spec.config import Config
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 from jitgemm.text import times
 
 ARCHS = {100: "sm_100a", 103: "sm_103a"}  # by compute capability

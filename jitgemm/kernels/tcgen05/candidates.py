@@ -6,8 +6,8 @@ from dataclasses import replace
 from jitgemm.kernels.tcgen05.layout import ROWS, Layout
 from jitgemm.kernels.tcgen05.rules import DEPTHS
 from jitgemm.spec.config import Config
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 _COLUMNS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 

@@ -13,8 +13,8 @@ from jitgemm.kernels.tma import LINE_BYTES, OperandTile
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.formats import DTYPES
-from jitgemm.spec.problem import Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
 
 ROWS = 128  # one for each lane of tensor memory
 ACCUMULATORS = 2

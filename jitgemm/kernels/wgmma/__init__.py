@@ -16,9 +16,10 @@ from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, FORMATS
-from jitgemm.spec.problem import GATE_RUN, WRAPPING_K, Traits
+from jitgemm.spec.problem import WRAPPING_K
 from jitgemm.spec.quantising import RESULT_CODES
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import GATE_RUN, Traits
 from jitgemm.text import times
 
 

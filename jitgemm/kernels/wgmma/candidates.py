@@ -11,7 +11,7 @@ from jitgemm.kernels.wgmma.rules import RULES
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.packing import BLOCK_K
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.traits import Traits
 
 
 class Shape(NamedTuple):

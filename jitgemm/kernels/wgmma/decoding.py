@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.packing import BLOCK_K
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.traits import Traits
 
 _ROW_REGISTERS = 32  # a thread's share of 64 rows by one block
 _MOST_COLUMNS_TO_SCALE = 32

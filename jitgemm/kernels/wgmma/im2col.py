@@ -10,8 +10,8 @@ from jitgemm.kernels.wgmma import cost
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.problem import MAX_EXTENT, Traits
 from jitgemm.spec.target import Target
+from jitgemm.spec.traits import MAX_EXTENT, Traits
 from jitgemm.spec.window import Window
 
 # The tensor map holds a stride in 3 bits, and the windows' bounds and a tap's place in 8.

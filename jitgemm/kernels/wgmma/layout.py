@@ -26,8 +26,8 @@ from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.formats import DTYPES, SCALE_BLOCK
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.packing import BLOCK_K
-from jitgemm.spec.problem import GATE_RUN, Traits
 from jitgemm.spec.target import CARDS
+from jitgemm.spec.traits import GATE_RUN, Traits
 
 MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand

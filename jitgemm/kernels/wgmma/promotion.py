@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import SCALE_BLOCK
-from jitgemm.spec.problem import GATE_RUN, Traits
+from jitgemm.spec.traits import GATE_RUN, Traits
 
 # A stage whose products all fit in this many registers waits for the tensor cores once, not once for each.
 _MOST_AT_ONCE = 64

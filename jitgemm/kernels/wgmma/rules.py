@@ -5,7 +5,7 @@ from jitgemm.kernels.shared_rules import RuleList
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, smem_limit
 from jitgemm.spec.packing import BLOCK_K
-from jitgemm.spec.problem import GATE_RUN
+from jitgemm.spec.traits import GATE_RUN
 from jitgemm.text import times
 
 RULES = RuleList[Layout]()

@@ -8,7 +8,7 @@ from jitgemm.kernels.epilogue import instructions_of
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import FULL_ALIGNMENT
-from jitgemm.spec.problem import Traits
+from jitgemm.spec.traits import Traits
 
 # A chunk's fence and barrier take about as long as issuing this many TMA stores.
 _BOXES_PER_CHUNK = 5

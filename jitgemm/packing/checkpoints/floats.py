@@ -9,7 +9,7 @@ from jitgemm.packing.fields import BLOCK_BYTES, FLOATS, Field, Quantised
 from jitgemm.spec import checks
 from jitgemm.spec.formats import Shape
 from jitgemm.spec.packing import WHOLE_ROW, group_size_for
-from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.traits import MAX_EXTENT
 
 FP8_SCALES = (*FLOATS, "e8m0")
 _FP4_PAIRS = ("uint8", "int8", "e2m1x2")

@@ -12,7 +12,7 @@ from jitgemm.spec import checks
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import Shape
 from jitgemm.spec.packing import WHOLE_ROW
-from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.text import shown
 
 WORDS = ("int32",)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from jitgemm.errors import ArgumentError
 from jitgemm.spec import checks
 from jitgemm.spec.basics import ceil_div
-from jitgemm.spec.problem import MAX_EXTENT
+from jitgemm.spec.traits import MAX_EXTENT
 
 # vLLM and SGLang pad the vocabulary to a multiple of this before they shard it.
 _VOCABULARY_PADDING = 64
