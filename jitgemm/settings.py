@@ -57,6 +57,14 @@ def recording_path() -> str:
     return _read("JITGEMM_RECORD")
 
 
+def plugin() -> bool:
+    return _SWITCH.get(_choice("JITGEMM_PLUGIN", _SWITCH, "0 or 1"), False)
+
+
+def plugin_pack() -> str | None:
+    return _choice("JITGEMM_PLUGIN_PACK", ["lossless"], "'lossless', or unset") or None
+
+
 def pdl() -> bool:
     return _SWITCH.get(_choice("JITGEMM_PDL", _SWITCH, "0 or 1"), True)
 

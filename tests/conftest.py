@@ -48,7 +48,7 @@ def _private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, and the user's settings out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JITGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        for name in ("PDL", "CACHE_LIMIT", "READ_ONLY_CACHES", "ON_MISS", "RECORD", "TCGEN05"):
+        for name in ("PDL", "CACHE_LIMIT", "READ_ONLY_CACHES", "ON_MISS", "RECORD", "TCGEN05", "PLUGIN", "PLUGIN_PACK"):
             patch.delenv(f"JITGEMM_{name}", raising=False)
         if sys.dont_write_bytecode:  # each child process would spend most of its time compiling Python
             patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)

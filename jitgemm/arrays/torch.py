@@ -77,6 +77,10 @@ class Torch(PooledLibrary):
             else:
                 loans.append(Loan(memory))
 
+    def assume_own_captures(self) -> None:
+        """For a process in which only torch captures graphs."""
+        vars(self)["pool_is_capturing"] = torch.cuda.is_current_stream_capturing
+
     def pool_is_capturing(self) -> bool:
         if not hasattr(torch._C._CUDAGraph, "get_currently_capturing_graph"):  # as in 2.11; the keeper holds the memory
             return False

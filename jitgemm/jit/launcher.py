@@ -40,13 +40,22 @@ class Frame:
 
 
 class Launcher:
-    """Without a `grid`, the launch is persistent: as many clusters as can run at once, and at most `work` of them."""
+    """Without a `grid`, the launch is persistent: as many clusters as can run at once, and at most `work` of them.
+
+    `overlaps` is for a kernel that waits for the previous one by itself.
+    """
 
     def __init__(
-        self, function: Function, device: int, sm_cap: int | None, work: int = 2**31, grid: Triple | None = None
+        self,
+        function: Function,
+        device: int,
+        sm_cap: int | None,
+        work: int = 2**31,
+        grid: Triple | None = None,
+        overlaps: bool = False,
     ) -> None:
         self.function, self.device, self.sm_cap = function, device, sm_cap
-        self._work, self._grid = work, grid
+        self._work, self._grid, self._overlaps = work, grid, overlaps
         self.handle = modules.load(function, device)
         # The launch releases the GIL, so each call in flight takes a frame of its own from this pool.
         self.frames: list[Any] = []
@@ -55,7 +64,7 @@ class Launcher:
         try:
             frame = self.frames.pop()
         except IndexError:
-            config = modules.launch_config(self.function, self._grid or self.function.cluster)
+            config = modules.launch_config(self.function, self._grid or self.function.cluster, self._overlaps)
             frame = Frame(self.handle, config, list(map(len, parameters)))
         frame.parameters[:] = b"".join(parameters)
         self.submit(frame, stream)

@@ -126,6 +126,10 @@ class Program:
         """For jitgemm's own use. `details` are further fields of the build."""
         return Build(self._template, self._entry, self._constants, arch, **details)
 
+    def function_on(self, device: int, threads: int) -> Function:
+        """For jitgemm's own use. It is loaded, for a `Launcher` that checks no arguments."""
+        return self._prepare(device, None, (threads, 1, 1), (1, 1, 1), 0, None)[0].function
+
     def _prepare(
         self, device: int, grid: Triple | None, block: Triple, cluster: Triple, shared_bytes: int, sm_count: int | None
     ) -> tuple[Launcher, list[Parameter]]:

@@ -11,7 +11,7 @@ from jitgemm.arrays.library import Library, library_of
 from jitgemm.arrays.pooled import PooledLibrary
 from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.gpu import driver
-from jitgemm.packing.act_order import sorted_columns
+from jitgemm.packing.act_order import Sorted, sorted_columns
 from jitgemm.packing.checkpoints import read_layers
 from jitgemm.packing.fields import FLOATS, Quantised, Tensor, tensor_of
 from jitgemm.packing.packer import Packer, check_not_capturing, empty_like, unpacked
@@ -49,19 +49,16 @@ class PackedWeight(Packed):
         return cls.from_parts(read_layers(tensors, quantization_config))
 
     @classmethod
-    def from_parts(cls, parts: Sequence[Quantised]) -> Self:
-        """For jitgemm's own use."""
-        first = parts[0]
-        _check_fusable(parts)
-        columns = None if first.group_of_column is None else sorted_columns(first.format, first.group_of_column)
-        shape = (*first.shape[:-2], sum(part.shape[-2] for part in parts), first.shape[-1])
-        packing = Packing(first.format, first.group_size, shape)
-        if columns:
-            packing = packing._replace(group_size=columns.group_size, act_order_k=len(columns.order))
-        checks.integer("each of the packed weight's sizes", max(*shape, packing.stored_k), 0, MAX_EXTENT)
-        placed = [first.on_gpu()]
+    def from_parts(cls, parts: Sequence[Quantised], into: Self | None = None) -> Self:
+        """For jitgemm's own use. Given `into`, it is like `update`."""
+        packing, columns = packing_of(parts)
+        placed = [parts[0].on_gpu(into.device if into else None)]
         placed += [part.on_gpu(placed[0].source.device) for part in parts[1:]]
-        weight = cls(packing, placed[0].source, library_of(first.source.array))
+        if into and into.packing != packing:
+            raise ArgumentError(f"the packed weight is {into.packing}, but the new one is {packing}")
+        if into:
+            into._wait_for_readers()
+        weight = into or cls(packing, placed[0].source, library_of(parts[0].source.array))
         Packer(weight.storage, packing, weight.device).pack_codes(placed, columns)
         return weight
 
@@ -106,10 +103,8 @@ class PackedWeight(Packed):
                 f"the packed weight is {list(self.shape)} on GPU {self.device}, but the new one is "
                 f"{list(values.shape)} on GPU {values.device}"
             )
-        for array in (self.storage, values.array):
-            check_not_capturing(library_of(array), self.device)
-        with driver.on_device(self.device):
-            driver.call("cuCtxSynchronize")  # any stream may still be reading the old values
+        check_not_capturing(library_of(values.array), self.device)
+        self._wait_for_readers()
         self._write(values)
 
     def __repr__(self) -> str:
@@ -120,6 +115,11 @@ class PackedWeight(Packed):
             "a PackedWeight cannot be pickled or copied, since its layout may change between releases; store the plain "
             "weight or the checkpoint's tensors, and pack them again"
         )
+
+    def _wait_for_readers(self) -> None:
+        check_not_capturing(library_of(self.storage), self.device)
+        with driver.on_device(self.device):
+            driver.call("cuCtxSynchronize")  # any stream may still be reading the old values
 
     def _write(self, values: Tensor) -> None:
         self._overflow = Packer(self.storage, self.packing, self.device).pack_values(values)
@@ -162,6 +162,19 @@ def _values_for(format: str, weight: Any, device: int | None = None) -> Tensor:
         raise ArgumentError(f"weight must be [N, K] or [E, N, K], but has shape {list(values.shape)}")
     checks.integer("each of weight's sizes", max(values.shape), 0, MAX_EXTENT)
     return values
+
+
+def packing_of(parts: Sequence[Quantised]) -> tuple[Packing, Sorted | None]:
+    """Of the weight that they make together, and under act-order its columns."""
+    first = parts[0]
+    _check_fusable(parts)
+    columns = None if first.group_of_column is None else sorted_columns(first.format, first.group_of_column)
+    shape = (*first.shape[:-2], sum(part.shape[-2] for part in parts), first.shape[-1])
+    packing = Packing(first.format, first.group_size, shape)
+    if columns:
+        packing = packing._replace(group_size=columns.group_size, act_order_k=len(columns.order))
+    checks.integer("each of the packed weight's sizes", max(*shape, packing.stored_k), 0, MAX_EXTENT)
+    return packing, columns
 
 
 def _check_fusable(parts: Sequence[Quantised]) -> None:

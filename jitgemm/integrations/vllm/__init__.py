@@ -1,0 +1,1 @@
+"""The plugin for vLLM. docs/serving.md describes it."""
