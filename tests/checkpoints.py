@@ -106,8 +106,8 @@ def compressed(format, **weights):
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
 
 
-def compressed_integers(format="pack-quantized", bits=4, size=128, symmetric=True, actorder=None, n=N - 3, k=K):
-    rng, shuffled, middle = np.random.default_rng(0), actorder == "group", 2 ** (bits - 1)
+def compressed_integers(format="pack-quantized", bits=4, size=128, symmetric=True, actorder=None, n=N - 3, k=K, seed=0):
+    rng, shuffled, middle = np.random.default_rng(seed), actorder == "group", 2 ** (bits - 1)
     codes, zeros, scales, index, weight = integer_layer(rng, n, k, bits, size, symmetric, shuffled, BF16)
     if format == "pack-quantized":
         tensors = {"weight_packed": words(codes, bits), "weight_shape": np.array([n, k])}
@@ -154,8 +154,8 @@ def fp4_layer(rng, shape):
     return codes[..., ::2] | codes[..., 1::2] << 4, E2M1[codes]
 
 
-def mxfp4(shape=(N, K - 32)):
-    pairs, values = fp4_layer(rng := np.random.default_rng(0), shape)
+def mxfp4(shape=(N, K - 32), seed=0):
+    pairs, values = fp4_layer(rng := np.random.default_rng(seed), shape)
     scales = rng.integers(117, 131, (*shape[:-1], shape[-1] // 32), np.uint8)
     config = compressed("mxfp4-pack-quantized", num_bits=4, type="float", strategy="group", group_size=32)
     weight = values * spread(2.0 ** (scales - 127.0), shape, 1, 32)

@@ -128,7 +128,10 @@ class Program:
 
     def function_on(self, device: int, threads: int) -> Function:
         """For jitgemm's own use. It is loaded, for a `Launcher` that checks no arguments."""
-        return self._prepare(device, None, (threads, 1, 1), (1, 1, 1), 0, None)[0].function
+        target = driver.device(device).target
+        build = self.build_for(target.arch)
+        symbol = modules.module_of(build, device, functools.partial(self._missed, target)).symbols[0]
+        return Function(build, symbol, (threads, 1, 1), (1, 1, 1), 0)
 
     def _prepare(
         self, device: int, grid: Triple | None, block: Triple, cluster: Triple, shared_bytes: int, sm_count: int | None

@@ -1,6 +1,5 @@
 """Finds the gated activations that can move into the GEMM before them, from what an MLP's `forward` really does."""
 
-import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,19 +9,28 @@ import torch
 
 class _Tracer(torch.fx.Tracer):  # type: ignore[misc]
     def is_leaf_module(self, module: Any, name: str) -> bool:
-        return hasattr(module, "quant_method") or not any(module.children())
+        return hasattr(module, "quant_method") or next(module.children(), None) is None
+
+
+class _Caller(torch.nn.Module):  # type: ignore[misc]
+    """Tracing the MLP itself would follow its class's `forward`, though the instance may have its own."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, x: Any) -> Any:
+        return self.mlp(x)
 
 
 def sole_consumer(mlp: Any, projection: str) -> str | None:
     """The name of the submodule that alone is given all of the projection's result, and is given nothing else."""
-    parameters = inspect.signature(mlp.forward).parameters.values()
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     try:
-        graph = _Tracer(autowrap_modules=()).trace(mlp, defaults)
+        graph = _Tracer(autowrap_modules=()).trace(_Caller(mlp))
     except Exception:  # any code may run here, and what cannot be traced cannot be shown to be safe
         return None
     graph.eliminate_dead_code(lambda node: node.target is not operator.getitem)  # such as the bias that is returned
-    if not (node := _only_call(graph, projection)):
+    if not (node := _only_call(graph, f"mlp.{projection}")):
         return None
     users = list(node.users)
     if len(users) == 1 and users[0].target is operator.getitem and users[0].args[1] == 0:
@@ -30,7 +38,7 @@ def sole_consumer(mlp: Any, projection: str) -> str | None:
         users = list(node.users)
     if len(users) != 1 or users[0].op != "call_module" or users[0].args != (node,) or users[0].kwargs:
         return None
-    return str(users[0].target) if _only_call(graph, users[0].target) else None
+    return str(users[0].target).removeprefix("mlp.") if _only_call(graph, users[0].target) else None
 
 
 def _only_call(graph: Any, target: str) -> Any:

@@ -26,6 +26,7 @@ class InPlace(NamedTuple):
     scale: str | None = None
     scaling: str | None = None
     is_transposed: bool = False
+    is_widened: bool = False  # whether its scales are of whole projections, and the plugin makes them those of rows
 
     def tensors(self, layer: Any) -> tuple[Tensor, Tensor | None]:
         weight = getattr(layer, self.name)
@@ -43,7 +44,8 @@ class InPlace(NamedTuple):
         *experts, n, k = weight.shape
         blocks = [(*experts, ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))]
         rows = [(*experts, *rest) for rest in ((n,), (n, 1), (1, 1))] + [(), (1,)]
-        if scale.dtype != torch.float32 or scale.shape not in (blocks if self.scaling == "block" else rows):
+        fits = self.is_widened or scale.shape in (blocks if self.scaling == "block" else rows)
+        if scale.dtype != torch.float32 or not fits:
             raise Left(f"its scales are {scale.dtype} of {list(scale.shape)}")
         return tuple(weight.shape), {"b_dtype": "e4m3", "scaling": self.scaling}
 

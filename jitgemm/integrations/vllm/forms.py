@@ -68,7 +68,8 @@ def experts(layer: Any, release: Release) -> list[Form]:
     if name == "UnquantizedFusedMoEMethod":
         return [InPlace("w13_weight"), InPlace("w2_weight")]
     if name in _FP8_EXPERTS:
-        return [_fp8(layer, prefix, getattr(method, "weight_block_size", None)) for prefix in ("w13_", "w2_")]
+        found = (_fp8(layer, prefix, getattr(method, "weight_block_size", None)) for prefix in ("w13_", "w2_"))
+        return [form._replace(is_widened=getattr(layer, str(form.scale)).dim() < 3) for form in found]
     forms = [_coded_experts(name, method, release, widths) for widths in expert_widths(layer)]
     return [form.with_prefix(prefix) for form, prefix in zip(forms, ("w13_", "w2_"), strict=True)]
 

@@ -1,15 +1,12 @@
 """Routes a taken layer's calls to jitgemm. Each class is mixed into vLLM's own, so `isinstance` still holds."""
 
-import copy
 import functools
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 from vllm.model_executor.utils import replace_parameter
 
 from jitgemm.errors import UnsupportedError
-from jitgemm.integrations.serving.layers import add_and_norm
 from jitgemm.integrations.serving.weights import InPlace, by_row
 from jitgemm.integrations.vllm.forms import expert_widths
 
@@ -33,7 +30,10 @@ class ExpertsMethod(Stock):  # type: ignore[misc]
     supports_internal_mk = True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        widen_expert_scales(layer)
+        for weight, widths in zip(layer.jitgemm.weights, expert_widths(layer), strict=True):
+            if isinstance(form := weight.form, InPlace) and form.is_widened:
+                scales = getattr(layer, str(form.scale)).data
+                replace_parameter(layer, form.scale, by_row(scales, widths)[..., None] if scales.dim() < 3 else scales)
         load(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -44,25 +44,16 @@ class ExpertsMethod(Stock):  # type: ignore[misc]
         return layer.jitgemm(layer, x, topk_ids, topk_weights, expert_map=layer.expert_map, **biases)
 
 
-class Norm(Stock):  # type: ignore[misc]
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        if residual is None or not x.dtype == residual.dtype == self.weight.dtype:
-            return super().forward(x, residual)
-        return add_and_norm(x, residual, self.weight, self.variance_epsilon)
-
-
 @functools.cache
 def _mixed(mixin: Any, stock: Any) -> type:
     return type(stock.__name__, (mixin, stock), {})
 
 
-def mix_into(instance: Any, mixin: type) -> Any:
-    instance.__class__ = _mixed(mixin, instance.__class__)
-    return instance
-
-
 def route(layer: Any, mixin: type) -> None:
-    layer.quant_method = mix_into(copy.copy(layer.quant_method), mixin)  # layers may share one
+    """The layer gets a new method, since others may share its old one."""
+    method: Any = object.__new__(_mixed(mixin, layer.quant_method.__class__))
+    vars(method).update(vars(layer.quant_method))
+    layer.quant_method = method
 
 
 def load(layer: Any) -> None:
@@ -77,11 +68,3 @@ def _refuse_loading(*_: Any, **__: Any) -> NoReturn:
         "jitgemm has packed this weight, so it cannot be written in place; use vLLM's reload_weights or its weight "
         "transfer, which pack it again"
     )
-
-
-def widen_expert_scales(layer: Any) -> None:
-    """FP8 scales of whole projections become those of rows."""
-    for prefix, widths in zip(("w13_", "w2_"), expert_widths(layer), strict=True):
-        weight, scales = (getattr(layer, prefix + name, None) for name in ("weight", "weight_scale"))
-        if scales is not None and scales.dim() < 3 and weight is not None and weight.dtype == torch.float8_e4m3fn:
-            replace_parameter(layer, f"{prefix}weight_scale", by_row(scales.data, widths)[..., None])

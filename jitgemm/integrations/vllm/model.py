@@ -11,7 +11,7 @@ from jitgemm import settings
 from jitgemm.integrations.serving.hooks import Server
 from jitgemm.integrations.serving.takeover import Takeover
 from jitgemm.integrations.serving.weights import Coded, Form
-from jitgemm.integrations.vllm import forms, methods
+from jitgemm.integrations.vllm import forms, methods, norms
 from jitgemm.spec.formats import dtype_name
 from jitgemm.workloads.served import CLAMPED_SWIGLU, INTERLEAVED_SWIGLU, SQUARED_RELU, Left
 
@@ -25,6 +25,7 @@ NEEDED = {
     "embedding": f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding",
     "experts": f"{_LAYERS}.fused_moe.routed_experts:RoutedExperts",
     "norm": f"{_LAYERS}.layernorm:RMSNorm",
+    "add_and_norm": "vllm.ir.ops:fused_add_rms_norm.set_default",
     "silu": f"{_LAYERS}.activation:SiluAndMul",
     "gelu": f"{_LAYERS}.activation:GeluAndMul",
     "is_multimodal": "vllm.model_executor.models.interfaces:supports_multimodal",
@@ -64,7 +65,7 @@ def take_over(server: Server, model: Any, model_config: Any, process_all: Callab
             offers.linear(layer, forms.processed_linear(layer))
             methods.load(layer)
     for name, layer in model.named_modules():
-        if type(layer) is kinds.norm and name.rpartition(".")[2] in _RESIDUAL_NORMS:
+        if isinstance(layer, kinds.norm) and name.rpartition(".")[2] in _RESIDUAL_NORMS:
             with takeover.deciding(layer):
                 offers.norm(layer)
     if not offers.config.lora_config:  # whose adapters add to a projection's result
@@ -89,7 +90,7 @@ class _Offers:
         config, kinds, dtype = self.config, self.kinds, self._model_config.dtype
         self._check(layer, config.kernel_config.linear_backend, isinstance(form, Coded))
         if isinstance(layer, kinds.linear):
-            if config.compilation_config.pass_config.fuse_gemm_comms and layer.tp_size > 1:
+            if self._release.gemm_pass and getattr(config.compilation_config.pass_config, self._release.gemm_pass):
                 raise Left("vLLM fuses its GEMM with a collective")
             sizes = ("output_size", "input_size")
             n, k = (getattr(layer, f"{size}_per_partition", getattr(layer, size)) for size in sizes)
@@ -128,16 +129,13 @@ class _Offers:
         methods.route(layer, methods.ExpertsMethod)
 
     def norm(self, layer: Any) -> None:
-        passes = self.config.compilation_config.pass_config
         self._check(layer, "auto", False)
-        if passes.fuse_allreduce_rms or passes.enable_sp:
-            raise Left("vLLM fuses it with a collective")
         if not layer.has_weight or layer.variance_size_override or layer.weight.dtype != self._model_config.dtype:
             raise Left("it is not a plain RMSNorm")
         if layer.hidden_size != self._model_config.get_hidden_size():
             raise Left("it does not norm the residual")
         self.takeover.take_norm(layer)
-        methods.mix_into(layer, methods.Norm)
+        norms.route(layer.weight)
 
     def activation_of(self, module: Any) -> str | None:
         if type(module) is self.kinds.gelu:

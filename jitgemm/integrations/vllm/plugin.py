@@ -8,7 +8,7 @@ import vllm
 from vllm import envs
 from vllm.logger import init_logger
 
-from jitgemm import process, settings
+from jitgemm import settings
 from jitgemm.integrations.serving.hooks import Server, compile_key
 from jitgemm.integrations.serving.operators import cap
 from jitgemm.integrations.vllm.model import NEEDED, take_over
@@ -17,10 +17,13 @@ from jitgemm.integrations.vllm.releases import RELEASES
 Stock = Callable[..., Any]
 
 
-@process.once
+def running() -> Server:
+    return Server("vLLM", vllm.__version__, RELEASES)
+
+
+@functools.cache
 def install() -> None:
-    server = Server("vLLM", vllm.__version__, RELEASES)
-    release = server.release
+    release = (server := running()).release
     settings.plugin_pack()  # a mistyped one should show before the weights are read
     for path in filter(None, (*NEEDED.values(), release.pre_processed)):
         server.find(path)

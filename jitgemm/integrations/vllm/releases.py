@@ -8,6 +8,7 @@ class Release(NamedTuple):
     swept_linear: str  # the function that tells DeepGEMM's warm-up whether to sweep a linear layer
     quant_key: str  # the attribute by which a layer asks for quantised input
     transposes_integers: bool  # whether compressed-tensors' experts are loaded as [E, K, N]
+    gemm_pass: str | None = None  # the compiler's pass that fuses a collective with a GEMM
     direct_refusal: str | None = None  # the function that says why weights cannot be reloaded into their own memory
     pre_processed: str | None = None  # the one that says whether they came in the format of vLLM's kernels
 
@@ -20,6 +21,7 @@ RELEASES = {
         swept_linear=f"{_WARMUP}:_fp8_linear_may_use_deep_gemm",
         quant_key="input_quant_key",
         transposes_integers=True,
+        gemm_pass="fuse_gemm_comms",
     ),
     "0.36": Release(
         sm_control="vllm.v1.worker.ubatch_utils:SMControlContextManager",

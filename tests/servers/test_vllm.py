@@ -1,0 +1,268 @@
+"""The plugin in the real vLLM: which layers it takes, and what they then compute."""
+
+import re
+from importlib.metadata import version
+
+import pytest
+import torch
+
+import jitgemm
+from tests.servers import fake_gpu, tiny_models, vllm_models
+from tests.servers.tiny_models import DENSE, EXPERTS, HIDDEN, SCHEMES, SPARSE, TOP_K, WIDTH
+from tests.servers.vllm_models import DEVICE, HAS_GPU, load, load_again
+from tests.unit.conftest import cuda, fake_compiler, gpu  # noqa: F401
+
+HAS_ACT_ORDER = version("vllm").startswith("0.26")
+EXPERT_SCHEMES = [each for each in SCHEMES if each not in ("gptq-act-order", "w8a16-fp8", "w4a16-asymmetric")]
+FORMATS = {"awq": "int4", "gptq-8": "int8", "w8a16-fp8": "e4m3", "modelopt-nvfp4": "nvfp4"}
+FORMATS |= dict.fromkeys(("gptq", "gptq-act-order", "w4a16", "w4a16-asymmetric"), "int4")
+FORMATS |= {"fp8-tensor": "FP8 by row", "fp8-row": "FP8 by row", "fp8-block": "FP8 by block"}
+
+
+@pytest.fixture(autouse=True)
+def driver(request, monkeypatch):
+    monkeypatch.setenv("JITGEMM_PLUGIN", "1")
+    if fake := None if HAS_GPU else request.getfixturevalue("cuda"):
+        fake_gpu.install(fake, monkeypatch)
+    else:  # compiling every model's whole set would take many minutes
+        monkeypatch.setattr("jitgemm.integrations.serving.takeover.load_all", lambda *_: [])
+    with torch.no_grad():
+        yield fake
+
+
+def outcomes(model):
+    """By the last part of each layer's name."""
+    rows = (re.fullmatch(r" +(\S+) +\d+ +(taken|left) +(.*)", line) for line in model.jitgemm_table.splitlines()[1:])
+    return {row[1].rpartition(".")[2]: (row[2], row[3]) for row in rows}
+
+
+def tokens(count=5, width=HIDDEN):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+def assert_near(result, exact, scheme="bf16"):
+    tolerance = 0.08 if scheme.startswith("fp8") else 0.01  # whose activations have three bits
+    assert result.shape == exact.shape
+    assert (result.float().cpu() - exact).norm() < tolerance * exact.norm()
+
+
+def result_of(layer, x):
+    """In vLLM's own models, a layer also returns a bias."""
+    return result[0] if isinstance(result := layer(x.to(DEVICE)), tuple) else result
+
+
+def part(tensor, tp, rank, axis=0):
+    return tensor.chunk(tp, axis)[rank]
+
+
+def mlp_of(x, exact, name, tp=1, rank=0):
+    gate, up = (x @ part(exact[f"{name}.{each}_proj.weight"], tp, rank).T for each in ("gate", "up"))
+    return (torch.nn.functional.silu(gate) * up) @ part(exact[f"{name}.down_proj.weight"], tp, rank, 1).T
+
+
+def check_dense(model, exact, scheme="bf16", tp=1, rank=0):
+    layer, x, name = model.model.layers[0], tokens(), "model.layers.0"
+    qkv = torch.cat([part(exact[f"{name}.self_attn.{each}_proj.weight"], tp, rank) for each in "qkv"])
+    assert_near(result_of(layer.self_attn.qkv_proj, x), x.float() @ qkv.T, scheme)
+    mine, o = part(x, tp, rank, 1), part(exact[f"{name}.self_attn.o_proj.weight"], tp, rank, 1)
+    assert_near(result_of(layer.self_attn.o_proj, mine), mine.float() @ o.T, scheme)
+    assert_near(layer.mlp(x.to(DEVICE)), mlp_of(x.float(), exact, f"{name}.mlp", tp, rank), scheme)
+    head = part(exact.get("lm_head.weight", exact["model.embed_tokens.weight"]), tp, rank)
+    assert_near(model.lm_head.quant_method.apply(model.lm_head, x.to(DEVICE)), x.float() @ head.T)
+
+
+def experts_of(model):
+    return next(each for each in model.modules() if type(each).__name__ == "RoutedExperts")
+
+
+def check_experts(model, exact, scheme="bf16", tp=1, rank=0, held=range(EXPERTS)):
+    x, (weights, ids) = tokens(), tokens(5, EXPERTS).float().softmax(-1).topk(TOP_K)
+    expected = torch.zeros(x.shape)
+    for expert in held:
+        share = (weights * (ids == expert)).sum(-1, keepdim=True)
+        expected += share * mlp_of(x.float(), exact, f"model.layers.0.mlp.experts.{expert}", tp, rank)
+    layer = experts_of(model)
+    padded = torch.nn.functional.pad(x, (0, layer.moe_config.hidden_dim - HIDDEN))
+    result = layer.forward_modular(*(each.to(DEVICE) for each in (padded, weights, ids.int())))
+    assert_near(result[:, :HIDDEN], expected, scheme)
+
+
+@pytest.mark.parametrize("scheme", [each for each in SCHEMES if HAS_ACT_ORDER or each != "gptq-act-order"])
+def test_a_dense_model_is_taken_whole_and_survives_a_reload(tmp_path, scheme):
+    exact = tiny_models.write(tmp_path / "first", scheme)
+    found = outcomes(model := load(tmp_path / "first"))
+    format = FORMATS.get(scheme, scheme)
+    assert found["qkv_proj"] == ("taken", f"1024x512 {format}")
+    assert found["gate_up_proj"] == ("taken", f"512x512 {format}, with swiglu")
+    assert found["lm_head"] == ("taken", "512x512 bf16")
+    assert {state for state, _ in found.values()} == {"taken"}
+    check_dense(model, exact, scheme)
+
+    layer = model.model.layers[0].mlp.down_proj
+    address = layer.jitgemm.weight.memory(layer).data_ptr()
+    exact = tiny_models.write(tmp_path / "second", scheme, seed=1)
+    load_again(model, tmp_path / "second")
+    check_dense(model, exact, scheme)
+    assert layer.jitgemm.weight.memory(layer).data_ptr() == address
+
+
+@pytest.mark.parametrize("scheme", EXPERT_SCHEMES)
+def test_experts_are_taken_and_survive_a_reload(tmp_path, scheme):
+    exact = tiny_models.write(tmp_path / "first", scheme, SPARSE)
+    state, detail = outcomes(model := load(tmp_path / "first"))["routed_experts"]
+    assert (state, detail.partition(" ")[2]) == ("taken", f"{FORMATS.get(scheme, scheme)}, with swiglu")
+    check_experts(model, exact, scheme)
+    exact = tiny_models.write(tmp_path / "second", scheme, SPARSE, seed=1)
+    load_again(model, tmp_path / "second")
+    check_experts(model, exact, scheme)
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "awq", "gptq", "w4a16", "fp8-row", "fp8-block", "nvfp4"])
+def test_each_layer_computes_its_ranks_part(tmp_path, scheme):
+    exact = tiny_models.write(tmp_path / "dense", scheme)
+    check_dense(load(tmp_path / "dense", tp=2, rank=1), exact, scheme, 2, 1)
+    exact = tiny_models.write(tmp_path / "sparse", scheme, SPARSE)
+    check_experts(load(tmp_path / "sparse", tp=2, rank=1), exact, scheme, 2, 1)
+
+
+def test_expert_parallelism_computes_this_ranks_experts(tmp_path):
+    exact = tiny_models.write(tmp_path, config=SPARSE)
+    check_experts(load(tmp_path, tp=2, rank=1, enable_expert_parallel=True), exact, held=range(EXPERTS // 2, EXPERTS))
+
+
+@pytest.mark.skipif(not HAS_ACT_ORDER, reason="this vLLM refuses act-order")
+def test_a_shard_of_act_order_groups_is_left(tmp_path):
+    tiny_models.write(tmp_path, "gptq-act-order")
+    found = outcomes(load(tmp_path, tp=2))
+    assert (found["qkv_proj"][0], found["o_proj"][0]) == ("taken", "left")
+
+
+def test_weights_that_vllm_quantises_as_they_load(tmp_path):
+    exact = tiny_models.write(tmp_path)
+    model = load(tmp_path, quantization="fp8")
+    assert outcomes(model)["qkv_proj"] == ("taken", "1024x512 FP8 by row")
+    check_dense(model, exact, "fp8")
+
+
+@pytest.mark.parametrize(("config", "check"), [(DENSE, check_dense), (SPARSE, check_experts)], ids=["dense", "experts"])
+def test_lossless_packing_frees_the_plain_weights(tmp_path, monkeypatch, config, check):
+    monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")
+    exact = tiny_models.write(tmp_path / "first", config=config)
+    model = load(tmp_path / "first")
+    check(model, exact)
+    held = {name.split(".")[-2] for name, each in model.named_parameters() if each.dim() > 1}
+    assert held <= {"embed_tokens", "gate"}
+    with pytest.raises(jitgemm.UnsupportedError, match="never stored"):
+        model.state_dict()
+    with pytest.raises(jitgemm.UnsupportedError, match="reload_weights"):
+        model.load_weights([(name := "model.layers.0.self_attn.o_proj.weight", exact[name].bfloat16())])
+    exact = tiny_models.write(tmp_path / "second", config=config, seed=1)
+    load_again(model, tmp_path / "second")
+    check(model, exact)
+
+
+def test_a_tied_head_stays_plain(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")
+    exact = tiny_models.write(tmp_path, config=DENSE | {"tie_word_embeddings": True})
+    check_dense(model := load(tmp_path), exact)
+    assert model.model.embed_tokens.weight.shape == (512, HIDDEN)
+
+
+def test_only_the_first_rank_adds_a_bias_that_is_summed(tmp_path):
+    exact = tiny_models.write(tmp_path, config=DENSE | {"attention_bias": True})
+    for rank in range(2):
+        layer = load(tmp_path, tp=2, rank=rank).model.layers[0].self_attn.o_proj
+        assert bool(layer.jitgemm.problem.bias_dtype) == (rank == 0)
+        result = result_of(layer, torch.zeros(1, HIDDEN // 2, dtype=torch.bfloat16, device=DEVICE))
+        assert torch.equal(result[0].float().cpu(), exact["model.layers.0.self_attn.o_proj.bias"] * (rank == 0))
+
+
+def test_lora_keeps_the_activation_apart_and_the_experts_with_vllm(tmp_path):
+    tiny_models.write(tmp_path / "dense")
+    model = load(tmp_path / "dense", enable_lora=True)
+    assert result_of(model.model.layers[0].mlp.gate_up_proj, tokens()).shape == (5, 2 * WIDTH)
+    tiny_models.write(tmp_path / "sparse", config=SPARSE)
+    assert outcomes(load(tmp_path / "sparse", enable_lora=True))["routed_experts"][0] == "left"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"), [({"cpu_offload_gb": 1e-9}, "offloads"), ({"dtype": "float32"}, "activations are fp32")]
+)
+def test_layers_are_left_with_a_reason(tmp_path, arguments, reason):
+    tiny_models.write(tmp_path)
+    found = outcomes(model := load(tmp_path, **arguments))
+    assert all(state == "left" and reason in detail for state, detail in found.values())
+    assert not any(hasattr(each, "jitgemm") for each in model.modules())
+
+
+def test_the_norm_adds_the_residual(tmp_path):
+    exact = tiny_models.write(tmp_path)["model.norm.weight"]
+    x, residual = tokens(10).chunk(2)
+    norm = load(tmp_path).model.norm
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        normed, total = norm(x.to(DEVICE), residual.to(DEVICE))
+    assert "jitgemm::served_norm" in {event.name for event in profile.events()}
+    assert torch.equal(total.cpu(), x + residual)
+    assert_near(normed, torch.nn.functional.rms_norm(x.float() + residual.float(), [HIDDEN], exact, 1e-6))
+
+
+@pytest.mark.parametrize("scheme", ["awq", "fp8-row"])
+def test_each_gemm_compiles_to_one_operator_for_every_m(tmp_path, scheme):
+    exact, graphs = tiny_models.write(tmp_path, scheme), []
+    layer = load(tmp_path).model.layers[0]
+
+    def both(x):
+        return layer.mlp(x), layer.self_attn.qkv_proj(x)
+
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.inference_mode():
+        for count in (5, 70):
+            x = tokens(count)
+            assert_near(compiled(x.to(DEVICE))[0], mlp_of(x.float(), exact, "model.layers.0.mlp"), scheme)
+    (graph,) = graphs
+    assert [str(node.target) for node in graph.graph.nodes].count("jitgemm.served_linear.default") == 3
+
+
+def test_the_compile_cache_tells_settings_apart(tmp_path, monkeypatch):
+    tiny_models.write(tmp_path)
+    load(tmp_path)
+    before = vllm_models.envs.compile_factors()
+    monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")
+    assert vllm_models.envs.compile_factors() != before
+
+
+@pytest.mark.skipif(HAS_GPU, reason="reads the fake driver's launches")
+class TestLaunches:
+    def launch(self, driver, layer):
+        layer(tokens(300))
+        return driver.launches[-1]
+
+    def test_keep_to_the_sms_that_communication_leaves(self, tmp_path, driver):
+        from jitgemm.integrations.vllm import plugin
+
+        tiny_models.write(tmp_path)
+        layer, server = load(tmp_path).model.layers[0].self_attn.qkv_proj, plugin.running()
+        control = object.__new__(server.find(server.release.sm_control))
+        vars(control).update(total_sms=132, comm_sms=129, compute_sms=3, set_comm_sms=int, set_compute_sms=int)
+        with control:
+            assert self.launch(driver, layer).ctas <= 3
+        assert self.launch(driver, layer).ctas > 3
+
+    def test_read_a_plain_weight_early_only_in_a_graph(self, tmp_path, driver, monkeypatch):
+        tiny_models.write(tmp_path)
+        layer = load(tmp_path).model.layers[0].self_attn.o_proj
+        assert not self.launch(driver, layer).fields.constant_b
+        monkeypatch.setattr(jitgemm.arrays.library.library_of(tokens()), "current_stream", lambda _: 7)
+        driver.capturing.add(7)
+        assert self.launch(driver, layer).fields.constant_b
+
+
+def test_deterministic_mode_is_batch_invariant(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    tiny_models.write(tmp_path)
+    mlp, seen, linear = load(tmp_path).model.layers[0].mlp, [], jitgemm.linear
+    monkeypatch.setattr(
+        jitgemm, "linear", lambda *arrays, **options: seen.append(options) or linear(*arrays, **options)
+    )
+    assert torch.equal(mlp(tokens(200).to(DEVICE))[:3], mlp(tokens(200)[:3].to(DEVICE)))
+    assert [options["batch_invariant"] for options in seen] == [True] * 4
