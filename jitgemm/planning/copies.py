@@ -98,6 +98,8 @@ def after_quantising(launches: Launches, problem: Problem, target: Target) -> La
     strides = (0, 0, 0) if scaling == "tensor" else (blocks * pitch * (count > 1), 1, pitch)
     fields = {"group_count": problem.batch} if problem.grouping else {}
     before = quantising(quantisers_of_a(problem, target), codes, scaling, target, gemm.sm_cap, **fields)
+    is_early = gemm.constant_b and gemm.kernel.ctas_per_sm == 1
+    before = tuple(each._replace(constant_b=is_early) for each in before)
     of_codes = placed("a", codes, workspace_of((*before, *launches)))
     of_scales = placed("scale_a", Matrix("fp32", count, m, blocks, *strides), of_codes.end)
     written = of_codes._replace(operand="out"), of_scales._replace(operand="scale_out")

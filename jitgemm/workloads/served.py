@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jitgemm import settings
 from jitgemm.errors import ArgumentError, ArgumentTypeError, ConfigError, UnsupportedError
 from jitgemm.jit.program import Program
-from jitgemm.kernels.gaps import MAX_NORM_WIDTH, NORM_PIECE, norm_program, prefetch_program
+from jitgemm.kernels.norm import MAX_NORM_WIDTH, NORM_PIECE, norm_program
 from jitgemm.planning.experts import resolve_layer
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.formats import DTYPES
@@ -89,11 +89,6 @@ def served_norm(width: int, dtype: str, target: Target) -> Program:
     if width % NORM_PIECE or width > MAX_NORM_WIDTH:
         raise Left(f"its width is not a multiple of {NORM_PIECE} up to {MAX_NORM_WIDTH}")
     return norm_program(width, dtype)
-
-
-def common_programs() -> list[Program]:
-    """What a plugin may launch for any model."""
-    return [prefetch_program()]
 
 
 def check_served(target: Target, dtype: str) -> None:

@@ -28,6 +28,8 @@ def torch():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch, for the reference results")
     torch.set_num_threads(1)  # or each of pytest's workers starts a thread for every core
+    # Freeing an earlier test's graph or CuPy memory inside a capture would spoil it.
+    importlib.import_module("torch.compiler.config").force_cudagraph_gc = True
     return torch
 
 

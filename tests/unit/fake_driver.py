@@ -134,7 +134,7 @@ class FakeDriver:
         return OK, types.SimpleNamespace(sm=types.SimpleNamespace(smCount=self.green_sms.get(context, self.sm_count)))
 
     def cuStreamGetCaptureInfo(self, stream):
-        return OK, real.CUstreamCaptureStatus(1), stream + self.ended_graphs, "graph"
+        return OK, real.CUstreamCaptureStatus(1), stream + self.ended_graphs, "graph", []
 
     def cuUserObjectCreate(self, pointer, destroy, references, flags):
         return OK, lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(destroy))(pointer)

@@ -1,5 +1,6 @@
 """What stands in for a server's own kernels, in each layer that is taken."""
 
+import contextlib
 import json
 from typing import Any, NoReturn
 
@@ -64,7 +65,6 @@ class Linear:
     def __init__(self, form: Form, problem: Problem, options: Options) -> None:
         self.weight = Weight(form, problem.b_format)
         self.weights = [self.weight]
-        self.upcoming: Any = None  # the taken layer whose weight is prefetched after this one's GEMM
         self._options = options
         self.call_as(problem)
 
@@ -82,9 +82,8 @@ class Linear:
 
     def __call__(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         scale = self.weight.operands(layer)[1]
-        upcoming = None if self.upcoming is None else self.upcoming.jitgemm.weight.memory(self.upcoming)
         run = torch.ops.jitgemm.served_linear.default if torch.compiler.is_compiling() else operators.linear
-        return run(x, self.weight.memory(layer), scale, bias, upcoming, self._columns, self._call)
+        return run(x, self.weight.memory(layer), scale, bias, self._columns, self._call)
 
 
 class Experts:
@@ -101,7 +100,9 @@ class Experts:
         (gate_up, gate_up_scale), (down, down_scale) = (weight.operands(layer) for weight in self.weights)
         keywords: dict[str, Any] = {"gate_up_scale": gate_up_scale, "down_scale": down_scale, **terms}
         keywords["sm_count"] = operators.cap.sm_count
-        return moe(x.contiguous(), gate_up, down, ids, weights, **keywords, **self._keywords)
+        x = x.contiguous()
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else operators.in_step(x):
+            return moe(x, gate_up, down, ids, weights, **keywords, **self._keywords)
 
 
 def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

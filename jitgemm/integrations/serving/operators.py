@@ -1,7 +1,9 @@
 """The plugins' torch operators. A server compiles each once for every M, so all choices are made as they run."""
 
+import contextlib
 import functools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ from torch import Tensor
 import jitgemm
 from jitgemm.arrays.library import library_of
 from jitgemm.gpu import streams
-from jitgemm.integrations.serving import gaps
+from jitgemm.gpu.edges import Edges
+from jitgemm.integrations.serving.norm import launch_norm
 from jitgemm.integrations.torch.operator import library
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.packing import Packed, Packing
@@ -20,7 +23,7 @@ class _Cap:
     sm_count: int | None = None  # set while the server leaves SMs to communication
 
 
-cap = _Cap()
+cap, _edges = _Cap(), Edges()
 
 
 @functools.cache
@@ -39,29 +42,29 @@ def _as_rows(x: Tensor, may_skip: bool) -> Tensor:
     return rows.clone(memory_format=torch.contiguous_format)
 
 
-def linear(
-    x: Tensor,
-    memory: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    upcoming: Tensor | None,
-    columns: int,
-    call: str,
-) -> Tensor:
+@contextlib.contextmanager
+def in_step(x: Tensor) -> Iterator[bool]:
+    """Round each call. Tells whether a graph is capturing it."""
+    stream = library_of(x).current_stream(device := x.get_device())
+    if not streams.is_capturing(device, stream):
+        yield False
+    else:
+        with _edges.call(stream):
+            yield True
+
+
+def linear(x: Tensor, memory: Tensor, scale: Tensor | None, bias: Tensor | None, columns: int, call: str) -> Tensor:
     """`call` is JSON: the fields of the weight's `Packing`, if it has one, and the keywords of `jitgemm.linear`."""
-    (packing, keywords), rows, arrays = _parsed(call), _as_rows(x, True), library_of(x)
+    (packing, keywords), rows = _parsed(call), _as_rows(x, True)
     weight: Any = memory
     if packing:
         weight = Packed()
         weight.storage, weight.packing = memory, packing
-    stream = arrays.current_stream(device := x.get_device())
     # A graph starts once all earlier work has ended, and the servers' graphs write no weights. Elsewhere anyone may.
-    is_captured = streams.is_capturing(device, stream)
-    result = jitgemm.linear(
-        rows, weight, bias, scale_b=scale, constant_b=is_captured, sm_count=cap.sm_count, **keywords
-    )
-    if is_captured and upcoming is not None and cap.sm_count is None:
-        gaps.prefetch(upcoming, len(rows), device, stream)
+    with in_step(x) as is_captured:
+        result = jitgemm.linear(
+            rows, weight, bias, scale_b=scale, constant_b=is_captured, sm_count=cap.sm_count, **keywords
+        )
     return result if x.dim() == 2 else result.view(*x.shape[:-1], columns)
 
 
@@ -69,7 +72,8 @@ def norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[T
     inputs = _as_rows(x, False), _as_rows(residual, False), _as_rows(weight, False)
     results = x.new_empty(x.shape), x.new_empty(x.shape)
     if x.numel():
-        gaps.norm(*inputs, *results, epsilon, cap.sm_count)
+        with in_step(x):
+            launch_norm(*inputs, *results, epsilon, cap.sm_count)
     return results
 
 
@@ -83,8 +87,7 @@ def _fake_norm(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 for _schema, _run, _fake in (
     (
-        "served_linear(Tensor x, Tensor memory, Tensor? scale, Tensor? bias, Tensor? upcoming, int columns, str call) "
-        "-> Tensor",
+        "served_linear(Tensor x, Tensor memory, Tensor? scale, Tensor? bias, int columns, str call) -> Tensor",
         linear,
         _fake_linear,
     ),

@@ -20,7 +20,7 @@ from jitgemm.spec.formats import DTYPES, dtype_name
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.text import counted, printable, times
-from jitgemm.workloads.served import Left, ServedLayer, common_programs, served_norm, served_problem, served_request
+from jitgemm.workloads.served import Left, ServedLayer, served_norm, served_problem, served_request
 from jitgemm.workloads.warming import load_all
 
 _DTYPE_NAMES = {getattr(torch, dtype.long_name): name for name, dtype in DTYPES.items()}
@@ -98,14 +98,10 @@ class Takeover:
 
     def finish(self, server: str) -> str:
         """Preloads every kernel, and returns the table for the server's log."""
-        for attention in self._names:
-            first, second = (getattr(attention, name, None) for name in ("qkv_proj", "o_proj"))
-            if all(isinstance(each, torch.nn.Module) and each in self._served for each in (first, second)):
-                first.jitgemm.upcoming = second  # type: ignore[union-attr]
         names = {layer.jitgemm.problem: self._names[layer] for layer in self._served}
         requests = [served_request(problem, self._options, name) for problem, name in names.items()]
         states = Counter(load_all(requests, self._device, None))
-        for program in (*self._programs, *common_programs() * bool(requests)):
+        for program in self._programs:
             program.function_on(self._device, 1)
         kernels = f"{counted(states.total(), 'kernel')} preloaded, {states['compiled']:,} of them compiled"
         return "\n".join((f"jitgemm in {server}'s {type(self._model).__name__}: {kernels}", *self._table()))

@@ -1,4 +1,4 @@
-"""The kernels that keep the DRAM busy between a served model's GEMMs."""
+"""The kernel that adds a served model's residual and norms it."""
 
 from jitgemm import process
 from jitgemm.jit.program import Program
@@ -7,7 +7,6 @@ from jitgemm.spec.basics import ceil_div
 
 NORM_PIECE = 8  # elements that a thread moves at once
 MAX_NORM_WIDTH = 16384  # a row stays in registers
-PREFETCH_CHUNK = 8192
 
 
 def norm_threads(width: int) -> int:
@@ -19,8 +18,3 @@ def norm_threads(width: int) -> int:
 def norm_program(width: int, dtype: str) -> Program:
     constants = {"width": width, "dtype": dtype, "threads": norm_threads(width)}
     return Program(template_named("serving/norm.cu.j2"), "jitgemm_norm", constants=constants)
-
-
-@process.once
-def prefetch_program() -> Program:
-    return Program(template_named("serving/prefetch.cu.j2"), "jitgemm_prefetch", constants={"chunk": PREFETCH_CHUNK})

@@ -1,4 +1,4 @@
-"""Launches the kernels that keep the DRAM busy between a step's GEMMs."""
+"""Launches the kernel that adds the residual and norms it."""
 
 import struct
 
@@ -7,15 +7,14 @@ from torch import Tensor
 from jitgemm import process, settings
 from jitgemm.arrays.library import library_of
 from jitgemm.errors import ArgumentError
-from jitgemm.gpu import driver
 from jitgemm.jit.launcher import Launcher
-from jitgemm.kernels.gaps import PREFETCH_CHUNK, norm_program, norm_threads, prefetch_program
+from jitgemm.kernels.norm import norm_program, norm_threads
 from jitgemm.spec.formats import dtype_name
 
-_NORM, _PREFETCH = struct.Struct("5QIf"), struct.Struct("Q4I")
+_NORM = struct.Struct("5QIf")
 
 
-def norm(
+def launch_norm(
     x: Tensor, residual: Tensor, weight: Tensor, normed: Tensor, sum: Tensor, epsilon: float, sm_count: int | None
 ) -> None:
     """All are packed and aligned matrices, and the weight is one row."""
@@ -31,26 +30,3 @@ def norm(
 def _norm_launcher(rows: int, width: int, dtype: object, device: int, sm_count: int | None) -> Launcher:
     function = norm_program(width, dtype_name("dtype", dtype)).function_on(device, norm_threads(width))
     return Launcher(function, device, sm_count, rows, overlaps=settings.pdl() and sm_count is None)
-
-
-MODE, MOST, CYCLES, CTAS = "branch", 24 << 20, 0, 32
-
-
-def prefetch(weight: Tensor, rows: int, device: int, stream: int) -> None:
-    """Adds a branch to the graph that `stream` captures. No later node waits for it."""
-    if MODE == "none" or rows > 256:
-        return
-    size = weight.numel() * weight.itemsize
-    chunks = min(size, MOST) // PREFETCH_CHUNK
-    if not chunks:
-        return
-    stride = size // chunks // 128 * 128
-    function = prefetch_program().function_on(device, 32)
-    launcher = Launcher(function, device, None, grid=(CTAS, 1, 1), overlaps=MODE != "branch")
-    waits = {"branch": 0, "early": 0, "branchwait": 1, "inline": 2}[MODE]
-    cuda = driver.api()
-    _, _, _, _, nodes, *_ = cuda.cuStreamGetCaptureInfo(stream)
-    nodes = [cuda.CUgraphNode(int(each)) for each in nodes]
-    launcher.launch_with([_PREFETCH.pack(weight.data_ptr(), chunks, stride, CYCLES, waits)], stream)
-    if MODE != "inline":
-        driver.call("cuStreamUpdateCaptureDependencies", stream, nodes, None, len(nodes), 1)
