@@ -6,6 +6,7 @@ from jitgemm import process, settings
 from jitgemm.gpu import driver
 from jitgemm.jit import modules, tensor_map
 from jitgemm.jit.launcher import Frame, Launcher
+from jitgemm.jit.modules import Function
 from jitgemm.jit.tensor_map import MAP_BYTES, starts_with_its_address
 from jitgemm.kernels.arguments import ROUTES, TERMS, TERMS_OFFSET, image_fields, operand_fields, pack_arguments
 from jitgemm.kernels.family import TensorMapSpec
@@ -52,7 +53,7 @@ class GemmLauncher(Launcher):
         self, launch: Launch, matrices: Operands[Matrix], device: int, images: Images | None = None, **fields: int
     ) -> None:
         """`fields` are further ones of the kernel's `Arguments`."""
-        super().__init__(launch.kernel.function, device, launch.sm_cap, launch.units)
+        super().__init__(_function_of(launch, device), device, launch.sm_cap, launch.units)
         self.kernel, self.matrices, self.images = launch.kernel, matrices, images
         self._launch, self._fields = launch, fields
         self.terms_bytes = TERMS.size + ROUTES.size * bool(self.kernel.traits.routing)
@@ -101,6 +102,20 @@ class GemmLauncher(Launcher):
             self.submit(frame, stream)
         if frame.is_reusable:
             frames.append(frame)
+
+
+def _function_of(launch: Launch, device: int) -> Function:
+    """Started under another kind of kernel, CTAs that fit two to an SM would pair up on the first SMs that it leaves.
+
+    So in a step they ask for over half of the shared memory, if there are then SMs enough for all.
+    """
+    kernel = launch.kernel
+    if not launch.in_step or launch.sm_cap or kernel.ctas_per_sm != 2 or kernel.copies or launch.adds_up:
+        return kernel.function
+    alone = kernel.function._replace(shared_bytes=driver.device(device).target.smem_per_cta(2) + 1024)
+    with driver.on_device(device):
+        resident = modules.resident_clusters(alone, driver.call("cuCtxGetCurrent"), device)
+    return alone if resident >= launch.units else kernel.function
 
 
 class CopyLauncher(GemmLauncher):

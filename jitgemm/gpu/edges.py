@@ -12,7 +12,6 @@ from jitgemm.gpu import driver
 
 _PROGRAMMATIC, _LAUNCH_ORDER = 1, 2  # a kernel node's ports
 _MOST_DEPENDENTS = 64
-EARLY = False
 
 
 class Edges:
@@ -26,7 +25,7 @@ class Edges:
         earlier = {node: _dependents(node) for node in tail[1] if tail != self._own and len(tail[1]) == 1}
         yield
         for node, others in earlier.items():
-            for ours in _dependents(node) - others if EARLY else ():
+            for ours in _dependents(node) - others:
                 _fire_at_launch(graph, node, ours)
         self._own = _tail_of(stream)[1]
 

@@ -43,6 +43,7 @@ class Workload(NamedTuple):
     batch: int
     sms: int
     constant_b: bool = False
+    in_step: bool = False
 
 
 class TensorMapSpec(NamedTuple):

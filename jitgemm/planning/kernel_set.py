@@ -37,6 +37,7 @@ _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 
 _RAGGED_SIZES = (*(265 * 103**step // 100**step for step in range(84)), 5000, 6500, 11000, 16384, 65536)
 _OVERHANGING_SIZES = tuple(range(129, 2050, 128))  # one row into another tile, which is the worst case for most
 _DECODE_SIZES = (1, 16, 32, 64, 128, 256)
+_GRAPH_SIZES, _GRAPH_EMPHASIS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512), 2
 _COARSE_SIZES = (16, 64, 128, 256, 512, 1024, 2048, 4096)
 _PIXEL_COUNTS = (*(49 * 112**step // 100**step for step in range(72)), *(49 << step for step in range(18)))
 
@@ -56,11 +57,13 @@ class KernelSet:
         wanted: Config,
         most: int = MAX_KERNELS,
         least_m: int = 0,
+        in_step: bool = False,
     ) -> None:
         self.most = most
         self._build = functools.partial(kernel_of, family, traits, sizes, target)
         self._space = space = search_space_of(family, traits, target, wanted)
-        probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else _probes
+        dense = functools.partial(_probes, in_step=in_step)
+        probes_for = _image_probes if traits.window else _grouped_probes if traits.grouping else dense
         first, *others = probes_for(sizes, space.smallest_cluster, target.sm_count)
         probes = [first, *(probe for probe in others if probe.m >= least_m)]
         if traits.routing:
@@ -115,7 +118,7 @@ def kernel_of(family: Family, traits: Traits, sizes: Sizes, target: Target, conf
     return family.kernel(traits, sizes, config, target)
 
 
-def _probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
+def _probes(sizes: Sizes, fewest_sms: int, sm_count: int, in_step: bool) -> list[Workload]:
     """The workloads that a set is judged on. The first has the fewest SMs that any config can run on."""
 
     def at(values: tuple[int, ...], batch: int, sms: int) -> list[Workload]:
@@ -124,6 +127,14 @@ def _probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload]:
         shapes = {(m, sizes.n or other, other if sizes.k is None else sizes.k): None for m in ms for other in others}
         return [Workload(*shape, batch, max(1, sms)) for shape in shapes]
 
+    if in_step:  # which has no batches and seldom a cap, and whose small sizes run in graphs
+        in_graphs = [probe._replace(constant_b=True, in_step=True) for probe in at(_GRAPH_SIZES, 1, sm_count)]
+        return [
+            *at((512,), 1, fewest_sms),
+            *in_graphs * _GRAPH_EMPHASIS,
+            *at(_DECODE_SIZES + _COARSE_SIZES[4:] + _OVERHANGING_SIZES[3:] + _RAGGED_SIZES[22::2], 1, sm_count),
+            *at(_COARSE_SIZES, 1, sm_count * _SERVER_CAPS[1] // 132),
+        ]
     return [
         *at((512,), 1, fewest_sms),
         *at(_ROUND_SIZES + _OVERHANGING_SIZES + _RAGGED_SIZES, 1, sm_count),

@@ -31,6 +31,7 @@ class Launch(NamedTuple):
     fields: tuple[tuple[str, int], ...] = ()  # further ones of the kernel's `Arguments`
     tiles_per_cta: int = 1  # that a CTA takes at a time
     scratch_bytes: int = 0
+    in_step: bool = False
 
     @property
     def adds_up(self) -> bool:

@@ -64,7 +64,7 @@ class PackedSet(NamedTuple):
     def _way(self, workload: Workload) -> tuple[KernelSet | TunedSet, float]:
         ways = [(self.decoding, self.decoding.microseconds(workload))] if self.decoding else []
         if self.plain and self._may_unpack(workload) and not self.winner_for(workload):
-            _, n, k, batch, sms, _ = workload
+            _, n, k, batch, sms, *_ = workload
             moved = batch * (self.blocks.matrix_bytes(n, k) + 2 * n * k)
             unpacking = _UNPACKING_LAUNCH_US + moved / (chip_of(self.target).dram_bytes * CYCLES_PER_MICROSECOND * sms)
             ways.append((self.plain, self.plain.microseconds(workload) + unpacking))

@@ -58,7 +58,9 @@ def resolve(problem: Problem, target: Target, options: Options, shares_b: bool =
             schedule = grid.split_evenly(schedule, steps, kernel.config.split_k or 1)
 
     is_constant = bool(kernel.traits.b_format) if problem.b_format else options.constant_b
-    first = Launch(kernel, schedule, sm_cap, is_constant and not problem.grouping, max_utilization)
+    first = Launch(
+        kernel, schedule, sm_cap, is_constant and not problem.grouping, max_utilization, in_step=options.in_step
+    )
     launches: copies.Launches = (first,)
     if kernel.summing and schedule.parts:
         launches += (first._replace(kernel=kernel.summing),)
@@ -87,13 +89,15 @@ def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet
     if not decoding or (wanted == _UNCONSTRAINED and not problem.grouping):
         of_copy, sizes = traits_of(problem.unpacked, options), sizes_of(problem, options)
         limits = (MOST_PLAIN, LEAST_ROWS_TO_UNPACK) if decoding else (MOST_DECODING + MOST_PLAIN - 1, 0)
-        plain = kernel_set(choose_family(of_copy, target, wanted), of_copy, sizes, target, wanted, *limits)
+        plain = kernel_set(
+            choose_family(of_copy, target, wanted), of_copy, sizes, target, wanted, *limits, options.in_step
+        )
     return PackedSet(decoding, plain, traits, blocks, target, bool(problem.act_order_k))
 
 
 def _tuned_set(problem: Problem, target: Target, options: Options, most: int) -> KernelSet | TunedSet:
     traits, sizes, wanted = traits_of(problem, options), sizes_of(problem, options), constraints_of(options)
-    untuned = kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted, most)
+    untuned = kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted, most, 0, options.in_step)
     tuned = results_for(target, sizes)
     return _with_results(untuned, traits, target, wanted, tuned) if tuned else untuned
 
@@ -119,7 +123,7 @@ def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
     # Weights are read early only by launches that overlap, which none does under a cap, and that know which to read.
     # A packed weight needs no promise, and its copy gains nothing from one.
     is_early = options.constant_b and sms == target.sm_count and not (problem.grouping or problem.b_format)
-    return Workload(m, n, k, batch, sms, is_early)
+    return Workload(m, n, k, batch, sms, is_early, options.in_step)
 
 
 def traits_of(problem: Problem, options: Options) -> Traits:

@@ -39,6 +39,7 @@ class Options:
     sm_count: int | None = option(None, "the most SMs that a launch may use", _sm_count)
     config: Config | None = option(None, "tuning choices to force", _config)
     constant_b: bool = option(False, "promise that no queued work writes b, so that it can be read early", checks.flag)
+    in_step: bool = option(False, "plan for a model's step, where each call lies between other kernels", checks.flag)
     batch_invariant: bool = option(False, "make a row's bits independent of M, its position and sm_count", checks.flag)
     dynamic: str = option("m", "the dimensions that are not compiled in; k where groups share K", _dimensions)
     expected_m: int | None = option(None, "the rows of a typical group, to guide the planner", between(0, MAX_EXTENT))

@@ -1,5 +1,6 @@
 """Which of a server's layers the plugins take, and what they call for each. `warm --for` follows the same rules."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jitgemm import settings
@@ -55,6 +56,7 @@ class ServedLayer(NamedTuple):
 def served_problem(layer: ServedLayer, target: Target, options: Options) -> Problem:
     """What a plugin calls for one row of the layer. Raises `Left` if it does not take it."""
     check_served(target, layer.dtype)
+    options = replace(options, in_step=True)
     fields, is_experts = dict(layer.fields), "top_k" in layer.fields
     if fields.get("act_order_k") not in (None, layer.k):
         raise Left("its shard cuts through act-order groups")
@@ -80,7 +82,7 @@ def served_problem(layer: ServedLayer, target: Target, options: Options) -> Prob
 
 def served_request(problem: Problem, options: Options, name: str = "") -> Request:
     """For every M, since a server's token limit does not bound it."""
-    return Request(problem, EVERY_M, options, name)
+    return Request(problem, EVERY_M, replace(options, in_step=True), name)
 
 
 def served_norm(width: int, dtype: str, target: Target) -> Program:

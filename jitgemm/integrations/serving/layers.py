@@ -70,7 +70,7 @@ class Linear:
 
     def call_as(self, problem: Problem) -> None:
         self.problem, self._columns = problem, problem.n >> problem.gated
-        keywords: dict[str, Any] = {"activation": problem.activation, "scaling": problem.scaling}
+        keywords: dict[str, Any] = {"activation": problem.activation, "scaling": problem.scaling, "in_step": True}
         keywords |= {"quantize_a": problem.quantize_a, "batch_invariant": self._options.batch_invariant}
         packing = problem.b_format and (
             problem.b_format,
@@ -91,7 +91,7 @@ class Experts:
 
     def __init__(self, forms: list[Form], problem: Problem, options: Options, operands: dict[str, float]) -> None:
         self.weights, self.problem = [Weight(form, problem.b_format) for form in forms], problem
-        keywords: dict[str, Any] = {"operands": operands, "scaling": problem.scaling}
+        keywords: dict[str, Any] = {"operands": operands, "scaling": problem.scaling, "in_step": True}
         keywords |= {"weighted_input": problem.weighted_input, "batch_invariant": options.batch_invariant}
         self._keywords = {"activation": problem.activation} | {name: each for name, each in keywords.items() if each}
 

@@ -34,6 +34,11 @@ _GROUP_SPREAD = 0.25
 # weight again from the L2, the DRAM stands partly idle, which costs this share of what the first tile took.
 _ROUTED_SURPLUS, _REREAD = 0.15, 0.5
 
+# What a config loses between other kernels, fitted to 250 timings of a served Llama's step at M of 1 and 32. If one wave
+# fills the GPU, the next kernel's loads all begin at once and hold up the norm. The others are shares of the time.
+_STEP_MOST_M, _STEP_ONE_WAVE_US = 64, 0.8
+_STEP_EMPTY_ROW, _STEP_SHALLOW, _STEP_LARGE_CLUSTER, _STEP_WIDE = 0.00023, 0.011, 0.011, 0.024
+
 _GATHERED_LINE_US = 0.004  # for the producers to copy 128 bytes of a token
 _OVERLAPPED_LAUNCH_US = 0.9
 
@@ -107,6 +112,7 @@ def features(layout: Layout, target: Target) -> Features:
     return Features(
         span_m=tile_m * layout.cluster[0],  # the cluster's tile
         span_n=tile_n * layout.cluster[1],
+        tile_n=tile_n,
         tile_k=tile_k,
         split_k=layout.split_k,
         cluster_size=layout.cluster_size,
@@ -277,6 +283,11 @@ def microseconds(
         early = soft_maximum(c.early_launch + full_waves * full_wave + last_wave, c.early_chip * on_chip * tiles)
         idle_mb = (1 - last_clusters / slots) * (f.stage_mb - f.stage_a_mb) * 128 / (f.tile_k * f.in_bytes)
         early += np.where(full_waves > 0, c.early_idle_mb * idle_mb, c.early_one_wave)
+        if np.any(w.in_step):
+            share = _STEP_EMPTY_ROW * f.swap_ab * (rows * f.span_m - w.m) + _STEP_WIDE * (f.tile_n > 64)
+            share += _STEP_SHALLOW * (f.tile_k * f.in_bytes <= LINE_BYTES) + _STEP_LARGE_CLUSTER * (f.split_k > 2)
+            one_wave = _STEP_ONE_WAVE_US * (full_waves == 0) * (4 * ctas > 3 * sm_count)
+            early += w.in_step * (w.m <= _STEP_MOST_M) * (share * early + one_wave)
         time = np.where(w.constant_b, early + c.early_finish * finish, time)
     time += c.empty_rows * empty_rows * (1 - f.swap_ab)
     return in_practice(time, f, w, clusters, sm_count, in_service)
