@@ -122,6 +122,12 @@ class Packing(NamedTuple):
         return max(16, self.order_offset + 4 * (self.act_order_k or 0))
 
     @property
+    def stacks(self) -> bool:
+        """Whether it is whole panels and nothing else, so that such weights end to end are one with all their rows."""
+        is_bare = not (self.act_order_k or self.blocks.known.has_row_factors)
+        return is_bare and len(self.shape) == 2 and self.shape[0] % PANEL_ROWS == 0 and 0 not in self.shape
+
+    @property
     def fields(self) -> dict[str, Any]:
         """As a `Problem` has them."""
         return {"b_format": self.format, "group_size": self.group_size, "act_order_k": self.act_order_k}
