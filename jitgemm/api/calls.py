@@ -19,7 +19,7 @@ from jitgemm.spec.window import grouped_advice, pair
 def gemm(a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Any) -> Any:
     """Returns `activation(alpha * a @ b + beta * c + bias)`, in the same kind of array as `a`.
 
-    `a` is [M, K] or [batch, M, K], and `b` is [K, N] or [batch, K, N]. Layouts are read from the strides. A gated
+    `a` is [..., M, K] and `b` is [..., K, N], or vectors, as in torch.matmul. Layouts are read from strides. A gated
     activation, such as "swiglu", gives the N / 2 columns `silu(y[..., :N // 2]) * y[..., N // 2:]` of that sum `y`.
 
     Args:

@@ -9,6 +9,7 @@ from jitgemm.arrays.view import Signature, View, view_of
 from jitgemm.dispatch.epilogue_operands import name_of
 from jitgemm.dispatch.images import as_gemm, convolution_of, with_window
 from jitgemm.dispatch.layouts import best_reading, problem_from
+from jitgemm.dispatch.loops import Looped, looped
 from jitgemm.dispatch.prepared import Prepared
 from jitgemm.dispatch.product import Product, product_of
 from jitgemm.errors import ArgumentTypeError
@@ -59,10 +60,13 @@ class Form:
 
     def prepare(self, signatures: Mapping[str, Signature], keywords: Mapping[str, Any]) -> Prepared:
         product, options = self.read(signatures, keywords)
-        flat, matrices, images = as_gemm(product) if product.window else (product, best_reading(product), None)
+        part, loops = looped(product) if self is GEMM else (product, ())
+        flat, matrices, images = as_gemm(product) if product.window else (part, best_reading(part), None)
         problem = with_window(problem_from(flat, matrices), images) if images else problem_from(flat, matrices)
         device, shares_b = product.views.a.device, not matrices.b.batch_stride
         launches = () if problem.is_empty else resolve(problem, driver.device(device).target, options, shares_b)
+        if loops:
+            return Looped(loops, product, matrices, images, problem, options, launches)
         return Prepared(product, matrices, images, problem, options, launches, allocates="out" not in signatures)
 
 

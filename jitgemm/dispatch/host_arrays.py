@@ -66,7 +66,7 @@ def on_copies(execute: Callable[..., Any], form: Form, given: dict[str, Any], ke
 
 def results_on_host(product: Product, arrays: Mapping[str, Any]) -> tuple[Any, ...]:
     """The caller's, once they are checked, or new ones."""
-    views = {name: view for name in _WRITTEN if (view := getattr(product.views, name))}
+    views = {name: view for name, view in zip(_WRITTEN, (product.result, product.views.scale_out), strict=True) if view}
     if "out" not in arrays:
         return tuple(map(new_on_host, views.values()))
     for view in views.values():

@@ -32,6 +32,8 @@ PLAIN_TERMS = TERMS.pack(0, ONE, ONE, *NO_EXTRAS)
 
 
 class Prepared:
+    is_looped = False
+
     def __init__(
         self,
         product: Product,
@@ -44,7 +46,7 @@ class Prepared:
     ) -> None:
         a, b, out, *extras = self._views = product.in_memory
         overlap.check_distinct_elements(out)
-        self.out, self.scales, self._device = out, product.views.scale_out, a.device
+        self.out, self.scales, self._device = product.result, product.views.scale_out, a.device
         if self.scales:
             overlap.check_distinct_elements(self.scales)
         self.problem, self._options, self._launches = problem, options, launches
@@ -112,11 +114,9 @@ class Prepared:
         handle = library.current_stream(self._device) if stream is None else stream
         if self.workspace_bytes and not workspace:
             with library.scratch(self.workspace_bytes, self._device, stream) as workspace:
-                for launcher in launchers:
-                    launcher.launch(a, b, out, self._pack_terms(workspace, alpha, beta, *extras), handle)
+                self._launch(launchers, a, b, out, extras, (workspace, alpha, beta), handle)
         else:
-            for launcher in launchers:
-                launcher.launch(a, b, out, self._pack_terms(workspace, alpha, beta, *extras), handle)
+            self._launch(launchers, a, b, out, extras, (workspace, alpha, beta), handle)
         if not launchers:
             if not (self._zeroes_unowned and out):
                 return None
@@ -126,6 +126,12 @@ class Prepared:
                         size = math.prod(view.shape) * DTYPES[view.dtype].bytes
                         driver.call("cuMemsetD8Async", address, 0, size, handle or streams.LEGACY_STREAM)
         return handed_over(self._foreign, self._device, stream, handle)
+
+    def _launch(
+        self, launchers: list[GemmLauncher], a: int, b: int, out: int, extras: Any, terms: Any, stream: int
+    ) -> None:
+        for launcher in launchers:
+            launcher.launch(a, b, out, self._pack_terms(*terms, *extras), stream)
 
     def check_workspace(self, workspace: int, addresses: Sequence[int]) -> None:
         scratch = View("workspace", (self.workspace_bytes,), (1,), "int8")

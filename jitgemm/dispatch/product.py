@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from jitgemm.arrays.view import READ_ONLY, View, packed_strides
@@ -35,6 +35,14 @@ class Product(NamedTuple):
     alignment: int = 1  # of the groups' rows
     window: Window | None = None  # for a convolution, whose `a` is NHWC and `b` KRSC
     storage: View | None = None  # a packed `b`'s bytes; its view then describes the values that they stand for
+    vector_axes: tuple[int, ...] = ()  # of `out`, from the end: those of size 1 that the caller's result lacks
+
+    @property
+    def result(self) -> View:
+        """`out`, as the caller has it."""
+        out = self.views.out
+        kept = [axis for axis in range(-len(out.shape), 0) if axis not in self.vector_axes]
+        return out._replace(shape=tuple(out.shape[x] for x in kept), strides=tuple(out.strides[x] for x in kept))
 
     @property
     def group_count(self) -> int:
@@ -67,6 +75,8 @@ def product_of(
         return product_of({**given, "b": b}, linear, {**fields, **packing.fields}, alignment)._replace(
             storage=given["b"]
         )
+    if not (linear or fields.get("grouping")) and 1 in (len(given["a"].shape), len(given["b"].shape)):
+        return _with_vectors(given, fields)
     a, b, c, bias, scale_a, scale_b = given["a"], given["b"], *map(given.get, ("c", "bias", "scale_a", "scale_b"))
     if (grouping := fields.get("grouping")) is None:
         sums = _linear_shape(a, b) if linear else _gemm_shape(a, b)
@@ -103,6 +113,33 @@ def product_of(
     operands = kinds_of(given, fields.get("activation"), views["out"].shape, batch[0] if is_stacked else None)
     settled = {**fields, "scaling": scaling, "grouping": grouping, "out_dtype": out_dtype, "operands": operands}
     return Product(Operands(**views), linear, settled, alignment)
+
+
+def _with_vectors(given: Mapping[str, View], fields: Mapping[str, Any]) -> Product:
+    """As in torch.matmul, a vector is one row of `a` or one column of `b`, and the result lacks that dimension."""
+    a, b = given["a"], given["b"]
+    shape, axes = _gemm_shape(a, b), (*[-1] * (len(b.shape) == 1), *[-2] * (len(a.shape) == 1))
+    if fields.get("quantize_out"):
+        raise ArgumentError("quantize_out takes matrices; give the vector a dimension of 1")
+    of_result = _results(given, shape, fields)[0]["out"].shape if -1 not in axes else shape
+    views = {**given, "a": a if -2 not in axes else _widened(a, -2), "b": b if -1 not in axes else _widened(b, -1)}
+    for name in (name for name in ("out", "c", *SLOTS) if name in given):
+        view, wanted = given[name], shape if name == "c" else of_result
+        if view.shape != wanted and (name == "out" or not broadcasts(view.shape, wanted)):
+            verb = "have" if name == "out" else "broadcast to"
+            raise ArgumentError(f"{view.name} must {verb} the shape {list(wanted)}, but has shape {list(view.shape)}")
+        for axis in axes:
+            views[name] = _widened(views[name], axis) if len(views[name].shape) >= -axis - 1 else views[name]
+    return product_of(views, False, fields)._replace(vector_axes=axes)
+
+
+def _widened(view: View, axis: int) -> View:
+    """With a dimension of size 1 at `axis`, which is negative."""
+    at = len(view.shape) + axis + 1
+    stride = math.prod((*view.shape[at : at + 1], *view.strides[at : at + 1]))
+    return view._replace(
+        shape=(*view.shape[:at], 1, *view.shape[at:]), strides=(*view.strides[:at], stride, *view.strides[at:])
+    )
 
 
 def check_one_device(views: Mapping[str, View]) -> None:
@@ -186,22 +223,21 @@ def _grouped_shape(a: View, b: View, groups: View | None, grouping: str) -> tupl
 
 
 def _gemm_shape(a: View, b: View) -> tuple[int, ...]:
-    for view, form in ((a, "[M, K] or [batch, M, K]"), (b, "[K, N] or [batch, K, N]")):
-        if len(view.shape) not in (2, 3):
-            raise ArgumentError(f"{view.name} must be {form}, but has shape {list(view.shape)}")
+    for view, form in ((a, "[..., M, K] or [K]"), (b, "[..., K, N] or [K]")):
+        if not view.shape:
+            raise ArgumentError(f"{view.name} must be {form}, but has shape []")
     _check_k(a, b, "for a weight stored as [N, K], pass b.T or use linear")
-    batches = {view.shape[0] for view in (a, b) if len(view.shape) == 3}
-    if len(batches - {1}) > 1:
-        raise ArgumentError(
-            f"a has a batch of {a.shape[0]} but b of {b.shape[0]}; they must be equal, or one must be 1"
-        )
-    return (*(batches - {1} or batches), a.shape[-2], b.shape[-1])
+    pairs = list(zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1))[::-1]
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        of_a, of_b = ("x".join(map(str, view.shape[:-2])) for view in (a, b))
+        raise ArgumentError(f"a has a batch of {of_a} but b of {of_b}; each size must be equal, or one must be 1")
+    return (*(y if x == 1 else x for x, y in pairs), *a.shape[-2:-1], *b.shape[1:][-1:])
 
 
 def _check_k(a: View, b: View, if_transposed: str) -> None:
-    if (k := a.shape[-1]) != b.shape[-2]:
+    if (k := a.shape[-1]) != (of_b := b.shape[-2:][0]):
         hint = f"; {if_transposed}" * (k == b.shape[-1])
-        raise ArgumentError(f"a {list(a.shape)} has K = {k} but b {list(b.shape)} has K = {b.shape[-2]}{hint}")
+        raise ArgumentError(f"a {list(a.shape)} has K = {k} but b {list(b.shape)} has K = {of_b}{hint}")
 
 
 def _linear_shape(x: View, weight: View) -> tuple[int, ...]:
@@ -231,7 +267,7 @@ def readings(product: Product) -> Iterator[Operands[Matrix]]:
     leading, n = (1, *out.shape)[-rank:-1], b.shape[-1]
     by_row = {name: view for name in _BY_ROW if (view := getattr(product.views, name))}
     by_batch = {name: view for name, view in (("b", b), ("scale_b", scale_b)) if view}
-    strides = {name: _broadcast_strides(view, rank) for name, view in (by_row | by_batch).items()}
+    strides = {name: broadcast_strides(view, rank) for name, view in (by_row | by_batch).items()}
     # Rows can only be stacked where they meet the same b, and the same scales if those are not by row.
     fixed = [*by_batch, *["scale_a"] * (product.fields["scaling"] == "tensor" and "scale_a" in by_row)]
 
@@ -255,7 +291,7 @@ def readings(product: Product) -> Iterator[Operands[Matrix]]:
 
 def matrix_of(view: View) -> Matrix:
     batch, rows, columns = (1, 1, 1, *view.shape)[-3:]
-    return Matrix(view.dtype, batch, rows, columns, *_broadcast_strides(view, 3))
+    return Matrix(view.dtype, batch, rows, columns, *broadcast_strides(view, 3))
 
 
 def transposed(view: View) -> View:
@@ -264,7 +300,7 @@ def transposed(view: View) -> View:
     return view._replace(shape=shape, strides=strides)
 
 
-def _broadcast_strides(view: View, rank: int) -> tuple[int, ...]:
+def broadcast_strides(view: View, rank: int) -> tuple[int, ...]:
     own = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
     return (0,) * (rank - len(own)) + own
 

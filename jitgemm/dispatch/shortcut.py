@@ -64,7 +64,7 @@ def shortcut_for(prepared: Prepared, library: Any, a: Any, b: Any, out: Any, key
     kind = _Kind(
         allocates=out is None,
         tracked=any(array.requires_grad for array in arrays),
-        is_one_launch=not prepared.workspace_bytes,
+        is_one_launch=not (prepared.workspace_bytes or prepared.is_looped),
         has_only_options=PER_CALL.isdisjoint(keywords),
         options=len(options),
         scalars=tuple(name for name in _SCALARS if name in keywords),

@@ -12,7 +12,7 @@ BUFFER = integers(8, 64)
 MISTAKES = [
     ({"b": integers(24, 16)}, ValueError, r"a \[4, 8\] has K = 8 but b \[24, 16\] has K = 24"),
     ({"b": integers(16, 8)}, ValueError, "pass b.T or use linear"),
-    ({"a": integers(8)}, ValueError, r"a must be \[M, K\] or \[batch, M, K\], but has shape \[8\]"),
+    ({"a": integers(1).reshape(())}, ValueError, r"a must be \[..., M, K\] or \[K\], but has shape \[\]"),
     ({"a": integers(2, 4, 8), "b": integers(3, 8, 16)}, ValueError, "a has a batch of 2 but b of 3"),
     ({"b": integers(8, 16, dtype="bf16")}, TypeError, "a is fp16 but b is bf16"),
     ({"out": integers(16, 4)}, ValueError, r"out must have the result's shape \[4, 16\], not \[16, 4\]"),

@@ -59,6 +59,10 @@ class Backward(NamedTuple):
         """The gradient of the sum, and those of the operands. `axis` is that of the columns, which are left packed."""
         activation = self.options["activation"]
         of_operands: dict[str, Tensor] = {}
+        if activation and "out" not in self.saved and not grad.dim():  # of two vectors
+            sums = self._sums(torch.promote_types(grad.dtype, torch.float32))
+            grad, of_operands = self._replace(sums=sums[None]).through_activation(grad[None], axis)
+            return grad[0], of_operands
         if "out" in self.saved:
             grad = _aten.threshold_backward(grad, self.saved["out"], 0)
         elif activation in _FUSED and not torch.is_grad_enabled():  # torch's own for silu has no derivative

@@ -66,8 +66,12 @@ def fake_linear(x: Tensor, weight: Tensor, **keywords: Any) -> Tensor:
 
 
 def fake_gemm(a: Tensor, b: Tensor, **keywords: Any) -> Tensor:
-    torch._check({a.dim(), b.dim()} <= {2, 3}, lambda: "a and b must each be a matrix or a batch of matrices")
-    return _fake_product(a, b, (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2]), keywords)
+    torch._check(a.dim() > 0 and b.dim() > 0, lambda: "a and b must each have a dimension")
+    leading = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1])
+    if b.dim() > 1:
+        return _fake_product(a, b, leading, keywords)
+    column = _fake_product(a, b[:, None], leading, keywords)
+    return column.new_empty(leading)
 
 
 def fake_grouped_gemm(a: Tensor, b: Tensor, offsets: Any, counts: Any, axis: str, **keywords: Any) -> Tensor:
@@ -81,11 +85,18 @@ def fake_grouped_gemm(a: Tensor, b: Tensor, offsets: Any, counts: Any, axis: str
 
 def linear_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
     grads = _dense_gradients(call, _as_rows(grad), call.saved["a"], call.saved["b"].mT)
-    return grads | ({"b": grads["b"].mT} if "b" in grads else {}) | _term_gradients(call, grad)
+    return grads | ({"b": grads["b"].mT} if "b" in grads else {}) | _term_gradients(call, grad, grad)
 
 
 def gemm_backward(call: Backward, grad: Tensor) -> dict[str, Tensor]:
-    return _dense_gradients(call, grad, call.saved["a"], call.saved["b"]) | _term_gradients(call, grad)
+    a, b, of_matrices = call.saved["a"], call.saved["b"], grad
+    if b.dim() == 1:
+        b, of_matrices = b[:, None], grad[..., None]
+    terms = _term_gradients(call, grad, of_matrices)
+    if a.dim() == 1:
+        a, of_matrices = a[None], of_matrices.unsqueeze(-2)
+    grads = _dense_gradients(call, of_matrices, a, b)
+    return {name: each.reshape(call.shapes[name]) for name, each in grads.items()} | terms
 
 
 def _dense_gradients(call: Backward, grad: Tensor, a: Tensor, b: Tensor) -> dict[str, Tensor]:
@@ -100,10 +111,11 @@ def _dense_gradients(call: Backward, grad: Tensor, a: Tensor, b: Tensor) -> dict
     return grads
 
 
-def _term_gradients(call: Backward, grad: Tensor) -> dict[str, Tensor]:
+def _term_gradients(call: Backward, grad: Tensor, with_columns: Tensor) -> dict[str, Tensor]:
+    """`with_columns` is `grad` with N as its last axis, which a product with a vector lacks."""
     grads = {}
     if "bias" in call.needs:
-        grads["bias"] = _as_rows(grad).sum(0)
+        grads["bias"] = _as_rows(with_columns).sum(0)
     if "c" in call.needs:
         of_c, beta = grad.sum_to_size(call.shapes["c"]), call.options["beta"]
         grads["c"] = of_c if beta is None else beta * of_c
