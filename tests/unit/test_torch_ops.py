@@ -96,7 +96,7 @@ def test_the_backward_keeps_tokens_dynamic_and_the_cap_but_not_the_promise(launc
         ("m", 7, False, True),
         ("k", 7, False, False),
     ]
-    assert [each.arrays[0].stride() for each in launches[1:]] == [(4, 1), (1, 4)]  # sum's gradient was broadcast
+    assert [each.arrays[0].stride() for each in launches[1:]] == [(12, 4, 1), (1, 4)]  # sum's gradient was broadcast
 
 
 def test_only_the_gradients_that_are_needed_are_computed(launches):

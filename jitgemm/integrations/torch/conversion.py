@@ -1,7 +1,5 @@
-"""Converts a model's linear layers in place, and gets their kernels ready."""
+"""Converts a model's layers in place, and gets their kernels ready."""
 
-import fnmatch
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -9,28 +7,44 @@ from typing import Any, TypeVar
 import torch
 
 import jitgemm
-from jitgemm.errors import ArgumentError, ArgumentTypeError
-from jitgemm.integrations.torch.functional import autocast_dtype
-from jitgemm.integrations.torch.layer import ATTRIBUTES, Linear, layer_options
-from jitgemm.integrations.torch.operators import takes_tf32
+from jitgemm.errors import ArgumentError, ArgumentTypeError, MissError
+from jitgemm.integrations.torch.converting.change import Change, stock_class
+from jitgemm.integrations.torch.converting.checkpoints import Compressed
+from jitgemm.integrations.torch.converting.coverage import coverage_of
+from jitgemm.integrations.torch.converting.fusion import Fused
+from jitgemm.integrations.torch.converting.survey import Survey, survey
+from jitgemm.integrations.torch.layer import Linear
+from jitgemm.integrations.torch.served import Format, layer_options, packs
 from jitgemm.process import log
 from jitgemm.spec import checks
-from jitgemm.spec.operands import FULL_ALIGNMENT
+from jitgemm.spec.packing import PACKED_FORMATS, group_size_for
 from jitgemm.spec.problem import Problem
 
 Model = TypeVar("Model")
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LEAST_SHARE = 0.9  # below which it warns
 
 
 def convert(
-    model: Model, *, max_tokens: int | None = None, skip: str | Iterable[str] = (), warm: bool = True, **options: Any
+    model: Model,
+    *,
+    pack: str | None = None,
+    group_size: int | None = None,
+    fuse: bool = True,
+    max_tokens: int | None = None,
+    skip: str | Iterable[str] = (),
+    warm: bool = True,
+    **options: Any,
 ) -> Model:
-    """Makes each `torch.nn.Linear` in `model` a `Linear`, warms and preloads its kernels, and returns `model`.
+    """Runs the layers of `model` on jitgemm, warms and preloads their kernels, and returns `model`.
 
-    The layers stay the same objects, so hooks, tied weights and optimizers are undisturbed. On an error none changes.
+    The layers stay the same objects, so state dicts, hooks and tied weights are undisturbed. A bad argument or a
+    missing kernel changes none of them. `coverage` tells which were taken.
 
     Args:
+        pack: A format of `jitgemm.pack`. The weights are packed, freed and frozen, but for tied ones.
+        group_size: As for `jitgemm.pack`.
+        fuse: Runs projections that share an input as one GEMM, and moves their weights side by side for that.
         constant_b: Promises that no queued work will write a weight while the model runs.
         sm_count: The most SMs that a layer may use. Without it, the kernels for every cap are made ready.
         batch_invariant: Makes a row's bits independent of the other rows.
@@ -38,88 +52,93 @@ def convert(
         skip: Names of layers to leave alone, with shell wildcards.
         warm: False leaves each kernel to its first call, and lets the model be anywhere, such as on the meta device.
     """
-    options = layer_options("convert", options)
+    options, format, fuse = layer_options("convert", options), _format(pack, group_size), checks.flag("fuse", fuse)
     if max_tokens is not None:
         max_tokens = checks.integer("max_tokens", max_tokens, 1)
-    layers = _convertible(model, [skip] if isinstance(skip, str) else list(skip))
+    found = survey(model, format=format, fuse=fuse, skip=[skip] if isinstance(skip, str) else skip, options=options)
+    if format:
+        _check_something_packs(found, format[0])
     if checks.flag("warm", warm):
-        for device, problems in _problems_by_device(layers).items():
-            jitgemm.preload(problems, device=device, m="all", max_tokens=max_tokens, **options)
+        _preload(found, max_tokens, options, may_leave=not format)
     if options["constant_b"]:  # loading the weights is queued work too
-        for device in {layer.weight.device for layer in layers.values() if layer.weight.is_cuda}:
+        for device in {change.like.device for change in found.changes.values() if change.like.is_cuda}:
             torch.cuda.synchronize(device)
-    for layer in layers.values():
-        layer.__class__ = Linear
-        vars(layer).update(options)
-    log.info("converted %d linear layers", len(layers))
+    _apply(found, options)
+    _report(found, type(model).__name__)
     return model
 
 
-def _convertible(model: Any, skip: list[str]) -> dict[str, Any]:
-    if not isinstance(model, torch.nn.Module):
-        raise ArgumentTypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    # A layer that is used in several places has several names, and any of them may be skipped.
-    named = {
-        name: each for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, torch.nn.Linear)
-    }
-    skipped = set()
-    for pattern in skip:
-        if not (matches := fnmatch.filter(named, pattern)):
-            raise ArgumentError(f"skip has {pattern!r}, which names no linear layer; the first are {list(named)[:3]}")
-        skipped |= {named[name] for name in matches}
-    layers = {}
-    for name, layer in model.named_modules():
-        if name in named and layer not in skipped:
-            if reason := _obstacle(layer):
-                log.info("left %s as it is: %s", name, reason)
-            else:
-                layers[name] = layer
-    if not layers:
-        log.warning("this %s has no linear layer that jitgemm can convert", type(model).__name__)
-    return layers
+def _format(pack: str | None, group_size: int | None) -> Format | None:
+    if pack is None:
+        if group_size is not None:
+            raise ArgumentError("group_size describes packed weights; pass pack too")
+        return None
+    return pack, group_size_for(checks.choice("pack", pack, PACKED_FORMATS), group_size, 0)
 
 
-def _obstacle(layer: Any) -> str | None:
-    if type(layer) not in (torch.nn.Linear, Linear):
-        return f"it is a {type(layer).__name__}, which may compute something else"
-    if "forward" in vars(layer):
-        return "its forward has been replaced"
-    if type(layer.weight) is not torch.nn.Parameter or layer.weight.layout is not torch.strided:
-        return "its weight is computed, sharded, sparse or quantised"
-    if layer.weight.dtype not in _DTYPES:
-        return f"its weight is {layer.weight.dtype}"
-    if taken := [name for name in ATTRIBUTES if hasattr(layer, name)]:
-        return None if type(layer) is Linear else f"it already has an attribute {taken[0]}"
-    return None
+def _check_something_packs(found: Survey, format: str) -> None:
+    weights = [change.like for change in found.changes.values() if "_format" in change.attributes]
+    if weights and not any(packs(format, each.dtype) for each in weights):
+        needed = "bf16" if format == "lossless" else "bf16 or fp16"
+        raise ArgumentTypeError(f"pack={format!r} needs a model in {needed}, not {weights[0].dtype}; cast it first")
 
 
-def _problems_by_device(layers: dict[str, Any]) -> dict[int, list[Problem]]:
-    problems: dict[int, dict[Problem, None]] = defaultdict(dict)
-    for name, layer in layers.items():
-        if not layer.weight.is_cuda:
+def _preload(found: Survey, max_tokens: int | None, options: dict[str, Any], may_leave: bool) -> None:
+    """A frozen cache must have the linear layers' kernels. Another layer whose kernels it lacks stays as it is."""
+    for module, change in found.changes.items():
+        if not change.like.is_cuda:
             raise ArgumentError(
-                f"{name or 'the layer'} is on {layer.weight.device}, where its kernels cannot be loaded; move the "
-                "model to the GPU first, skip the layer, or pass warm=False"
+                f"{found.names[module] or 'the layer'} is on {change.like.device}, where its kernels cannot be "
+                "loaded; move the model to the GPU first, skip the layer, or pass warm=False"
             )
-        problems[layer.weight.get_device()][_problem_of(layer)] = None
-    return {device: list(found) for device, found in problems.items()}
+
+    def load(changes: Iterable[Change]) -> None:
+        problems: dict[tuple[int, bool], dict[Problem, None]] = defaultdict(dict)
+        for change in changes:
+            for problem in change.problems:  # a convolution's rows are pixels
+                problems[change.like.get_device(), change.like.dim() == 4][problem] = None
+        for (device, convolves), each in problems.items():
+            jitgemm.preload(list(each), device=device, m="all", max_tokens=None if convolves else max_tokens, **options)
+
+    try:
+        load(found.changes.values())
+    except MissError:
+        if not may_leave:
+            raise
+        groups = defaultdict(list)
+        for change in found.changes.values():
+            groups[() if change.adapter in (Linear, Compressed) else tuple(change.problems)].append(change)
+        load(groups.pop((), []))
+        for changes in groups.values():
+            try:
+                load(changes)
+            except MissError as miss:
+                log.warning("leaving %s and the layers like it as they are: %s", found.names[changes[0].module], miss)
+                for change in changes:
+                    del found.changes[change.module]
+                    found.left[change.module] = "the frozen cache lacks its kernels"
 
 
-def _problem_of(layer: Any) -> Problem:
-    """What the layer would ask for, given one packed row and the autocast and tf32 settings now in force."""
-    weight, dtype = layer.weight, autocast_dtype(layer.weight.dtype)
-    n, k = weight.shape
-    transposed = k > 1 and weight.stride(1) != 1
-    # A weight may be a view into a larger buffer. Autocast's copy of it is packed.
-    pitch = weight.stride(1 if transposed else 0) * dtype.itemsize
-    return Problem(
-        1,
-        n,
-        k,
-        dtype,
-        layout_b="row" if transposed else "col",
-        align_b=math.gcd(FULL_ALIGNMENT, weight.data_ptr(), pitch) if dtype == weight.dtype else None,
-        bias_dtype=None if layer.bias is None else autocast_dtype(layer.bias.dtype),
-        activation=getattr(layer, "activation", None),
-        tf32=takes_tf32(dtype),
-    )
+def _apply(found: Survey, options: dict[str, Any]) -> None:
+    changes = found.changes
+    if any(change.adapter is Compressed for change in changes.values()):
+        for module in found.names:
+            if (hook := vars(module).pop("ct_decompress_hook", None)) is not None:
+                hook.remove()
+    for module in found.names:
+        if isinstance(module, Fused) and module not in changes:  # from an earlier call
+            module.__class__ = stock_class(module)
+    for module in list(changes):
+        changes.pop(module).apply(options)
+
+
+def _report(found: Survey, kind: str) -> None:
+    for module, reason in found.left.items():
+        log.info("left %s as it is: %s", found.names[module], reason)
+    table = coverage_of(found.names, found.left)
+    if not table.share:
+        log.warning("this %s has no linear layer that jitgemm can convert", kind)
+    if table.rows and table.share < _LEAST_SHARE:
+        log.warning("convert has left %.0f%% of this %s's weights:\n%s", 100 * (1 - table.share), kind, table)
+    else:
+        log.info("converted %.1f%% of this %s's weights", 100 * table.share, kind)

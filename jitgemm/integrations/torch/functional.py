@@ -1,19 +1,24 @@
 """`linear`, `gemm` and `grouped_gemm`, as torch's own functions behave."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitgemm.errors import ArgumentTypeError
-from jitgemm.integrations.torch import operators, packed
-from jitgemm.integrations.torch.operator import Operator
+from jitgemm.integrations.torch import eager, operators, packed
+from jitgemm.integrations.torch.operator import is_watched
 from jitgemm.integrations.torch.operators import FP8_DTYPES, SCALES
 from jitgemm.spec.packing import Packed
 
 
 def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None, **options: Any) -> Any:
     """`jitgemm.linear`, with a backward pass, autocast, torch's tf32 switch and support for `torch.compile`."""
+    if not is_watched() and eager.takes(x, weight, bias, options):
+        if torch.is_autocast_enabled("cuda"):
+            return _with_casts(x, weight, bias, options)
+        return eager.linear(x, weight, bias, options)
     return _call("linear", x, weight, {"bias": bias, **options})
 
 
@@ -47,7 +52,14 @@ def _call(function: str, a: Tensor, b: Tensor | Packed, options: dict[str, Any])
     return with_autocast((packed.QUANTISING if quantizes else _PACKED)[function], a, storage, options | fields)
 
 
-def with_autocast(operator: Operator, a: Tensor, b: Tensor, options: dict[str, Any]) -> Tensor:
+def _with_casts(x: Tensor, weight: Tensor, bias: Tensor | None, options: dict[str, Any]) -> Tensor:
+    def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        return eager.linear(x, weight, bias, options)
+
+    return with_autocast(multiply, x, weight, {"bias": bias, **options})
+
+
+def with_autocast(operator: Callable[..., Tensor], a: Tensor, b: Tensor, options: dict[str, Any]) -> Tensor:
     if torch.is_autocast_enabled("cuda"):
         if autocast_dtype(b.dtype) != b.dtype:  # a cast is queued work that writes the weight
             options["constant_b"] = False

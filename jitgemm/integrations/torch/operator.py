@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from jitgemm.dispatch.expert_arrays import OPTIONAL
 from jitgemm.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from jitgemm.integrations.torch.activations import OF_OPERANDS, Backward, operands_in
+from jitgemm.integrations.torch.flops import flops
 from jitgemm.spec import checks
 from jitgemm.spec.epilogues import Epilogue, epilogue_of
 from jitgemm.spec.operands import NAMED_EXTRAS, SLOTS
@@ -44,7 +46,19 @@ _ARGUMENTS: dict[str, tuple[str | None, Any]] = {
 # Every operator ends with these. A config has no place in a schema.
 COMMON = ("activation", "out_dtype", *(name for name in OPTIONS if name not in ("config", "expected_m")))
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer, a mode or a transform needs to see each call."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
 
 
 class Operator:
@@ -92,6 +106,7 @@ class Operator:
         self._overload = getattr(torch.ops.jitgemm, name).default
         torch.library.register_fake(self._overload, positional_fake, lib=library)
         torch.library.register_autograd(self._overload, self._gradients, setup_context=self._save, lib=library)
+        register_flop_formula(self._overload.overloadpacket)(self._flops)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self._gradients)}
         self._function: Any = type(f"Jitgemm{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
         if not plain:
@@ -129,17 +144,21 @@ class Operator:
         """The dispatcher if anything is watching, else autograd alone if it needs the call, else None."""
         if forward_ad._current_level >= 0:  # the operator would drop the tangents without a word
             raise UnsupportedError("jitgemm has no forward-mode derivative; use reverse mode, or torch's own layers")
-        has_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
-        if has_mode or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        if is_watched():
             return self._overload
         way, records = None, torch.is_grad_enabled()
         for each in tensors:
             if each is not None:
-                if type(each) not in _PLAIN or each.is_meta:
+                if type(each) not in PLAIN or each.is_meta:
                     return self._overload
                 if records and each.requires_grad:
                     way = self._function.apply
         return way
+
+    def _flops(self, a: Any, b: Any, *values: Any, out_shape: Any) -> Any:
+        """Takes shapes in place of tensors."""
+        named = dict(zip(self._defaults, values, strict=True))
+        return flops(a, b, named, out_shape if isinstance(out_shape, torch.Size) else out_shape[0])
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.options = dict(zip(("a", "b", *self._defaults), inputs, strict=True))
