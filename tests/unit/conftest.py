@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import importlib
 import json
 import shutil
 import subprocess
@@ -136,3 +137,26 @@ def cuda(gpu, monkeypatch):
         monkeypatch.setitem(library.LIBRARIES, kind, adapter.Torch())
     torch.manual_seed(0)
     return gpu
+
+
+@pytest.fixture
+def device(cuda, monkeypatch):
+    """For tests that the GPU runs too. Weights can be packed, also from checkpoints."""
+    from jitgemm.packing.packer import Packer
+    from tests.unit import fake_packing
+    from tests.unit.test_checkpoints import values_of
+
+    matrices = fake_packing.install(cuda, monkeypatch.setattr)
+
+    def pack_codes(packer, parts, columns):
+        (n, k), address = packer._packing.shape[-2:], packer._storage.data_ptr()
+        for index, matrix in enumerate(values_of(*parts).reshape(-1, n, k)):
+            fake_packing.words(address + index * packer._packing.blocks.matrix_bytes(n, k), 1)[0] = len(matrices)
+            matrices.append(matrix[:, columns.order] if columns else matrix)
+        if columns:
+            fake_packing.words(address + packer._packing.order_offset, k)[:] = columns.order
+
+    monkeypatch.setattr(Packer, "pack_codes", pack_codes)
+    variables = importlib.import_module("torch._dynamo.variables")  # Dynamo would go by the device
+    monkeypatch.setattr(variables.TensorVariable, "method_attr_is_cuda", lambda *_: variables.ConstantVariable(True))
+    return "cpu"

@@ -38,6 +38,23 @@ def words(address, length):
     return strided(address, (length,), (4,), "int32")
 
 
+def pointer_of(array):
+    return array.data_ptr() if hasattr(array, "data_ptr") else array.pointer
+
+
+def _values(fake, array):
+    return (array.detach().float().numpy() if hasattr(array, "detach") else fake.read(array)).astype(np.float32)
+
+
+def _stacked(matrices, address, blocks, n, k):
+    """Matrices that lie end to end are read as one."""
+    matrix = matrices[words(address, 1)[0]]
+    if len(matrix) >= n:
+        return matrix
+    rest = _stacked(matrices, address + blocks.matrix_bytes(len(matrix), k), blocks, n - len(matrix), k)
+    return np.concatenate([matrix, rest])
+
+
 def _run_program(fake, matrices, program, storage, *arguments):
     target = driver.device(0).target
     modules.module_of(program.build_for(target.arch), 0, functools.partial(program._missed, target))
@@ -46,19 +63,19 @@ def _run_program(fake, matrices, program, storage, *arguments):
     if "packs" not in constants:
         experts, n, stored_k, result, k, has_order = arguments
         size = blocks.matrix_bytes(n, stored_k)
-        values = np.stack([matrices[words(storage.pointer + i * size, 1)[0]] for i in range(experts)])
+        values = np.stack([matrices[words(pointer_of(storage) + i * size, 1)[0]] for i in range(experts)])
         if has_order:
-            values = values[..., np.argsort(words(storage.pointer + size, stored_k))[-k:]]
+            values = values[..., np.argsort(words(pointer_of(storage) + size, stored_k))[-k:]]
         dtype = constants["out_dtype"]
-        strided(result.pointer, (values.size,), (DTYPES[dtype].itemsize,), dtype)[:] = values.ravel()
+        strided(pointer_of(result), (values.size,), (DTYPES[dtype].itemsize,), dtype)[:] = values.ravel()
     elif constants["packs"] == "values":
         part, weight, _, order, _ = arguments
         experts, n, stored_k = struct.unpack_from("3I", part)
-        values = fake.read(weight).astype(np.float32).reshape(experts, n, -1)
+        values = _values(fake, weight).reshape(experts, n, -1)
         if blocks.format != "lossless":
             values = LOSS * (_gathered(values, words(order, stored_k)) if order else values)
         for index, matrix in enumerate(values):
-            words(storage.pointer + index * blocks.matrix_bytes(n, stored_k), 1)[0] = len(matrices)
+            words(pointer_of(storage) + index * blocks.matrix_bytes(n, stored_k), 1)[0] = len(matrices)
             matrices.append(matrix)
 
 
@@ -70,7 +87,8 @@ def _run_kernel(matrices, emulate, kernel, maps, fields):
     if not kernel.b_format:
         return emulate(kernel, maps, fields)
     m, n, k = (getattr(kernel, x) or getattr(fields, f"dynamic_{x}") for x in "mnk")
-    size = Blocks(kernel.b_format, stored_group(kernel.group_size)).matrix_bytes(n, k)
+    blocks = Blocks(kernel.b_format, stored_group(kernel.group_size))
+    size = blocks.matrix_bytes(n, k)
 
     def operand(name, shape, axes):
         strides = [2 * getattr(fields, f"{name}_stride_{axis}") for axis in ("batch", *axes)]
@@ -82,7 +100,7 @@ def _run_kernel(matrices, emulate, kernel, maps, fields):
         operand("out", (fields.group_count, m, k), "mn")[...] = _gathered(a, order)
         return None
     count = fields.group_count if fields.b_stride_batch else 1
-    plain = np.stack([matrices[words(fields.b + i * size, 1)[0]] for i in range(count)])
+    plain = np.stack([_stacked(matrices, fields.b + i * size, blocks, n, k) for i in range(count)])
     plain = np.ascontiguousarray(plain, DTYPES[kernel.dtype])
     if "unpack" in kernel.name:
         operand("out", plain.shape, "mn")[...] = plain

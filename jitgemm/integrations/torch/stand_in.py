@@ -90,8 +90,12 @@ class StandIn(Tensor):  # type: ignore[misc]
                 "a packed parameter's data keeps its shape, dtype and device; move the module with .to(), or give it "
                 "a new Parameter"
             )
-        if not (type(values) is StandIn and values.source is self.source and values.stride() == self.stride()):
+        if not self._is_alias_of(values):
             self.detach().copy_(values.detach())
+
+    def _is_alias_of(self, other: Tensor) -> bool:
+        places = {(each.shape, each.stride(), each.storage_offset()) for each in (self, other)}
+        return type(self) is type(other) and other.source is self.source and len(places) == 1
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,6 +105,8 @@ class StandIn(Tensor):  # type: ignore[misc]
             return result
         if function.is_view:
             return args[0]._viewed(lambda values: function(values, *args[1:], **kwargs))
+        if function is torch.ops.aten.set_.source_Tensor and cls._is_alias_of(args[1], args[0]):
+            return args[0]  # as when a parametrization is registered
         if torch.Tag.inplace_view in function.tags:
             raise UnsupportedError(f"a packed parameter keeps its shape and memory, which {function} would change")
         copies: dict[Any, Tensor] = {}

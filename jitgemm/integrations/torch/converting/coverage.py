@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jitgemm.integrations.torch.converting.fusion import Fused
 from jitgemm.integrations.torch.converting.stacking import stack_of
 from jitgemm.integrations.torch.converting.survey import is_part_of_attention, survey, weight_count
-from jitgemm.integrations.torch.served import Served, operand_of
+from jitgemm.integrations.torch.served import Served
 from jitgemm.spec.packing import Packed
 from jitgemm.text import printable
 
@@ -83,5 +83,6 @@ def coverage_of(names: Mapping[Any, str], reasons: Mapping[Any, str]) -> Coverag
 
 def _formats(module: Any) -> list[str]:
     held = getattr(module, "_packed", None)
-    weights = [*map(operand_of, module._parameters.values()), *(held if isinstance(held, tuple) else [held])]
+    weights = [getattr(getattr(each, "source", None), "packed", None) for each in module._parameters.values()]
+    weights += held if isinstance(held, tuple) else [held]
     return sorted({f"packed as {each.packing.format}" for each in weights if isinstance(each, Packed)})
