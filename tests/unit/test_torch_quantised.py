@@ -1,7 +1,7 @@
 """`convert` on the layers that transformers makes for quantised checkpoints."""
 
 import copy
-import pickle
+import io
 import types
 
 import pytest
@@ -110,8 +110,9 @@ def test_an_fp8_layer(device, block):
     x = torch.randn(2, 3, 256, device=device).bfloat16()
     convert(layer, max_tokens=6, sm_count=64)
     jitgemm.freeze()
+    torch.save(layer, file := io.BytesIO())
     with torch.no_grad():
-        for each in (layer, pickle.loads(pickle.dumps(layer))):
+        for each in (layer, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
             assert distance(each(x), x.float() @ weight.T + layer.bias) < 0.05
 
 

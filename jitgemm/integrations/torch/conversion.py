@@ -10,7 +10,7 @@ import jitgemm
 from jitgemm.errors import ArgumentError, ArgumentTypeError, MissError
 from jitgemm.integrations.torch.converting.change import Change, stock_class
 from jitgemm.integrations.torch.converting.checkpoints import Compressed
-from jitgemm.integrations.torch.converting.coverage import coverage_of
+from jitgemm.integrations.torch.converting.coverage import coverage_of, last_reasons
 from jitgemm.integrations.torch.converting.fusion import Fused
 from jitgemm.integrations.torch.converting.survey import Survey, survey
 from jitgemm.integrations.torch.layer import Linear
@@ -135,6 +135,7 @@ def _apply(found: Survey, options: dict[str, Any]) -> None:
 def _report(found: Survey, kind: str) -> None:
     for module, reason in found.left.items():
         log.info("left %s as it is: %s", found.names[module], reason)
+    last_reasons.update(found.left)
     table = coverage_of(found.names, found.left)
     if not table.share:
         log.warning("this %s has no linear layer that jitgemm can convert", kind)

@@ -27,12 +27,15 @@ _FOR_A, _FOR_B, _FOR_B_TRANSPOSED = (str.maketrans("mnk", letters) for letters i
 
 _ALIGNED_ROWS = 8
 
+# From 2.9 on, reading that switch raises once the newer one has been set. Comparing versions costs two launches' time.
+_HAS_ONLY_OLDER_SWITCH = torch.__version__ < "2.9"
+
 
 def takes_tf32(dtype: Any, convolves: bool = False) -> bool:
     if dtype is not torch.float32:
         return False
     older = torch.backends.cudnn if convolves else torch.backends.cuda.matmul
-    if torch.__version__ < "2.9":  # from then on, reading this switch raises once the newer one has been set
+    if _HAS_ONLY_OLDER_SWITCH:
         return bool(older.allow_tf32)
     return bool((older.conv if convolves else older).fp32_precision == "tf32")
 

@@ -100,10 +100,10 @@ class StandIn(Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # In inference mode `to` and `reshape` arrive whole, and only their parts tell whether they make a view.
-        if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
         if function.is_view:
+            # In inference mode `to` and `reshape` arrive whole, and only their parts tell whether they make a view.
+            if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
             return args[0]._viewed(lambda values: function(values, *args[1:], **kwargs))
         if function is torch.ops.aten.set_.source_Tensor and cls._is_alias_of(args[1], args[0]):
             return args[0]  # as when a parametrization is registered

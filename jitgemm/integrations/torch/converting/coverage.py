@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from jitgemm.integrations.torch.converting.fusion import Fused
 from jitgemm.integrations.torch.converting.stacking import stack_of
@@ -11,6 +12,9 @@ from jitgemm.integrations.torch.converting.survey import is_part_of_attention, s
 from jitgemm.integrations.torch.served import Served
 from jitgemm.spec.packing import Packed
 from jitgemm.text import printable
+
+# Why `convert` last left each module. Some reasons, such as `skip`, cannot be read from the model.
+last_reasons: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 class Row(NamedTuple):
@@ -57,7 +61,7 @@ def coverage(model: Any) -> Coverage:
     Embedding tables, biases and norms do not count. A quantised layer counts its weights, and not its bytes.
     """
     found = survey(model, fuse=False)
-    return coverage_of(found.names, found.left)
+    return coverage_of(found.names, {**found.left, **last_reasons})
 
 
 def coverage_of(names: Mapping[Any, str], reasons: Mapping[Any, str]) -> Coverage:
@@ -71,7 +75,7 @@ def coverage_of(names: Mapping[Any, str], reasons: Mapping[Any, str]) -> Coverag
                 module
             )
         elif not is_part_of_attention(module, parents):
-            reason = reasons.get(module, "convert has skipped it, or has not seen it")
+            reason = reasons.get(module, "it has not been converted")
             groups[type(module).__name__, False, reason].append(module)
     counts = {key: sum(map(weight_count, modules)) for key, modules in groups.items()}
     rows = [

@@ -10,7 +10,7 @@ import inspect
 import textwrap
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 _READS = ("shape", "size", "dtype", "device")
 _SPLITS, _TURNS = ("view", "reshape"), ("transpose", "permute")
@@ -84,10 +84,15 @@ class _Reader:
 
     def _user_of(self, value: ast.AST) -> ast.AST | None:
         """The node that takes the value. Through a variable, it is the only one in the next statement to name it."""
-        parent = self._parents[value]
+        holder = self._parents[value]
+        parent = self._parents[holder] if isinstance(holder, ast.Tuple) else holder
         if not isinstance(parent, ast.Assign):
-            return parent
+            return holder
         block, (target, *others) = self._blocks.get(parent, [parent]), parent.targets
+        if isinstance(holder, ast.Tuple):
+            if not isinstance(target, ast.Tuple) or len(target.elts) != len(holder.elts):
+                return None
+            target = dict(zip(holder.elts, target.elts, strict=True))[cast(ast.expr, value)]
         if others or not isinstance(target, ast.Name):
             return None
         for statement in block[block.index(parent) + 1 :]:

@@ -1,0 +1,299 @@
+"""`convert` on torch's own modules: what it takes, and that what ran before runs after."""
+
+import copy
+import itertools
+
+import pytest
+
+import jitgemm
+from tests.torch_models import calls, distance
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
+import jitgemm.integrations.torch as ours  # noqa: E402
+from jitgemm.integrations.torch import convert, coverage  # noqa: E402
+
+
+def pair(stock, device, dtype=torch.float16, **options):
+    stock = stock.to(device, dtype)
+    return convert(copy.deepcopy(stock), **{"warm": False} | options), stock
+
+
+def normal(device, *shape, dtype=torch.float16):
+    return torch.randn(shape, device=device, dtype=dtype)
+
+
+class Transposing(nn.Linear):
+    def forward(self, x):
+        y = x @ self.weight.T
+        return y if self.bias is None else y + self.bias
+
+
+class Labelled(nn.Linear):
+    label = "only this is new"
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Switched(nn.Linear):
+    is_off = False
+
+    def forward(self, x):
+        return 0 * x if self.is_off else super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "taken"), [(Transposing, True), (Labelled, True), (Doubling, False), (Switched, False)]
+)
+def test_a_subclass_is_taken_only_if_it_computes_the_same(device, kind, taken):
+    (model, stock), x = pair(kind(32, 32), device), normal(device, 3, 32)
+    with calls() as seen:
+        assert distance(model(x), stock(x)) < 0.002
+    assert isinstance(model, kind)
+    assert len(seen) == coverage(model).share == taken
+
+
+def test_a_new_kind_of_layer_is_left_where_torch_is_faster_unless_a_cap_is_asked_for():
+    for layer in (Labelled(32, 32), Labelled(30, 32, dtype=torch.float16)):
+        assert "torch is faster" in coverage(convert(layer, warm=False)).rows[0].note
+        assert coverage(convert(layer, warm=False, sm_count=8)).share == 1
+
+
+def test_coverage_is_a_table_and_convert_warns_beyond_a_tenth(caplog):
+    model = nn.ModuleDict(
+        {"table": nn.Embedding(99, 8), "a": nn.Linear(8, 92), "b": Doubling(8, 8), "c": nn.Linear(8, 25)}
+    )
+    assert coverage(model).share == 0
+    assert coverage(convert(copy.deepcopy(model), warm=False)).share == 0.936
+    assert not caplog.text
+    table = coverage(convert(model, skip="c", warm=False))
+    assert str(table).splitlines() == [
+        "Share  Parameters  Layers  Class     First  Outcome",
+        "73.6%         736       1  Linear    a      taken",
+        "20.0%         200       1  Linear    c      left: it is skipped",
+        " 6.4%          64       1  Doubling  b      left: it is a Doubling, which may compute something else",
+        "jitgemm takes 73.6% of the parameters that the model multiplies by.",
+    ]
+    assert str(table) in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pack": "int3"}, "pack must be one of"),
+        ({"pack": "lossless"}, "needs a model in bf16, not torch.float16"),
+        ({"pack": "int4", "group_size": 7}, "multiple of 16"),
+        ({"group_size": 32}, "pass pack too"),
+        ({"fuse": "no"}, "fuse must be"),
+    ],
+)
+def test_a_bad_option_changes_nothing(options, message):
+    model = nn.Linear(128, 32, dtype=torch.float16)
+    with pytest.raises(jitgemm.Error, match=message):
+        convert(model, warm=False, **options)
+    assert type(model) is nn.Linear
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize(("inputs", "gemms"), [("self", 2), ("cross", 3), ("apart", 4), ("narrow", 4)])
+def test_multihead_attention(device, batch_first, inputs, gemms):
+    width = 16 if inputs == "narrow" else 32
+    stock = nn.MultiheadAttention(32, 4, batch_first=batch_first, kdim=width, vdim=width)
+    nn.init.normal_(stock.in_proj_bias), nn.init.normal_(stock.out_proj.bias)
+    model, stock = pair(stock, device, warm=True, max_tokens=15, sm_count=64)
+    shape = (3, 5) if batch_first else (5, 3)
+    query = normal(device, *shape, 32)
+    key = query if inputs == "self" else normal(device, *shape, width)
+    value = normal(device, *shape, width) if inputs == "apart" else key
+    causal, padding = torch.ones(5, 5, device=device).triu(1).bool(), torch.eye(3, 5, device=device).flip(1).bool()
+    masks = [{}, {"key_padding_mask": padding}, {"attn_mask": normal(device, 12, 5, 5)}]
+    masks += [{"attn_mask": causal, "is_causal": True}, {"attn_mask": causal, "key_padding_mask": padding}]
+    weights = [{}, {"need_weights": False}, {"average_attn_weights": False}]
+    jitgemm.freeze()
+    for first, second in itertools.product(masks, weights):
+        with calls() as seen:
+            results = [each(query, key, value, **first, **second) for each in (model, stock)]
+        torch.testing.assert_close(*results, rtol=0.01, atol=0.01)
+        assert len(seen) == gemms
+    with pytest.raises(RuntimeError, match="shape of the 2D attn_mask"):
+        model(query, key, value, attn_mask=causal[:1])
+    jitgemm.freeze("compile")
+    grads = [
+        torch.autograd.grad(y.sum(), list(each.parameters()))
+        for each, (y, _) in zip((model, stock), results, strict=True)
+    ]
+    torch.testing.assert_close(*grads, rtol=0.02, atol=0.05)
+    assert coverage(model).share == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("pack", [None, "int8"])
+@pytest.mark.parametrize("hooked", [False, True])
+@torch.no_grad()
+def test_a_transformer_encoder_with_a_padding_mask(device, pack, hooked):
+    layer = nn.TransformerEncoderLayer(128, 4, 128, batch_first=True)
+    if hooked:  # which keeps torch from its fused layer, but not from nesting the input
+        layer.linear1.register_forward_hook(lambda *_: None)
+    model, stock = pair(nn.TransformerEncoder(layer, 1).eval(), device, pack=pack)
+    x, padding = normal(device, 2, 5, 128), torch.arange(5, device=device) >= torch.tensor([[3], [5]], device=device)
+    assert distance(*(each(x, src_key_padding_mask=padding) for each in (model, stock))) < 0.01
+
+
+def test_jagged_and_sparse_inputs_and_torch_func(device):
+    model, stock = pair(nn.Linear(32, 16), device, torch.float32)
+    x = normal(device, 5, 32, dtype=torch.float32)
+    jagged = torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged)
+    for run in (
+        lambda layer: layer(jagged).values(),
+        lambda layer: torch.func.jvp(layer, (x,), (x,)),
+        lambda layer: torch.func.grad(lambda x: layer(x).square().sum())(x),
+        lambda layer: torch.func.functional_call(layer, {"weight": x[:1].expand(16, 32)}, x),
+        lambda layer: torch.fx.symbolic_trace(nn.Sequential(layer))(x),
+        lambda layer: torch.export.export(layer, (x,)).module()(x),
+        lambda layer: layer(x.to_sparse()),
+    ):
+        torch.testing.assert_close(run(model), run(stock))
+
+
+def test_a_converted_model_still_runs_on_the_cpu():
+    (model, stock), x = pair(nn.Linear(32, 16), "cpu", torch.float32), torch.randn(3, 32)
+    assert torch.equal(model(x), stock(x))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_convolution_is_taken_for_inference_in_channels_last(device, size):
+    stock = nn.Conv2d(16, 32, size, padding=size // 2)
+    assert "not channels_last" in coverage(pair(stock, device)[0]).rows[0].note
+    model, stock = pair(stock.to(memory_format=torch.channels_last), device, warm=True, max_tokens=1, sm_count=64)
+    x = normal(device, 2, 16, 9, 7)
+    jitgemm.freeze()
+    for layout, grad in itertools.product((torch.channels_last, torch.contiguous_format), (False, True)):
+        with calls() as seen, torch.set_grad_enabled(grad):
+            results = [each(x.to(memory_format=layout)) for each in (model, stock)]
+        torch.testing.assert_close(*results, rtol=0.01, atol=0.01, check_stride=True)
+        assert len(seen) == (layout == torch.channels_last and not grad)
+
+
+def test_flops_of_the_other_operators():
+    def counted(function, *shapes, **keywords):
+        with FlopCounterMode(display=False) as counter:
+            function(*(torch.empty(shape, device="meta") for shape in shapes), **keywords)
+        return counter.get_total_flops()
+
+    for shapes in (((2, 1, 3, 8), (5, 8, 4)), ((3, 8), (8, 4))):
+        assert counted(ours.gemm, *shapes, activation="swiglu") == counted(torch.matmul, *shapes) > 0
+    images = (2, 8, 9, 9), (4, 8, 3, 3)
+    assert counted(ours.conv2d, *images, stride=2) == counted(functional.conv2d, *images, stride=2)
+    offsets = torch.empty(5, dtype=torch.int32, device="meta")
+    assert counted(ours.grouped_gemm, (3, 8), (5, 8, 4), offsets=offsets) == 2 * 3 * 8 * 4
+    assert counted(ours.grouped_gemm, (3, 8), (8, 4), offsets=offsets, axis="k") == 2 * 3 * 8 * 4
+
+
+WRITES = [
+    lambda weight: weight.mul_(2),
+    lambda weight: weight.data[3:5].zero_(),
+    lambda weight: weight.T[7].fill_(1),
+    lambda weight: weight.chunk(2)[1].neg_(),
+    lambda weight: weight.view(-1).__setitem__(5, 3.0),
+    lambda weight: torch._foreach_add_([weight[:2], weight[2:4]], 1.0),
+    lambda weight: torch.add(weight, weight, out=weight),
+    lambda weight: setattr(weight, "data", weight + 1),
+    lambda weight: weight.clone().zero_(),
+    lambda weight: weight.float().zero_(),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_packed_weight_is_read_and_written_like_a_plain_one(device, mode):
+    model, stock = pair(nn.Linear(128, 32), device, torch.bfloat16, pack="lossless")
+    x, address = normal(device, 3, 128, dtype=torch.bfloat16), model.weight.source.packed.storage.data_ptr()
+    for write in WRITES:
+        with mode():
+            write(model.weight), write(stock.weight)
+            assert torch.equal(model.weight, stock.weight)
+            assert distance(model(x), functional.linear(x, model.weight, model.bias)) < 0.01
+    assert model.weight.source.packed.storage.data_ptr() == address
+    with pytest.raises(jitgemm.UnsupportedError, match="keeps its shape"):
+        model.weight.data = stock.weight[:3]
+
+
+def test_a_packed_weight_is_frozen_until_it_is_asked_for_a_gradient(device):
+    model, stock = pair(nn.Linear(128, 32), device, torch.bfloat16, pack="lossless")
+    assert not model.weight.requires_grad
+    x = normal(device, 3, 128, dtype=torch.bfloat16)
+    for each in (model, stock):
+        each.requires_grad_()(x).sum().backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), check_device=False)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(32, 32) for _ in range(3))
+        self.act, self.gain = nn.SiLU(), 2.0
+
+
+class Gate(Block):
+    def forward(self, x):
+        return self.c(self.b(x) * functional.silu(self.a(x)).clamp(max=0.25))
+
+
+class ScaledGate(Block):
+    def forward(self, x):
+        return self.c(self.act(self.a(x)) * self.b(x) * self.gain)
+
+
+class NormalisedGate(Block):
+    def forward(self, x):
+        return self.c(self.a(x).softmax(-1) * self.b(x))
+
+
+class ResidualGate(Block):
+    def forward(self, x):
+        return x + self.c(self.act(self.a(x)) * self.b(x))
+
+
+class Heads(Block):
+    def forward(self, x):
+        q, k = self.a(x), self.b(x)
+        q = q.view(2, 3, 4, 8).transpose(1, 2)
+        k = k.view(2, 3, 4, 8).transpose(1, 2)
+        return q.mul_(2) @ k.mT
+
+
+class FlatHeads(Block):
+    def forward(self, x):
+        return self.a(x).view(2, -1, 8).transpose(1, 2) @ self.b(x).view(2, -1, 8)
+
+
+class WrittenBetween(Block):
+    def forward(self, x):
+        alias = x
+        q = self.a(x).view(2, 3, 4, 8).transpose(1, 2)
+        alias = alias.mul_(2)
+        k = self.b(x).view(2, 3, 4, 8).transpose(1, 2)
+        return q @ k.mT
+
+
+@pytest.mark.parametrize("kind", [Gate, ScaledGate, NormalisedGate, ResidualGate, Heads, FlatHeads, WrittenBetween])
+@torch.inference_mode()
+def test_projections_are_fused_only_where_that_is_the_same_function(device, kind):
+    (model, stock), x = pair(kind(), device), normal(device, 2, 3, 32)
+    model.gain = stock.gain = 3.0
+    with calls() as seen:
+        assert distance(model(x.clone()), stock(x.clone())) < 0.003
+    assert (seen[0][1] == (64, 32)) == (kind in (Gate, Heads))
+
+
+@torch.inference_mode()
+def test_a_projection_that_is_called_by_itself_computes_its_own_result(device):
+    (model, stock), x = pair(Heads(), device), normal(device, 2, 3, 32)
+    model(x), model.a(x), x.mul_(2)
+    assert distance(model.b(x), stock.b(x)) < 0.003
