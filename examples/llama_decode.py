@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 import jitgemm
 from jitgemm.integrations.torch import convert
@@ -96,10 +96,8 @@ def warm_without_a_gpu(config, folder, target, max_tokens):
 
 def random_model(config):
     torch.manual_seed(0)
-    torch.set_default_dtype(torch.bfloat16)
     with torch.device("cuda"):
-        model = LlamaForCausalLM(config).eval()
-    torch.set_default_dtype(torch.float32)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     return model
 
 

@@ -1,5 +1,6 @@
 """The examples that embed jitgemm in torch. Each checks its own results."""
 
+import json
 import os
 import subprocess
 import sys
@@ -27,3 +28,8 @@ def test_a_llama_decodes_from_a_frozen_cache():
 def test_ranks_share_a_cold_cache():
     launcher = ("torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     assert "kernels in the cache" in run(*launcher, "--local-addr=127.0.0.1", "-m", "examples.torchrun_ranks")
+
+
+def test_whole_models_are_timed():
+    pytest.importorskip("transformers")
+    assert len(json.loads(run("examples.model_speed", "--small"))["results"]) == 8

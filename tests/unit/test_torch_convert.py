@@ -52,7 +52,7 @@ class Switched(nn.Linear):
     ("kind", "taken"), [(Transposing, True), (Labelled, True), (Doubling, False), (Switched, False)]
 )
 def test_a_subclass_is_taken_only_if_it_computes_the_same(device, kind, taken):
-    (model, stock), x = pair(kind(32, 32), device), normal(device, 3, 32)
+    (model, stock), x = pair(kind(32, 32).eval(), device), normal(device, 3, 32)
     with calls() as seen:
         assert distance(model(x), stock(x)) < 0.002
     assert isinstance(model, kind)
@@ -146,7 +146,7 @@ def test_a_transformer_encoder_with_a_padding_mask(device, pack, hooked):
 
 
 def test_jagged_and_sparse_inputs_and_torch_func(device):
-    model, stock = pair(nn.Linear(32, 16), device, torch.float32)
+    model, stock = pair(nn.Linear(32, 16).eval(), device, torch.float32)
     x = normal(device, 5, 32, dtype=torch.float32)
     jagged = torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged)
     for run in (
@@ -162,7 +162,7 @@ def test_jagged_and_sparse_inputs_and_torch_func(device):
 
 
 def test_a_converted_model_still_runs_on_the_cpu():
-    (model, stock), x = pair(nn.Linear(32, 16), "cpu", torch.float32), torch.randn(3, 32)
+    (model, stock), x = pair(nn.Linear(32, 16).eval(), "cpu", torch.float32), torch.randn(3, 32)
     assert torch.equal(model(x), stock(x))
 
 

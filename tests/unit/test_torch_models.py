@@ -12,7 +12,7 @@ from tests.torch_models import FAMILIES, assert_as_close_as_stock, calls, distan
 torch = pytest.importorskip("torch")
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-from jitgemm.integrations.torch import convert, coverage  # noqa: E402
+from jitgemm.integrations.torch import convert, coverage, served  # noqa: E402
 from tests.unit.test_torch_ops import gpu_autocast  # noqa: E402
 
 QKV, GATE_UP = ("linear", (256, 128), None), ("linear", (256, 128), "swiglu")
@@ -74,6 +74,16 @@ def test_training_gives_stocks_gradients(device, family, checkpointing):
     with calls() as seen:
         assert_same_gradients(gradients(model, tokens(device)), gradients(stock, tokens(device)))
     assert (("gemm", (256, 128), None) in seen[-3:]) == (family != "gpt2")  # the input's gradient through Q, K and V
+
+
+@pytest.mark.parametrize(("limit", "options", "gemms"), [(None, {}, 2), (0, {}, 6), (None, {"sm_count": 64}, 5)])
+def test_a_small_layer_trains_on_our_kernels_only_if_fused_or_capped(device, monkeypatch, limit, options, gemms):
+    model, stock = (each.train() for each in pair("llama", device, **options))
+    if limit is not None:
+        monkeypatch.setattr(served, "HOST_BOUND", limit)
+    with calls() as seen:
+        assert_same_gradients(gradients(model, tokens(device)), gradients(stock, tokens(device)))
+    assert [name for name, *_ in seen] == ["linear"] * gemms + ["gemm"] * 2 * gemms
 
 
 def test_experts_train_on_our_kernels_only_to_keep_a_promise(device):

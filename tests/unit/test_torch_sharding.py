@@ -60,7 +60,7 @@ def test_as_a_rank(cuda, monkeypatch):
     model.register_forward_hook(lambda module, inputs, output: output.full_tensor())
     check(parallel.parallelize_module(model, mesh, by_rows), stock, x, [(48, 32), (16, 48)])
 
-    stock = Heads().double()
+    stock = Heads().double().eval()
     model = convert(copy.deepcopy(stock))
     for each in (model.a, model):
         fully_shard(each, mesh=mesh)

@@ -3,6 +3,7 @@
 A small model's training step is bound by the host, and an `Operator`'s generality costs more than its launches.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,9 +83,9 @@ class JitgemmLayer(torch.autograd.Function):  # type: ignore[misc]
         of_x = multiply(grad, weight, **options) if needs[1] else None
         of_weight = of_bias = None
         if x is not None or len(needs) > 2 + count:
-            rows = grad.flatten(0, -2) if grad.dim() > 1 else grad[None]
+            rows = grad.view(count_of_rows := math.prod(grad.shape[:-1]), grad.shape[-1])
             if x is not None:
-                x = x.flatten(0, -2) if x.dim() > 1 else x[None]
+                x = x.reshape(count_of_rows, x.shape[-1])
                 if weight.stride(1) == 1:  # laid out as the weight is, which spares autograd a copy
                     of_weight = multiply(rows.t(), x, dynamic="k", **for_weight)
                 else:

@@ -34,7 +34,7 @@ class Linear(Served, torch.nn.Linear):  # type: ignore[misc]
     __module__ = "jitgemm.integrations.torch"  # pickles name the public place
 
     activation: str | None = None
-    _is_converted = False  # if so, it ran on the CPU before, and still must
+    _is_converted = False  # if so, it is torch's own layer wherever that is better, such as on the CPU
     _matrices: ClassVar[Mapping[str, bool]] = {"weight": False}
 
     def __init__(
@@ -59,6 +59,8 @@ class Linear(Served, torch.nn.Linear):  # type: ignore[misc]
         if not is_watched():
             if scope.fused is not None and (result := scope.fused.result_of(self, input)) is not None:
                 return result
+            if self._is_converted and self._trains_faster_in_torch(input, weight):
+                return torch.nn.functional.linear(input, weight, bias)
             if is_usual(input) and eager.takes(input, operand := operand_of(weight), bias, options):
                 return eager.linear(input, operand, bias, options)
         return project(input, weight, bias, options, on_any_device=self._is_converted)

@@ -8,11 +8,15 @@ from torch import Tensor
 
 import jitgemm
 from jitgemm.integrations.torch.eager import OPTIONS as NAMES
+from jitgemm.integrations.torch.operator import PLAIN, is_watched
 from jitgemm.integrations.torch.stand_in import PackedValues, StandIn
 from jitgemm.spec import checks
 from jitgemm.spec.options import OPTIONS, Options
 
 HALVES = (torch.bfloat16, torch.float16)
+
+# Multiply-adds that take an H100 about as long as the host takes to queue a layer's forward and backward passes.
+HOST_BOUND = 3 * 10**10
 
 Format = tuple[str, int | None]  # a packed format and its group size
 
@@ -28,6 +32,12 @@ class Served(torch.nn.Module):  # type: ignore[misc]
         if self.sm_count is None and self.constant_b is False and self.batch_invariant is False:
             return {}
         return {name: value for name in NAMES if (value := getattr(self, name)) is not OPTIONS[name].default}
+
+    def _trains_faster_in_torch(self, x: Any, weight: Any) -> bool:
+        """A small layer's training is bound by the host, where torch's backward pass has no Python to run."""
+        if not (self.training and torch.is_grad_enabled()) or self.sm_count is not None or self.batch_invariant:
+            return False
+        return not is_watched() and type(weight) in PLAIN and is_host_bound(x, weight.numel())
 
     def _settle(self) -> None:
         """Puts the weights in the form that the kernels read. Runs after anything that may have replaced them."""
@@ -84,6 +94,10 @@ def layer_options(function: str, given: dict[str, Any]) -> dict[str, Any]:
     """Checked, and with the defaults of those that are not given."""
     checks.keywords(function, given, NAMES)
     return {name: getattr(Options(**given), name) for name in NAMES}
+
+
+def is_host_bound(x: Any, weights: int) -> bool:
+    return type(x) in PLAIN and not x.is_nested and x.dim() > 0 and x.numel() * weights <= HOST_BOUND * x.shape[-1]
 
 
 def packs(format: str, dtype: torch.dtype) -> bool:

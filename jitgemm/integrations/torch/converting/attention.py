@@ -34,7 +34,8 @@ class Attention(Served, Adapter):
         is_causal: bool = False,
     ) -> Any:
         masks = attn_mask, key_padding_mask
-        if not self._takes(query, key, value, *masks) or (is_causal and attn_mask is None):
+        is_slower = self._trains_faster_in_torch(query, self.out_proj.weight)
+        if is_slower or not self._takes(query, key, value, *masks) or (is_causal and attn_mask is None):
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )

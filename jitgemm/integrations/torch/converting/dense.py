@@ -37,6 +37,8 @@ class Subclass(Served, Adapter):
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         (x,) = *arguments, *keywords.values()  # each class has its own name for it
+        if self._trains_faster_in_torch(x, self.weight):
+            return super().forward(x)
         return project(x, self.weight, self.bias, self._options(), self._matrices["weight"])
 
 
