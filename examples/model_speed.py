@@ -123,17 +123,35 @@ def training_steps(model, ids, count):
     return steps
 
 
+@torch.no_grad()
+def text(checkpoint):
+    """Not timed. Greedy text may part at a near tie, so the logits are held to fp32's too."""
+    stock = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).to("cuda")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    prompt = tokenizer("The capital of France is", return_tensors="pt").to("cuda")
+    ids = stock.generate(**prompt, max_new_tokens=32, do_sample=False)
+    exact = copy.deepcopy(stock).float()(ids).logits
+    for pack in (None, "lossless"):
+        model = converted_twin(stock, pack=pack)
+        ours = model.generate(**prompt, max_new_tokens=32, do_sample=False)
+        errors = {name: distance(each(ids).logits, exact) for name, each in (("stock", stock), ("jitgemm", model))}
+        texts = {"text": tokenizer.decode(ours[0]), "same_text": torch.equal(ours, ids)}
+        yield {"work": "text", "pack": pack, **texts, "from_fp32": errors, "distance": errors["jitgemm"]}
+
+
 def main():
     works = {each.__name__: each for each in (decode, experts, train)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--work", nargs="+", choices=works, default=list(works))
+    parser.add_argument("--work", nargs="*", choices=works, default=list(works))
     parser.add_argument("--small", action="store_true", help="toy sizes")
+    parser.add_argument("--checkpoint", help="a small model's folder, whose text is compared too")
     parser.add_argument("--output", type=Path, help="a file for the JSON, which is rewritten after each result")
     arguments = parser.parse_args()
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     report = {"gpu": torch.cuda.get_device_name(), **versions, "results": []}
-    for name in arguments.work:
-        for each in works[name](SMALL if arguments.small else {}):
+    chosen = [works[name](SMALL if arguments.small else {}) for name in arguments.work]
+    for work in [*chosen, *[text(arguments.checkpoint)] * bool(arguments.checkpoint)]:
+        for each in work:
             print(each, file=sys.stderr)
             report["results"].append(each)
             if arguments.output:

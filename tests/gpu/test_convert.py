@@ -46,7 +46,7 @@ def test_packed_weights_end_to_end_are_one_weight(torch, device, format):
         layers[1].weight[:8] *= 2.0 ** torch.randint(-30, 1, (8, 192), device=device)
         stack(convert(layers, pack=format, warm=False))
         identity, whole = torch.eye(192, dtype=torch.bfloat16, device=device), stack_of(layers).weight
-        assert isinstance(whole, jitgemm.PackedWeight.__base__)
+        assert whole.packing.shape == (192, 192)
         for _ in range(2):
             assert torch.equal(linear(identity, whole).T, torch.cat([each.weight for each in layers]))
             layers[1].weight.mul_(2)

@@ -54,6 +54,18 @@ def test_a_family_is_taken_whole_and_runs_on_the_preloaded_kernels(device, famil
     torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text", "gpt2"])
+@torch.inference_mode()
+def test_converting_again_replaces_the_options_and_keeps_the_packing(device, family):
+    model, stock = pair(family, device, pack="lossless", sm_count=1)
+    packed = noted(model, "lossless")
+    convert(model, constant_b=True, batch_invariant=True, max_tokens=10)
+    jitgemm.freeze()
+    assert_as_close_as_stock(model, stock, tokens(device))
+    assert noted(model, "lossless") == packed
+    assert {each.sm_count for each in model.modules() if hasattr(each, "sm_count")} == {None}
+
+
 @pytest.mark.parametrize("pack", [None, "lossless"])
 def test_a_llama_layer_is_four_gemms_and_generates_the_same_text(device, pack):
     model, stock = pair("llama", device, pack=pack)
@@ -76,11 +88,11 @@ def test_training_gives_stocks_gradients(device, family, checkpointing):
     assert (("gemm", (256, 128), None) in seen[-3:]) == (family != "gpt2")  # the input's gradient through Q, K and V
 
 
-@pytest.mark.parametrize(("limit", "options", "gemms"), [(None, {}, 2), (0, {}, 6), (None, {"sm_count": 64}, 5)])
+@pytest.mark.parametrize(("limit", "options", "gemms"), [(None, {}, 1), (0, {}, 6), (None, {"sm_count": 64}, 6)])
 def test_a_small_layer_trains_on_our_kernels_only_if_fused_or_capped(device, monkeypatch, limit, options, gemms):
-    model, stock = (each.train() for each in pair("llama", device, **options))
     if limit is not None:
-        monkeypatch.setattr(served, "HOST_BOUND", limit)
+        monkeypatch.setattr(served, "_HOST_BOUND", limit)
+    model, stock = (each.train() for each in pair("llama", device, **options))
     with calls() as seen:
         assert_same_gradients(gradients(model, tokens(device)), gradients(stock, tokens(device)))
     assert [name for name, *_ in seen] == ["linear"] * gemms + ["gemm"] * 2 * gemms

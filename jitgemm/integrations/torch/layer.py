@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from jitgemm.integrations.torch import eager
 from jitgemm.integrations.torch.functional import linear
@@ -34,7 +35,7 @@ class Linear(Served, torch.nn.Linear):  # type: ignore[misc]
     __module__ = "jitgemm.integrations.torch"  # pickles name the public place
 
     activation: str | None = None
-    _is_converted = False  # if so, it is torch's own layer wherever that is better, such as on the CPU
+    _is_converted = False  # if so, it ran on the CPU before, and still must
     _matrices: ClassVar[Mapping[str, bool]] = {"weight": False}
 
     def __init__(
@@ -53,16 +54,17 @@ class Linear(Served, torch.nn.Linear):  # type: ignore[misc]
         self.__dict__.update(layer_options("Linear", options))
 
     def forward(self, input: Tensor, *, operands: Mapping[str, Any] | None = None) -> Tensor:
-        weight, bias, options = self.weight, self.bias, self._options()
         if self.activation is not None or operands is not None:
-            return linear(input, operand_of(weight), bias, activation=self.activation, operands=operands, **options)
-        if not is_watched():
-            if scope.fused is not None and (result := scope.fused.result_of(self, input)) is not None:
-                return result
-            if self._is_converted and self._trains_faster_in_torch(input, weight):
-                return torch.nn.functional.linear(input, weight, bias)
-            if is_usual(input) and eager.takes(input, operand := operand_of(weight), bias, options):
-                return eager.linear(input, operand, bias, options)
+            epilogue = {"activation": self.activation, "operands": operands}
+            return linear(input, operand_of(self.weight), self.bias, **epilogue, **self._options())
+        fused = None if is_dynamo_compiling() else scope.fused
+        if fused is not None and (result := fused.result_of(self, input)) is not None:
+            return result
+        if self._trains_faster_in_torch(input):
+            return torch.nn.functional.linear(input, self.weight, self.bias)
+        weight, bias, options = self.weight, self.bias, self._options()
+        if not is_watched() and is_usual(input) and eager.takes(input, operand := operand_of(weight), bias, options):
+            return eager.linear(input, operand, bias, options)
         return project(input, weight, bias, options, on_any_device=self._is_converted)
 
     def extra_repr(self) -> str:

@@ -5,18 +5,17 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import jitgemm
 from jitgemm.integrations.torch.eager import OPTIONS as NAMES
-from jitgemm.integrations.torch.operator import PLAIN, is_watched
 from jitgemm.integrations.torch.stand_in import PackedValues, StandIn
 from jitgemm.spec import checks
 from jitgemm.spec.options import OPTIONS, Options
 
 HALVES = (torch.bfloat16, torch.float16)
 
-# Multiply-adds that take an H100 about as long as the host takes to queue a layer's forward and backward passes.
-HOST_BOUND = 3 * 10**10
+_HOST_BOUND = 3 * 10**10  # multiply-adds
 
 Format = tuple[str, int | None]  # a packed format and its group size
 
@@ -25,6 +24,7 @@ class Served(torch.nn.Module):  # type: ignore[misc]
     """Comes before a layer's own class among the bases."""
 
     _format: Format | None = None  # what to pack the weights as, whenever they are on a GPU
+    _small_input = 0  # below this many elements, training is left to torch
     _matrices: ClassVar[Mapping[str, bool]] = {}  # the weights by name, and whether each has its inputs first
 
     def _options(self) -> dict[str, Any]:
@@ -33,11 +33,11 @@ class Served(torch.nn.Module):  # type: ignore[misc]
             return {}
         return {name: value for name in NAMES if (value := getattr(self, name)) is not OPTIONS[name].default}
 
-    def _trains_faster_in_torch(self, x: Any, weight: Any) -> bool:
+    def _trains_faster_in_torch(self, x: Any) -> bool:
         """A small layer's training is bound by the host, where torch's backward pass has no Python to run."""
-        if not (self.training and torch.is_grad_enabled()) or self.sm_count is not None or self.batch_invariant:
+        if not self.training or type(x) is not Tensor or self.sm_count is not None or self.batch_invariant:
             return False
-        return not is_watched() and type(weight) in PLAIN and is_host_bound(x, weight.numel())
+        return bool(torch.is_grad_enabled() and not is_dynamo_compiling() and x.numel() < self._small_input)
 
     def _settle(self) -> None:
         """Puts the weights in the form that the kernels read. Runs after anything that may have replaced them."""
@@ -96,8 +96,9 @@ def layer_options(function: str, given: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(Options(**given), name) for name in NAMES}
 
 
-def is_host_bound(x: Any, weights: int) -> bool:
-    return type(x) in PLAIN and not x.is_nested and x.dim() > 0 and x.numel() * weights <= HOST_BOUND * x.shape[-1]
+def small_input(outputs: int) -> int:
+    """For a layer with this many, the elements of an input whose GEMMs take an H100 about as long as queueing them."""
+    return _HOST_BOUND // max(1, outputs)
 
 
 def packs(format: str, dtype: torch.dtype) -> bool:

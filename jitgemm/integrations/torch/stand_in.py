@@ -100,6 +100,9 @@ class StandIn(Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function is torch.ops.aten.detach.default:  # still the whole weight, if it was
+            with torch.inference_mode(False):
+                return StandIn(args[0].source, args[0], args[0].device, args[0].view_of)
         if function.is_view:
             # In inference mode `to` and `reshape` arrive whole, and only their parts tell whether they make a view.
             if (result := function.decompose(*args, **kwargs)) is not NotImplemented:

@@ -18,7 +18,7 @@ from jitgemm.integrations.torch.converting.change import (
 )
 from jitgemm.integrations.torch.converting.dense import check_fast, problem_of
 from jitgemm.integrations.torch.layer import are_dense, project
-from jitgemm.integrations.torch.served import Served
+from jitgemm.integrations.torch.served import Served, small_input
 
 
 class Attention(Served, Adapter):
@@ -34,7 +34,7 @@ class Attention(Served, Adapter):
         is_causal: bool = False,
     ) -> Any:
         masks = attn_mask, key_padding_mask
-        is_slower = self._trains_faster_in_torch(query, self.out_proj.weight)
+        is_slower = self._trains_faster_in_torch(query)
         if is_slower or not self._takes(query, key, value, *masks) or (is_causal and attn_mask is None):
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
@@ -115,4 +115,5 @@ def change_of(module: Any, context: Context) -> Change | None:
     terms += [
         each for counts in ([[3], [1, 2]] if is_stacked else [[1, 1, 1]]) for each in _projections(module, counts)
     ]
-    return Change(module, Attention, [problem_of(*each, None) for each in terms], terms[0][0])
+    problems = [problem_of(*each, None) for each in terms]
+    return Change(module, Attention, problems, terms[0][0], {"_small_input": small_input(module.embed_dim)})

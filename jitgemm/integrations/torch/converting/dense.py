@@ -24,7 +24,7 @@ from jitgemm.integrations.torch.eager import OPTIONS
 from jitgemm.integrations.torch.functional import autocast_dtype
 from jitgemm.integrations.torch.layer import Linear, project
 from jitgemm.integrations.torch.operators import takes_tf32
-from jitgemm.integrations.torch.served import HALVES, Format, Served
+from jitgemm.integrations.torch.served import HALVES, Format, Served, small_input
 from jitgemm.spec.operands import FULL_ALIGNMENT
 from jitgemm.spec.problem import Problem
 
@@ -37,7 +37,7 @@ class Subclass(Served, Adapter):
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         (x,) = *arguments, *keywords.values()  # each class has its own name for it
-        if self._trains_faster_in_torch(x, self.weight):
+        if self._trains_faster_in_torch(x):
             return super().forward(x)
         return project(x, self.weight, self.bias, self._options(), self._matrices["weight"])
 
@@ -64,7 +64,8 @@ def change_of(module: Any, context: Context) -> Change | None:
     if adapter is not Linear and not format:
         check_fast(matrix, context)
     problem = problem_of(matrix, module.bias, format, module.activation if type(module) is Linear else None)
-    return Change(module, adapter, [problem], weight, {"_format": format, "_is_converted": True})
+    attributes = {"_format": format, "_is_converted": True, "_small_input": 0 if format else small_input(problem.n)}
+    return Change(module, adapter, [problem], weight, attributes)
 
 
 def problem_of(weight: Tensor, bias: Tensor | None, format: Format | None, activation: Any = None) -> Problem:

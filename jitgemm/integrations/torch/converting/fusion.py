@@ -15,15 +15,11 @@ from jitgemm.integrations.torch.converting.change import Adapter, Change, Contex
 from jitgemm.integrations.torch.converting.source import shared_projections
 from jitgemm.integrations.torch.converting.stacking import has_hooks, owns_its_memory, stack, stack_of
 from jitgemm.integrations.torch.converting.symbols import Pair, Symbol, activation_of
-from jitgemm.integrations.torch.functional import autocast_dtype, linear
+from jitgemm.integrations.torch.functional import autocast_dtype
 from jitgemm.integrations.torch.layer import Linear, is_usual, scope
 from jitgemm.integrations.torch.operator import is_watched
-from jitgemm.integrations.torch.served import HOST_BOUND, is_host_bound
 from jitgemm.integrations.torch.stand_in import StandIn
-from jitgemm.spec.packing import Packed
 from jitgemm.spec.traits import GATE_RUN
-
-_FEWEST_TRAINING_ROWS = 1024  # that are worth a further set of kernels
 
 
 class Fused(Adapter):
@@ -66,12 +62,12 @@ class _Pending:
     def result_of(self, layer: Any, x: Tensor) -> Tensor | None:
         if layer is self._layers[0] and is_usual(x) and (found := stack_of(self._layers)):
             weight, bias, options, weights, biases = found
-            if isinstance(weight, Packed) or not eager.needs_grad(x, *weights, *biases):
-                if eager.needs_grad(*biases):
-                    return None
-                product = linear(x, weight, bias, **options)
-            else:
+            if not eager.needs_grad(x, *weights, *biases):
+                product = eager.linear(x, weight, bias, options)
+            elif type(weight) is Tensor:
                 product = eager.stacked_linear(x, weight, bias, options, [*weights, *biases], len(weights))
+            else:
+                return None
             # The parts do not overlap, so each may be changed in place as if it had its own memory.
             parts = product.unsafe_split_with_sizes([each.shape[0] for each in weights], -1)
             self._input, self._results = x, dict(zip(self._layers, parts, strict=True))
@@ -81,23 +77,19 @@ class _Pending:
         return result
 
 
-class Gated(Projections):
-    """A backward pass needs the sums, which the epilogue never stores. So training fuses only the projections, and
-    only while the launches that this saves cost more than joining their gradients does."""
+class Gated(Fused):
+    """Not for training, where the backward pass needs the sums that the epilogue never stores."""
 
     _activation: str
     _last: str  # the layer that takes the activation's result
     _skipped: Mapping[str, Any]  # the submodules that the epilogue stands for
-    _small_weights: int  # how many the projections have, or 0 if they do not train as one
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if not is_watched() and len(arguments) == 1 and not keywords and is_usual(x := arguments[0]):
-            hidden = None if eager.needs_grad(x) else self._activated(x)
-            if hidden is not None:
-                return self._modules[self._last](hidden)
-            if self._small_weights and self.training and is_host_bound(x, self._small_weights):
-                return super().forward(x)
-        return super(Projections, self).forward(*arguments, **keywords)
+        x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
+        is_inference = type(x) is Tensor and not (torch.is_grad_enabled() and x.requires_grad)
+        if is_inference and not is_watched() and is_usual(x) and (hidden := self._activated(x)) is not None:
+            return self._modules[self._last](hidden)
+        return super().forward(*arguments, **keywords)
 
     def _activated(self, x: Tensor) -> Tensor | None:
         if any(self._modules.get(name) is not each or has_hooks(each) for name, each in self._skipped.items()):
@@ -130,12 +122,8 @@ def change_of(module: Any, changes: Mapping[Any, Change], context: Context) -> C
         return None
     if activation and (n % (2 * GATE_RUN) or problems[0].n != problems[-1].n):
         return None
-    stacked = replace(problems[0], n=n)
-    if not activation:
-        return Change(module, Projections, [stacked], members[0].like, attributes)
-    is_small = len(members) > 1 and not stacked.b_format and n * stacked.k * _FEWEST_TRAINING_ROWS <= HOST_BOUND
-    problems = [replace(stacked, activation=activation), *[stacked] * is_small]
-    return Change(module, Gated, problems, members[0].like, attributes | {"_small_weights": n * stacked.k * is_small})
+    problem = replace(problems[0], n=n, activation=activation)
+    return Change(module, Gated if activation else Projections, [problem], members[0].like, attributes)
 
 
 def _is_norm(module: Any) -> bool:
