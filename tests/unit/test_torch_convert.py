@@ -297,3 +297,16 @@ def test_a_projection_that_is_called_by_itself_computes_its_own_result(device):
     (model, stock), x = pair(Heads(), device), normal(device, 2, 3, 32)
     model(x), model.a(x), x.mul_(2)
     assert distance(model.b(x), stock.b(x)) < 0.003
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_modules_of_other_kinds_are_passed_over(device):
+    gate = Gate()
+    gate._activation = "its own"
+    others = [torch.jit.script(nn.Linear(8, 8)), nn.LazyLinear(8), nn.LSTM(8, 8), nn.Bilinear(8, 8, 8), gate]
+    model = nn.ModuleList(others).to(device)
+    model.append(Labelled(8, 8, device="meta", dtype=torch.float16))
+    rows = coverage(convert(model, max_tokens=1, sm_count=64)).rows
+    assert [(row.kind, row.note) for row in rows if row.taken] == [("Linear", "")]
+    assert "it is not on a GPU" in {row.note for row in rows}
+    assert (type(gate), gate._activation) == (Gate, "its own")

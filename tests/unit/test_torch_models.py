@@ -173,6 +173,7 @@ def test_the_stack_is_freed_with_its_weights_and_made_again_by_a_move(device):
         assert distance(model(tokens(device)).logits, stock(tokens(device)).logits) < 0.01
     assert GATE_UP in seen
     assert not noted(convert(model, fuse=False, warm=False), "fused")
+    assert "up_proj" in noted(convert(model, warm=False), "fused")
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt_oss"])

@@ -8,7 +8,7 @@ import torch
 
 import jitgemm
 from jitgemm.errors import ArgumentError, ArgumentTypeError, MissError
-from jitgemm.integrations.torch.converting.change import Change, stock_class
+from jitgemm.integrations.torch.converting.change import Change
 from jitgemm.integrations.torch.converting.checkpoints import Compressed
 from jitgemm.integrations.torch.converting.coverage import coverage_of, last_reasons
 from jitgemm.integrations.torch.converting.fusion import Fused
@@ -84,13 +84,14 @@ def _check_something_packs(found: Survey, format: str) -> None:
 
 
 def _preload(found: Survey, max_tokens: int | None, options: dict[str, Any], may_leave: bool) -> None:
-    """A frozen cache must have the linear layers' kernels. Another layer whose kernels it lacks stays as it is."""
-    for module, change in found.changes.items():
-        if not change.like.is_cuda:
+    elsewhere = [change for change in found.changes.values() if not change.like.is_cuda]
+    for change in elsewhere:
+        if _is_required(change) or len(elsewhere) == len(found.changes):
             raise ArgumentError(
-                f"{found.names[module] or 'the layer'} is on {change.like.device}, where its kernels cannot be "
+                f"{found.names[change.module] or 'the layer'} is on {change.like.device}, where its kernels cannot be "
                 "loaded; move the model to the GPU first, skip the layer, or pass warm=False"
             )
+    _leave(found, elsewhere, "it is not on a GPU")
 
     def load(changes: Iterable[Change]) -> None:
         problems: dict[tuple[int, bool], dict[Problem, None]] = defaultdict(dict)
@@ -107,16 +108,25 @@ def _preload(found: Survey, max_tokens: int | None, options: dict[str, Any], may
             raise
         groups = defaultdict(list)
         for change in found.changes.values():
-            groups[() if change.adapter in (Linear, Compressed) else tuple(change.problems)].append(change)
+            groups[() if _is_required(change) else tuple(change.problems)].append(change)
         load(groups.pop((), []))
         for changes in groups.values():
             try:
                 load(changes)
             except MissError as miss:
                 log.warning("leaving %s and the layers like it as they are: %s", found.names[changes[0].module], miss)
-                for change in changes:
-                    del found.changes[change.module]
-                    found.left[change.module] = "the frozen cache lacks its kernels"
+                _leave(found, changes, "the frozen cache lacks its kernels")
+
+
+def _is_required(change: Change) -> bool:
+    """Any other layer whose kernels cannot be loaded stays as it is."""
+    return change.adapter in (Linear, Compressed)
+
+
+def _leave(found: Survey, changes: Iterable[Change], reason: str) -> None:
+    for change in changes:
+        del found.changes[change.module]
+        found.left[change.module] = reason
 
 
 def _apply(found: Survey, options: dict[str, Any]) -> None:
@@ -127,7 +137,7 @@ def _apply(found: Survey, options: dict[str, Any]) -> None:
                 hook.remove()
     for module in found.names:
         if isinstance(module, Fused) and module not in changes:  # from an earlier call
-            module.__class__ = stock_class(module)
+            module._unfuse()
     for module in list(changes):
         changes.pop(module).apply(options)
 

@@ -26,6 +26,8 @@ class PackedValues:
 
     def __init__(self, packed: PackedWeight, dtype: torch.dtype, is_transposed: bool) -> None:
         self.packed, self.dtype, self.is_transposed = packed, dtype, is_transposed
+        # Or mode="reduce-overhead" might take it for an input, and copy it before each replay.
+        torch._dynamo.mark_static_address(packed.storage, guard=False)
 
     def read(self) -> Tensor:
         values = unpacked(self.packed.storage, self.packed.packing, dtype_name("dtype", self.dtype), self.packed.device)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitgemm.integrations.torch.eager import FLOATS, OPTIONS
+from jitgemm.integrations.torch.eager import FLOATS
 from jitgemm.integrations.torch.functional import autocast_dtype
 from jitgemm.integrations.torch.layer import Linear
 from jitgemm.integrations.torch.served import Format, Served, packs
@@ -55,6 +55,12 @@ class Change:
     def __post_init__(self) -> None:
         like = self.like  # not kept, or packing could not free it
         self.like = torch.empty((0,) * like.dim(), dtype=like.dtype, device=like.device)
+
+    def clashes(self) -> list[str]:
+        """The module's own attributes that the change would hide."""
+        added = {*dir(self.adapter), *self.attributes} - {*dir(torch.nn.Conv2d), *dir(torch.nn.Linear)}
+        own = [] if isinstance(self.module, (Served, Adapter)) else [x for x in added if hasattr(self.module, x)]
+        return [*sorted(own), *(name for each in self.companions for name in each.clashes())]
 
     def apply(self, options: Mapping[str, Any]) -> None:
         module = self.module
@@ -102,13 +108,11 @@ def class_name(module: Any) -> str:
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
-def check_untouched(module: Any, attributes: Sequence[str] = OPTIONS, has_own_forward: bool = False) -> None:
+def check_untouched(module: Any, has_own_forward: bool = False) -> None:
     if "forward" in vars(module) and not has_own_forward:
         raise Left("its forward has been replaced")
     if isinstance(module, Adapter) and stock_class(module) is type(module):
         raise Left("its class has changed since it was converted")
-    if not isinstance(module, Served) and (taken := [name for name in attributes if hasattr(module, name)]):
-        raise Left(f"it already has an attribute {taken[0]}")
 
 
 def checked_weight(module: Any, name: str) -> Tensor:

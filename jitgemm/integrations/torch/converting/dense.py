@@ -20,7 +20,6 @@ from jitgemm.integrations.torch.converting.change import (
     stock_class,
     weight_fields,
 )
-from jitgemm.integrations.torch.eager import OPTIONS
 from jitgemm.integrations.torch.functional import autocast_dtype
 from jitgemm.integrations.torch.layer import Linear, project
 from jitgemm.integrations.torch.operators import takes_tf32
@@ -56,7 +55,7 @@ def change_of(module: Any, context: Context) -> Change | None:
         adapter = Subclass
     else:
         return None
-    check_untouched(module, (*OPTIONS, "activation") if adapter is Linear else OPTIONS)
+    check_untouched(module)
     weight, format = checked_weight(module, "weight"), format_for(module, adapter._matrices, context)
     matrix = weight.mT if adapter is Conv1D else weight
     if adapter is Subclass and not _is_linear(module):

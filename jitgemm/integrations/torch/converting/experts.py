@@ -1,5 +1,6 @@
 """The experts of transformers' models, which run as one `moe` call. Its experts interface describes their weights."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -103,12 +104,13 @@ class Llama4Block(Adapter):
 def change_of(module: Any, context: Context) -> Change | None:
     parent = context.parents.get(module)
     if class_name(module) == "transformers.Llama4TextExperts" and class_name(parent) == "transformers.Llama4TextMoe":
-        check_untouched(parent, ())
+        check_untouched(parent)
         activation = activation_of(lambda gate, up: module.act_fn(gate) * up, "gated")
         change = _change(module, Routed, {"gate_up_proj": True, "down_proj": True}, activation, context, True)
         change.companions = [Change(parent, Llama4Block, [], change.like)]
         return change
-    if getattr(stock_class(module).forward, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
+    forward = inspect.getattr_static(stock_class(module), "forward")  # a subclass may have one of its own
+    if getattr(forward, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
         return None
     if getattr(module, "has_post_expert_norm", False):
         raise Left("it normalises each expert's output")

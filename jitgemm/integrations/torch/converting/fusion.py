@@ -34,6 +34,11 @@ class Fused(Adapter):
         if len(self._fused) > 1:
             stack(self._layers())
 
+    def _unfuse(self) -> None:
+        for name in (*Fused.__annotations__, *Gated.__annotations__):
+            self.__dict__.pop(name, None)
+        self.__class__ = stock_class(self)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         self._settle()

@@ -82,7 +82,7 @@ def change_of(module: Any, context: Context) -> Change | None:
     block: Any = context.parents.get(module)
     if class_name(getattr(block, "router", None)) != "transformers.GptOssTopKRouter":
         raise Left("it must be converted together with its router")
-    check_untouched(block, (), has_own_forward=getattr(vars(block).get("forward"), "__name__", "") == "mlp_forward")
+    check_untouched(block, has_own_forward=getattr(vars(block).get("forward"), "__name__", "") == "mlp_forward")
     if module.gate_up_proj_precision_config is None or hasattr(block, "_is_hooked") or hasattr(module, "_is_hooked"):
         raise Left("its tensors are sharded, or not loaded")
     if context.dtype not in HALVES:

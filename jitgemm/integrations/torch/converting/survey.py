@@ -73,7 +73,8 @@ def survey(
             found.left[module] = str(reason)
     _leave_all_or_no_compressed_layers(found)
     for module in names if fuse else ():
-        if module not in found.changes and (change := fusion.change_of(module, found.changes, context)):
+        change = None if module in found.changes else fusion.change_of(module, found.changes, context)
+        if change and not change.clashes():
             found.changes[module] = change
     return found
 
@@ -82,6 +83,8 @@ def _change_of(module: Any, context: Context) -> Change:
     change: Change | None = next(filter(None, (kind.change_of(module, context) for kind in _KINDS)), None)
     if not change:
         raise Left("it multiplies by its weights in a way of its own")
+    if clashes := change.clashes():
+        raise Left(f"it already has an attribute {clashes[0]}")
     if change.like.is_cuda and change.adapter is not Linear:  # some GPUs have no kernel for FP8, say
         target, options = driver.device(change.like.get_device()).target, Options(**context.options)
         for problem in change.problems:
@@ -135,14 +138,14 @@ def _tied(modules: Iterable[Any]) -> frozenset[int]:
         has_memory = type(tensor) in PLAIN and tensor.layout is torch.strided
         return (has_memory and tensor.data_ptr()) or id(tensor)
 
-    tensors = [each for module in modules for each in (module._parameters | module._buffers).values()]
+    tensors = [each for module in modules for table in (module._parameters, module._buffers) for each in table.values()]
     owners = Counter(map(memory, tensors))
     return frozenset(id(each) for each in tensors if owners[memory(each)] > 1)
 
 
 def _activations_dtype(model: Any) -> torch.dtype:
     """For layers whose weights do not tell it. It is the embedding's, or else that of any 16-bit tensor."""
-    tables = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
+    tables = [x for each in model.modules() if isinstance(each, torch.nn.Embedding) for x in each.parameters()]
     dtypes = [each.dtype for each in tables if each.itemsize > 1 and each.is_floating_point()]
     dtypes += [each.dtype for each in (*model.parameters(), *model.buffers()) if each.dtype in HALVES]
     return autocast_dtype(dtypes[0] if dtypes else torch.bfloat16)
