@@ -34,7 +34,7 @@ _GROUP_SPREAD = 0.25
 # weight again from the L2, the DRAM stands partly idle, which costs this share of what the first tile took.
 _ROUTED_SURPLUS, _REREAD = 0.15, 0.5
 
-# What a config loses between other kernels, fitted to 250 timings of a served Llama's step at M of 1 and 32. If one wave
+# What a config loses between other kernels, fitted to 250 timings of a served step at M of 1 and 32. If one wave
 # fills the GPU, the next kernel's loads all begin at once and hold up the norm. The others are shares of the time.
 _STEP_MOST_M, _STEP_ONE_WAVE_US = 64, 0.8
 _STEP_EMPTY_ROW, _STEP_SHALLOW, _STEP_LARGE_CLUSTER, _STEP_WIDE = 0.00023, 0.011, 0.011, 0.024
