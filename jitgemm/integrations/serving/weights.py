@@ -130,3 +130,22 @@ def weight_only_fp8(block: Sequence[int] | None, widths: Sequence[int] = ()) -> 
     """`widths` are for a scale of each fused layer."""
     config = {"quant_method": "fp8", "weight_block_size": block and list(block)}
     return Coded(config, _same("weight", "weight_scale"), fused_scale="weight_scale" if widths else None, widths=widths)
+
+
+def gptq_of(config: Any) -> Coded:
+    """From the server's object for the checkpoint's settings."""
+    if not config.is_sym:
+        raise Left("it is asymmetric GPTQ")
+    return gptq(config.weight_bits, config.group_size, getattr(config, "desc_act", False))
+
+
+def fp8(layer: Any, prefix: str, block: Any) -> InPlace:
+    if block and list(block) != [SCALE_BLOCK] * 2:
+        raise Left(f"its FP8 blocks are {list(block)}")
+    scale = f"{prefix}weight_scale" + "_inv" * (getattr(layer, f"{prefix}weight_scale_inv", None) is not None)
+    is_transposed = getattr(layer, f"{prefix}weight").stride(-1) != 1
+    return InPlace(f"{prefix}weight", scale, "block" if block else "row", is_transposed)
+
+
+def not_covered(name: str) -> Left:
+    return Left(f"jitgemm does not cover {name}")

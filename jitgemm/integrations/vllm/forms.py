@@ -5,7 +5,6 @@ from typing import Any
 from jitgemm.integrations.serving import weights
 from jitgemm.integrations.serving.weights import Coded, Form, InPlace
 from jitgemm.integrations.vllm.releases import Release
-from jitgemm.spec.formats import SCALE_BLOCK
 from jitgemm.workloads.served import Left
 
 # By the exact name of the class, since a subclass may compute something else.
@@ -36,7 +35,7 @@ def coded_linear(layer: Any) -> Coded | None:
         case "AutoAWQMarlinLinearMethod" | "AutoAWQLinearMethod":
             return weights.awq(method.quant_config.group_size)
         case "AutoGPTQLinearMethod":
-            return _gptq(method.quant_config)
+            return weights.gptq_of(method.quant_config)
         case "CompressedTensorsWNA16":
             act_order = hasattr(layer, "weight_g_idx")
             return weights.compressed_integers(method.num_bits, method.group_size, method.symmetric, act_order)
@@ -58,8 +57,10 @@ def processed_linear(layer: Any) -> InPlace:
     if name in _PLAIN:
         return InPlace()
     if name not in _FP8:
-        raise _not_covered(name)
-    return _fp8(layer, "", getattr(method, "weight_block_size", None) or getattr(layer, "weight_block_size", None))
+        raise weights.not_covered(name)
+    return weights.fp8(
+        layer, "", getattr(method, "weight_block_size", None) or getattr(layer, "weight_block_size", None)
+    )
 
 
 def experts(layer: Any, release: Release) -> list[Form]:
@@ -68,7 +69,7 @@ def experts(layer: Any, release: Release) -> list[Form]:
     if name == "UnquantizedFusedMoEMethod":
         return [InPlace("w13_weight"), InPlace("w2_weight")]
     if name in _FP8_EXPERTS:
-        found = (_fp8(layer, prefix, getattr(method, "weight_block_size", None)) for prefix in ("w13_", "w2_"))
+        found = (weights.fp8(layer, prefix, getattr(method, "weight_block_size", None)) for prefix in ("w13_", "w2_"))
         return [form._replace(is_widened=getattr(layer, str(form.scale)).dim() < 3) for form in found]
     forms = [_coded_experts(name, method, release, widths) for widths in expert_widths(layer)]
     return [form.with_prefix(prefix) for form, prefix in zip(forms, ("w13_", "w2_"), strict=True)]
@@ -85,7 +86,7 @@ def _coded_experts(name: str, method: Any, release: Release, widths: list[int]) 
         case "AutoAWQMoEMethod":
             return weights.awq(method.quant_config.group_size)
         case "AutoGPTQMoEMethod":
-            return _gptq(method.quant_config)
+            return weights.gptq_of(method.quant_config)
         case "CompressedTensorsWNA16MarlinMoEMethod" | "CompressedTensorsWNA16MoEMethod":
             scheme = method.weight_quant
             if scheme.actorder == "group":
@@ -100,22 +101,4 @@ def _coded_experts(name: str, method: Any, release: Release, widths: list[int]) 
             return weights.compressed_nvfp4(widths)
         case "ModelOptNvFp4FusedMoE":
             return weights.modelopt_nvfp4(widths)
-    raise _not_covered(name)
-
-
-def _gptq(config: Any) -> Coded:
-    if not config.is_sym:
-        raise Left("it is asymmetric GPTQ")
-    return weights.gptq(config.weight_bits, config.group_size, getattr(config, "desc_act", False))
-
-
-def _fp8(layer: Any, prefix: str, block: Any) -> InPlace:
-    if block and list(block) != [SCALE_BLOCK] * 2:
-        raise Left(f"its FP8 blocks are {list(block)}")
-    scale = f"{prefix}weight_scale" + "_inv" * (getattr(layer, f"{prefix}weight_scale_inv", None) is not None)
-    is_transposed = getattr(layer, f"{prefix}weight").stride(-1) != 1
-    return InPlace(f"{prefix}weight", scale, "block" if block else "row", is_transposed)
-
-
-def _not_covered(name: str) -> Left:
-    return Left(f"jitgemm does not cover {name}")
+    raise weights.not_covered(name)

@@ -1,16 +1,14 @@
 """Routes a taken layer's calls to jitgemm. Each class is mixed into vLLM's own, so `isinstance` still holds."""
 
-import functools
 from typing import Any, NoReturn
 
 from torch import Tensor
 from vllm.model_executor.utils import replace_parameter
 
 from jitgemm.errors import UnsupportedError
+from jitgemm.integrations.serving.routing import Stock
 from jitgemm.integrations.serving.weights import InPlace, by_row
 from jitgemm.integrations.vllm.forms import expert_widths
-
-Stock: Any = object  # whichever class of vLLM's comes next
 
 
 class LinearMethod(Stock):  # type: ignore[misc]
@@ -42,18 +40,6 @@ class ExpertsMethod(Stock):  # type: ignore[misc]
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Any:
         biases = {"gate_up_bias": getattr(layer, "w13_bias", None), "down_bias": getattr(layer, "w2_bias", None)}
         return layer.jitgemm(layer, x, topk_ids, topk_weights, expert_map=layer.expert_map, **biases)
-
-
-@functools.cache
-def _mixed(mixin: Any, stock: Any) -> type:
-    return type(stock.__name__, (mixin, stock), {})
-
-
-def route(layer: Any, mixin: type) -> None:
-    """The layer gets a new method, since others may share its old one."""
-    method: Any = object.__new__(_mixed(mixin, layer.quant_method.__class__))
-    vars(method).update(vars(layer.quant_method))
-    layer.quant_method = method
 
 
 def load(layer: Any) -> None:

@@ -9,6 +9,7 @@ from vllm.config import get_current_vllm_config
 
 from jitgemm import settings
 from jitgemm.integrations.serving.hooks import Server
+from jitgemm.integrations.serving.routing import route
 from jitgemm.integrations.serving.takeover import Takeover
 from jitgemm.integrations.serving.weights import Coded, Form
 from jitgemm.integrations.vllm import forms, methods, norms
@@ -103,7 +104,7 @@ class _Offers:
             may_pack = type(layer) is kinds.head and not (config.speculative_config or config.lora_config)
         bias = getattr(layer, "bias", None) if adds_bias else None
         self.takeover.take_linear(layer, form, (n, k), dtype, bias, may_pack and not self._shares_weights)
-        methods.route(layer, methods.LinearMethod)
+        route(layer, methods.LinearMethod)
         vars(layer).pop(self._release.quant_key, None)
 
     def experts(self, layer: Any) -> None:
@@ -126,7 +127,7 @@ class _Offers:
             if (bias := getattr(layer, name, None)) is not None:
                 fields[field] = dtype_name(name, bias.dtype)
         self.takeover.take_experts(layer, held, layer.params_dtype, not parallel.enable_eplb, operands, **fields)
-        methods.route(layer, methods.ExpertsMethod)
+        route(layer, methods.ExpertsMethod)
 
     def norm(self, layer: Any) -> None:
         self._check(layer, "auto", False)
