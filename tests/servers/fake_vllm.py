@@ -14,18 +14,10 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-H100 = SimpleNamespace(
-    name="NVIDIA H100 80GB HBM3",
-    major=9,
-    minor=0,
-    multi_processor_count=132,
-    total_memory=80 << 30,
-    shared_memory_per_block_optin=227 << 10,
-    L2_cache_size=50 << 20,
-    is_integrated=False,
-)
+from tests.servers import fake_gpu
+from tests.servers.fake_gpu import H100
 
 # What vLLM's extensions link against.
 _DRIVER_CALLS = """
@@ -43,10 +35,7 @@ def install():
         command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", f"{folder}/libcuda.so.1"]
         subprocess.run(command, input=source, text=True, check=True)
         ctypes.CDLL(command[-1])
-    torch.cuda.get_device_capability = lambda device=None: (H100.major, H100.minor)
-    torch.cuda.get_device_name = lambda device=None: H100.name
-    torch.cuda.get_device_properties = lambda device=None: H100
-    torch.cuda.current_device = lambda: 0
+    fake_gpu.answer_queries()
     for name in ("current_device_index", "max_memory_allocated", "empty_cache", "synchronize"):
         setattr(torch.accelerator, name, lambda *_: 0)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM turns Triton off for want of a driver
@@ -84,12 +73,7 @@ def _replace_nvml():
 
 class OnCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        def moved(value):
-            is_cuda = isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
-            return torch.device("cpu") if is_cuda else value
-
-        args, kwargs = tree_map(moved, (args, kwargs or {}))
-        kwargs.pop("pin_memory", None)
+        args, kwargs = fake_gpu.on_cpu(args, kwargs)
         if not str(function).startswith(("_C.", "_moe_C.")):
             return function(*args, **kwargs)
         if not getattr(function, "default", function)._schema.returns:

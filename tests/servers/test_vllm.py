@@ -1,6 +1,5 @@
 """The plugin in the real vLLM: which layers it takes, and what they then compute."""
 
-import re
 from importlib.metadata import version
 
 import pytest
@@ -8,15 +7,13 @@ import torch
 
 import jitgemm
 from tests.servers import fake_gpu, tiny_models, vllm_models
-from tests.servers.tiny_models import DENSE, EXPERTS, HIDDEN, SCHEMES, SPARSE, TOP_K, WIDTH
+from tests.servers.checks import FORMATS, assert_near, check_block, logits, mlp_of, outcomes, result_of, routed, tokens
+from tests.servers.tiny_models import DENSE, EXPERTS, HIDDEN, SCHEMES, SPARSE, WIDTH
 from tests.servers.vllm_models import DEVICE, HAS_GPU, load, load_again
 from tests.unit.conftest import cuda, fake_compiler, gpu  # noqa: F401
 
 HAS_ACT_ORDER = version("vllm").startswith("0.26")
 EXPERT_SCHEMES = [each for each in SCHEMES if each not in ("gptq-act-order", "w8a16-fp8", "w4a16-asymmetric")]
-FORMATS = {"awq": "int4", "gptq-8": "int8", "w8a16-fp8": "e4m3", "modelopt-nvfp4": "nvfp4"}
-FORMATS |= dict.fromkeys(("gptq", "gptq-act-order", "w4a16", "w4a16-asymmetric"), "int4")
-FORMATS |= {"fp8-tensor": "FP8 by row", "fp8-row": "FP8 by row", "fp8-block": "FP8 by block"}
 
 
 @pytest.fixture(autouse=True)
@@ -30,45 +27,9 @@ def driver(request, monkeypatch):
         yield fake
 
 
-def outcomes(model):
-    """By the last part of each layer's name."""
-    rows = (re.fullmatch(r" +(\S+) +\d+ +(taken|left) +(.*)", line) for line in model.jitgemm_table.splitlines()[1:])
-    return {row[1].rpartition(".")[2]: (row[2], row[3]) for row in rows}
-
-
-def tokens(count=5, width=HIDDEN):
-    return torch.randn(count, width, generator=torch.Generator().manual_seed(0)).bfloat16()
-
-
-def assert_near(result, exact, scheme="bf16"):
-    tolerance = 0.08 if scheme.startswith("fp8") else 0.01  # whose activations have three bits
-    assert result.shape == exact.shape
-    assert (result.float().cpu() - exact).norm() < tolerance * exact.norm()
-
-
-def result_of(layer, x):
-    """In vLLM's own models, a layer also returns a bias."""
-    return result[0] if isinstance(result := layer(x.to(DEVICE)), tuple) else result
-
-
-def part(tensor, tp, rank, axis=0):
-    return tensor.chunk(tp, axis)[rank]
-
-
-def mlp_of(x, exact, name, tp=1, rank=0):
-    gate, up = (x @ part(exact[f"{name}.{each}_proj.weight"], tp, rank).T for each in ("gate", "up"))
-    return (torch.nn.functional.silu(gate) * up) @ part(exact[f"{name}.down_proj.weight"], tp, rank, 1).T
-
-
 def check_dense(model, exact, scheme="bf16", tp=1, rank=0):
-    layer, x, name = model.model.layers[0], tokens(), "model.layers.0"
-    qkv = torch.cat([part(exact[f"{name}.self_attn.{each}_proj.weight"], tp, rank) for each in "qkv"])
-    assert_near(result_of(layer.self_attn.qkv_proj, x), x.float() @ qkv.T, scheme)
-    mine, o = part(x, tp, rank, 1), part(exact[f"{name}.self_attn.o_proj.weight"], tp, rank, 1)
-    assert_near(result_of(layer.self_attn.o_proj, mine), mine.float() @ o.T, scheme)
-    assert_near(layer.mlp(x.to(DEVICE)), mlp_of(x.float(), exact, f"{name}.mlp", tp, rank), scheme)
-    head = part(exact.get("lm_head.weight", exact["model.embed_tokens.weight"]), tp, rank)
-    assert_near(model.lm_head.quant_method.apply(model.lm_head, x.to(DEVICE)), x.float() @ head.T)
+    check_block(model.model.layers[0], exact, scheme, tp, rank, DEVICE)
+    assert_near(model.lm_head.quant_method.apply(model.lm_head, tokens().to(DEVICE)), logits(exact, tp, rank))
 
 
 def experts_of(model):
@@ -76,14 +37,10 @@ def experts_of(model):
 
 
 def check_experts(model, exact, scheme="bf16", tp=1, rank=0, held=range(EXPERTS)):
-    x, (weights, ids) = tokens(), tokens(5, EXPERTS).float().softmax(-1).topk(TOP_K)
-    expected = torch.zeros(x.shape)
-    for expert in held:
-        share = (weights * (ids == expert)).sum(-1, keepdim=True)
-        expected += share * mlp_of(x.float(), exact, f"model.layers.0.mlp.experts.{expert}", tp, rank)
+    x, (weights, ids, expected) = tokens(), routed(exact, tp, rank, held)
     layer = experts_of(model)
     padded = torch.nn.functional.pad(x, (0, layer.moe_config.hidden_dim - HIDDEN))
-    result = layer.forward_modular(*(each.to(DEVICE) for each in (padded, weights, ids.int())))
+    result = layer.forward_modular(*(each.to(DEVICE) for each in (padded, weights, ids)))
     assert_near(result[:, :HIDDEN], expected, scheme)
 
 
@@ -173,14 +130,14 @@ def test_only_the_first_rank_adds_a_bias_that_is_summed(tmp_path):
     for rank in range(2):
         layer = load(tmp_path, tp=2, rank=rank).model.layers[0].self_attn.o_proj
         assert bool(layer.jitgemm.problem.bias_dtype) == (rank == 0)
-        result = result_of(layer, torch.zeros(1, HIDDEN // 2, dtype=torch.bfloat16, device=DEVICE))
+        result = result_of(layer, torch.zeros(1, HIDDEN // 2, dtype=torch.bfloat16, device=DEVICE), DEVICE)
         assert torch.equal(result[0].float().cpu(), exact["model.layers.0.self_attn.o_proj.bias"] * (rank == 0))
 
 
 def test_lora_keeps_the_activation_apart_and_the_experts_with_vllm(tmp_path):
     tiny_models.write(tmp_path / "dense")
     model = load(tmp_path / "dense", enable_lora=True)
-    assert result_of(model.model.layers[0].mlp.gate_up_proj, tokens()).shape == (5, 2 * WIDTH)
+    assert result_of(model.model.layers[0].mlp.gate_up_proj, tokens(), DEVICE).shape == (5, 2 * WIDTH)
     tiny_models.write(tmp_path / "sparse", config=SPARSE)
     assert outcomes(load(tmp_path / "sparse", enable_lora=True))["routed_experts"][0] == "left"
 
