@@ -8,3 +8,13 @@ def vllm() -> None:
         from jitgemm.integrations.vllm.plugin import install
 
         install()
+
+
+def sglang() -> None:
+    try:
+        if settings.plugin():
+            from jitgemm.integrations.sglang.plugin import install
+
+            install()
+    except Exception as error:  # which SGLang would only log, and then serve without the plugin
+        raise SystemExit(f"jitgemm: {error}") from error

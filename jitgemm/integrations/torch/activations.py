@@ -19,8 +19,8 @@ _aten = torch.ops.aten
 # An activation needs no entry here. These are one kernel in torch, where the expression would take a dozen.
 _SILU, _GELU = (_aten.silu, _aten.silu_backward), (_aten.gelu, _aten.gelu_backward)
 _GELU_TANH = tuple(functools.partial(function, approximate="tanh") for function in _GELU)
-_FUSED: dict[str, Any] = {"silu": _SILU, "swiglu": _SILU, "gelu": _GELU, "geglu": _GELU}
-_FUSED |= {"gelu_tanh": _GELU_TANH, "geglu_tanh": _GELU_TANH}
+FUSED: dict[str, Any] = {"silu": _SILU, "swiglu": _SILU, "gelu": _GELU, "geglu": _GELU}
+FUSED |= {"gelu_tanh": _GELU_TANH, "geglu_tanh": _GELU_TANH}
 
 # The arguments that an operator with operands has beside the plain one's.
 OF_OPERANDS = (*SLOTS, "numbers", "operand_names")
@@ -44,9 +44,9 @@ class Backward(NamedTuple):
     def activated(self) -> Tensor:
         """The forward pass's result, unrounded, where the columns are the last axis."""
         activation, sums = self.options["activation"], self._sums(None)
-        if activation in _FUSED:
+        if activation in FUSED:
             gate, *up = sums.chunk(1 + EPILOGUES[activation].gated, -1)
-            result: Tensor = _FUSED[activation][0](gate)
+            result: Tensor = FUSED[activation][0](gate)
             return result * up[0] if up else result
         if not activation:
             return sums
@@ -61,8 +61,8 @@ class Backward(NamedTuple):
         of_operands: dict[str, Tensor] = {}
         if "out" in self.saved:
             grad = _aten.threshold_backward(grad, self.saved["out"], 0)
-        elif activation in _FUSED and not torch.is_grad_enabled():  # torch's own for silu has no derivative
-            forward, backward = _FUSED[activation]
+        elif activation in FUSED and not torch.is_grad_enabled():  # torch's own for silu has no derivative
+            forward, backward = FUSED[activation]
             gate, *up = self._sums(None).chunk(1 + EPILOGUES[activation].gated, axis)
             grad = torch.cat([backward(grad * up[0], gate), grad * forward(gate)], axis) if up else backward(grad, gate)
         elif activation:

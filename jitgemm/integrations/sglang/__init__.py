@@ -1,0 +1,1 @@
+"""The plugin for SGLang. docs/serving.md describes it."""
