@@ -159,6 +159,32 @@ def test_no_norm_quantises_for_a_taken_layer(start):
     assert layernorm._fp8_static_input_scale(layer) is None
 
 
+def test_layers_are_taken_while_sglang_logs_its_kernels_calls(start, monkeypatch):
+    def watch(method, name, **_):
+        setattr(method, name, getattr(method, name))
+
+    monkeypatch.setattr("sglang.srt.layers.linear.wrap_method_with_debug_kernel_once", watch)
+    check_dense(start())
+
+
+def test_a_vision_encoder_is_left(tmp_path):
+    text = {name: each for name, each in DENSE.items() if name not in ("architectures", "model_type")}
+    text |= {"rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}, "rope_theta": 1e6}
+    vision = {
+        "depth": 1,
+        "hidden_size": 128,
+        "num_heads": 2,
+        "out_hidden_size": HIDDEN,
+        "deepstack_visual_indexes": [0],
+    }
+    config = {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl", "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": text, "vision_config": vision}))
+    with fake_sglang.model_runner(tmp_path, load_format="dummy") as runner:
+        found = outcomes(runner.model)
+    assert found["linear_fc1"] == ("left", "it is outside the language model")
+    assert found["o_proj"][0] == found["lm_head"][0] == "taken"
+
+
 def test_only_the_first_rank_adds_a_bias_that_is_summed(start):
     for rank in range(2):
         runner = start(config=DENSE | {"attention_bias": True}, tp_size=2, rank=rank)

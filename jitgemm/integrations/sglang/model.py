@@ -42,7 +42,7 @@ def _leave_if(reason: str) -> None:
 
 
 class Loading:
-    """Begins once the model is built. SGLang's loaders process its layers in loops of their own, with no hook round."""
+    """Begins once the model is built, since each of SGLang's loaders processes the layers in a loop of its own."""
 
     def __init__(self, server: Server, model: Any, model_config: Any, load_format: str, is_draft: bool) -> None:
         self._kinds = kinds = SimpleNamespace(**{kind: server.find(path) for kind, path in NEEDED.items()})
@@ -82,7 +82,7 @@ class Loading:
 
     def _process(self, layer: Any) -> None:
         """Stands in for the processing of each layer, which would put its tensors in the order of SGLang's kernels."""
-        if layer in self._methods:
+        if layer in self._methods and layer not in self._offered:
             with self._takeover.deciding(layer):
                 self._offered.add(layer)
                 if isinstance(layer, self._kinds.experts):
@@ -106,6 +106,7 @@ class Loading:
         may_pack = type(layer) in (kinds.qkv, kinds.merged, kinds.row) and self._may_pack()
         self._takeover.take_linear(layer, form, (n, k), layer.params_dtype, bias, may_pack)
         route(layer, methods.LinearMethod)
+        vars(layer.quant_method).pop("apply", None)  # where SGLang logs its kernels' calls, this is the old method's
         refresh(layer)
 
     def _take_head(self, head: Any) -> None:
