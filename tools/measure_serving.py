@@ -1,10 +1,12 @@
 """Times vLLM's whole engine step with and without the plugin. It needs vLLM, and jitgemm installed beside it.
 
-    python -m tools.measure_serving llama-3-8b llama-3-8b-awq --save serving.json
+    python -m tools.measure_serving llama-3-8b llama-3-8b-awq,llama-3-8b-gptq qwen3-30b-a3b:stock:plugin
 
-Each model is served by stock vLLM and by the plugin, and a bf16 one also packed without loss. An int4 one is also
-served with Marlin. Each has a process of its own. They start together, and then take turns on the GPU, round by round,
-so that drift hits all alike. So name only as many models as fit in its memory together.
+A model is served by stock vLLM and by the plugin. A bf16 one is also served `lossless`, and an int4 one with `marlin`.
+Name contenders after colons to choose among those. Each has a process of its own.
+
+Each argument is one race, of models with commas between. Its processes start together, and then take turns on the GPU,
+round by round, so that drift hits all alike. So they must fit in its memory together.
 """
 
 import argparse
@@ -86,26 +88,37 @@ def race(children: list[Child], rounds: int) -> list[dict[str, Any]]:
     return [child.result for child in children]
 
 
+def entrants(text: str) -> list[tuple[str, str]]:
+    """Each model and contender of one race."""
+    found = []
+    for model, *chosen in (each.split(":") for each in text.split(",")):
+        if model not in MODELS or not set(chosen) <= set(contenders(model)):
+            raise argparse.ArgumentTypeError(f"{text!r} names a model or a contender that there is not")
+        found += [(model, contender) for contender in chosen or contenders(model)]
+    return list(dict.fromkeys(found))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("races", nargs="+", type=entrants, help=f"the models are {', '.join(MODELS)}")
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 32, 128])
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these, in ms")
     parser.add_argument("--logs", type=Path, default=Path("serving-logs"), help="the folder for vLLM's own")
     parser.add_argument("--save", type=Path, help="a JSON file for the results")
     arguments = parser.parse_args()
     arguments.logs.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
-        children = []
-        for model in dict.fromkeys(arguments.models):
-            for contender in contenders(model):
-                children.append(child := Child(model, contender, arguments.batch, Path(scratch), arguments.logs))
+    results = []
+    for pairs in arguments.races:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
+            children = []
+            for pair in pairs:
+                children.append(child := Child(*pair, arguments.batch, Path(scratch), arguments.logs))
                 running.callback(child.process.wait)
                 running.callback(child.process.kill)
-        results = race(children, arguments.rounds)
-    print(text := "[\n" + ",\n".join(map(json.dumps, results)) + "\n]")
-    if arguments.save:
-        arguments.save.write_text(text + "\n")
+            results += (found := race(children, arguments.rounds))
+        print(*map(json.dumps, found), sep="\n", flush=True)
+        if arguments.save:
+            arguments.save.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
     return int(any("error" in result for result in results))
 
 

@@ -27,7 +27,14 @@ CALLS = {
     },
 }
 
-OPTIONS = {"sm_count": None, "config": None, "constant_b": False, "batch_invariant": False, "dynamic": "m"}
+OPTIONS = {
+    "sm_count": None,
+    "config": None,
+    "constant_b": False,
+    "in_step": False,
+    "batch_invariant": False,
+    "dynamic": "m",
+}
 OF_A_CALL = OPTIONS | dict.fromkeys(("c", "bias", "out", "activation", "operands", "out_dtype", "stream"))
 OF_A_CALL |= {"alpha": 1.0, "beta": 1.0, "tf32": False}
 OF_A_GEMM = OF_A_CALL | dict.fromkeys(("scale_a", "scale_b", "scaling"))
@@ -55,7 +62,7 @@ SETTINGS = [
     {"window": "2x2", "image": "6x6", "stride": "2x2", "padding": "1x1", "dilation": "1x2"},
     {"top_k": 2, "global_experts": 9, "weighted_input": True, "down_bias_dtype": "fp32", "layout_down": "row"},
     {"top_k": 2, "align_down": 4},
-    {"sm_count": 7, "constant_b": True, "batch_invariant": True, "dynamic": "mk"},
+    {"sm_count": 7, "constant_b": True, "in_step": True, "batch_invariant": True, "dynamic": "mk"},
     {"kernel": "mma", "tile": "64x64x32", "warp_tile": "32x32x32", "instruction": "16x8x16", "stream_k": True},
     {"stages": 3, "cluster": "2x1", "split_k": 2, "swizzle": 4, "swap_ab": True, "max_utilization": 50},
 ]

@@ -29,7 +29,7 @@ _QWEN = {
     "head_dim": 128,
     "num_attention_heads": 32,
     "num_key_value_heads": 4,
-    "num_hidden_layers": 16,  # of 48, so that three copies fit on one GPU
+    "num_hidden_layers": 24,  # of 48, so that two copies fit on one GPU
     "max_position_embeddings": 40960,
     "rope_theta": 1000000.0,
     "vocab_size": 151936,

@@ -1,7 +1,6 @@
 """Finds the gated activations that can move into the GEMM before them, from what an MLP's `forward` really does."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +43,3 @@ def sole_consumer(mlp: Any, projection: str) -> str | None:
 def _only_call(graph: Any, target: str) -> Any:
     calls = [node for node in graph.nodes if node.op == "call_module" and node.target == target]
     return calls[0] if len(calls) == 1 else None
-
-
-# Gives jitgemm's name for what a server's module computes, if it is a gated activation.
-ActivationOf = Callable[[Any], str | None]

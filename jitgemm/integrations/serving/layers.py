@@ -101,11 +101,5 @@ class Experts:
         keywords: dict[str, Any] = {"gate_up_scale": gate_up_scale, "down_scale": down_scale, **terms}
         keywords["sm_count"] = operators.cap.sm_count
         x = x.contiguous()
-        with contextlib.nullcontext() if torch.compiler.is_compiling() else operators.in_step(x):
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else operators.seen_by_graph(x):
             return moe(x, gate_up, down, ids, weights, **keywords, **self._keywords)
-
-
-def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The normed sum, and the sum."""
-    run = torch.ops.jitgemm.served_norm.default if torch.compiler.is_compiling() else operators.norm
-    return run(x, residual, weight, epsilon)

@@ -43,7 +43,7 @@ def _as_rows(x: Tensor, may_skip: bool) -> Tensor:
 
 
 @contextlib.contextmanager
-def in_step(x: Tensor) -> Iterator[bool]:
+def seen_by_graph(x: Tensor) -> Iterator[bool]:
     """Round each call. Tells whether a graph is capturing it."""
     stream = library_of(x).current_stream(device := x.get_device())
     if not streams.is_capturing(device, stream):
@@ -61,7 +61,7 @@ def linear(x: Tensor, memory: Tensor, scale: Tensor | None, bias: Tensor | None,
         weight = Packed()
         weight.storage, weight.packing = memory, packing
     # A graph starts once all earlier work has ended, and the servers' graphs write no weights. Elsewhere anyone may.
-    with in_step(x) as is_captured:
+    with seen_by_graph(x) as is_captured:
         result = jitgemm.linear(
             rows, weight, bias, scale_b=scale, constant_b=is_captured, sm_count=cap.sm_count, **keywords
         )
@@ -72,7 +72,7 @@ def norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[T
     inputs = _as_rows(x, False), _as_rows(residual, False), _as_rows(weight, False)
     results = x.new_empty(x.shape), x.new_empty(x.shape)
     if x.numel():
-        with in_step(x):
+        with seen_by_graph(x):
             launch_norm(*inputs, *results, epsilon, cap.sm_count)
     return results
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from jitgemm.arrays.library import library_of
 from jitgemm.arrays.torch import Torch
 from jitgemm.gpu import driver
-from jitgemm.integrations.serving.fusion import ActivationOf, sole_consumer
+from jitgemm.integrations.serving.fusion import sole_consumer
 from jitgemm.integrations.serving.layers import Experts, Linear
 from jitgemm.integrations.serving.weights import Form
 from jitgemm.jit.program import Program
@@ -79,13 +79,13 @@ class Takeover:
         return taken
 
     def take_norm(self, layer: Any) -> None:
-        """An RMSNorm, whose calls with a residual the plugin then routes to `add_and_norm`."""
+        """An RMSNorm, whose calls with a residual the plugin then routes to `jitgemm::served_norm`."""
         width, dtype = len(layer.weight), _DTYPE_NAMES[layer.weight.dtype]
         self._programs[served_norm(width, dtype, self._target)] = None
         self._outcomes[layer] = _Outcome(True, f"{width} {dtype}")
 
-    def fuse_activations(self, activation_of: ActivationOf) -> None:
-        """Each activation that moves into its gate_up projection leaves an identity in its place."""
+    def fuse_activations(self, activation_of: Callable[[Any], str | None]) -> None:
+        """`activation_of` names what a module computes. Each that moves into its GEMM leaves an identity behind."""
         for mlp in self._names:
             layer = getattr(mlp, "gate_up_proj", None)
             if not isinstance(layer, torch.nn.Module) or layer not in self._served:

@@ -13,24 +13,9 @@ from jitgemm.integrations.serving.routing import route
 from jitgemm.integrations.serving.takeover import Takeover
 from jitgemm.integrations.serving.weights import Coded, Form
 from jitgemm.integrations.vllm import forms, methods, norms
+from jitgemm.integrations.vllm.releases import NEEDED
 from jitgemm.spec.formats import dtype_name
 from jitgemm.workloads.served import CLAMPED_SWIGLU, INTERLEAVED_SWIGLU, SQUARED_RELU, Left
-
-_LAYERS = "vllm.model_executor.layers"
-NEEDED = {
-    "linear": f"{_LAYERS}.linear:LinearBase",
-    "qkv": f"{_LAYERS}.linear:QKVParallelLinear",
-    "merged": f"{_LAYERS}.linear:MergedColumnParallelLinear",
-    "row": f"{_LAYERS}.linear:RowParallelLinear",
-    "head": f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead",
-    "embedding": f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding",
-    "experts": f"{_LAYERS}.fused_moe.routed_experts:RoutedExperts",
-    "norm": f"{_LAYERS}.layernorm:RMSNorm",
-    "add_and_norm": "vllm.ir.ops:fused_add_rms_norm.set_default",
-    "silu": f"{_LAYERS}.activation:SiluAndMul",
-    "gelu": f"{_LAYERS}.activation:GeluAndMul",
-    "is_multimodal": "vllm.model_executor.models.interfaces:supports_multimodal",
-}
 
 _EXPERT_ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": SQUARED_RELU}
 

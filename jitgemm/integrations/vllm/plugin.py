@@ -11,8 +11,7 @@ from vllm.logger import init_logger
 from jitgemm import settings
 from jitgemm.integrations.serving.hooks import Server, compile_key
 from jitgemm.integrations.serving.operators import cap
-from jitgemm.integrations.vllm.model import NEEDED, take_over
-from jitgemm.integrations.vllm.releases import RELEASES
+from jitgemm.integrations.vllm.releases import NEEDED, RELEASES
 
 Stock = Callable[..., Any]
 
@@ -37,10 +36,14 @@ def install() -> None:
             **({release.direct_refusal: _unless_packed} if release.direct_refusal else {}),
         }
     )
-    envs.environment_variables["JITGEMM_PLUGIN"] = compile_key  # each entry is part of the compile cache's key
+    # Each entry is part of the compile cache's key, and a variable that Ray's workers inherit.
+    envs.environment_variables.update(JITGEMM_PLUGIN=compile_key, JITGEMM_PLUGIN_PACK=settings.plugin_pack)
 
 
 def _after_loading(server: Server, stock: Stock, model: Any, model_config: Any, *rest: Any, **keywords: Any) -> None:
+    # Not before `install` has found what this imports from vLLM.
+    from jitgemm.integrations.vllm.model import take_over
+
     process_all = functools.partial(stock, model, model_config, *rest, **keywords)
     if hasattr(model, "jitgemm_table"):  # a reload, in which each layer's method does what is needed
         process_all()

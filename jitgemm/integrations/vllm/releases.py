@@ -1,6 +1,24 @@
-"""The releases of vLLM that the plugin supports, and all that differs between them."""
+"""The releases of vLLM that the plugin supports, what it needs of them, and all that differs between them."""
 
 from typing import NamedTuple
+
+_LAYERS = "vllm.model_executor.layers"
+NEEDED = {
+    "linear": f"{_LAYERS}.linear:LinearBase",
+    "qkv": f"{_LAYERS}.linear:QKVParallelLinear",
+    "merged": f"{_LAYERS}.linear:MergedColumnParallelLinear",
+    "row": f"{_LAYERS}.linear:RowParallelLinear",
+    "head": f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead",
+    "embedding": f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding",
+    "experts": f"{_LAYERS}.fused_moe.routed_experts:RoutedExperts",
+    "norm": f"{_LAYERS}.layernorm:RMSNorm",
+    "add_and_norm": "vllm.ir.ops:fused_add_rms_norm.set_default",
+    "silu": f"{_LAYERS}.activation:SiluAndMul",
+    "gelu": f"{_LAYERS}.activation:GeluAndMul",
+    "replace_parameter": "vllm.model_executor.utils:replace_parameter",
+    "config": "vllm.config:get_current_vllm_config",
+    "is_multimodal": "vllm.model_executor.models.interfaces:supports_multimodal",
+}
 
 
 class Release(NamedTuple):
