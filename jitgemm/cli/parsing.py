@@ -1,11 +1,12 @@
 """Flags that describe problems, shared by the commands. Each field of `Problem`, `Options` and `Config` has one."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jitgemm.errors import ArgumentError
 from jitgemm.gpu import driver
+from jitgemm.process import warn_once
 from jitgemm.spec import checks
 from jitgemm.spec.config import Config
 from jitgemm.spec.options import Options
@@ -45,14 +46,15 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     _add_call_flags(parser, "cover this cap alone (default: any)")
 
 
-def requests_named(arguments: argparse.Namespace) -> list[Request]:
+def requests_named(arguments: argparse.Namespace, on_uncovered: Callable[[str], None] = warn_once) -> list[Request]:
     files = [*arguments.model, *arguments.manifest]
     if not (arguments.shape or arguments.conv or files):
         raise ArgumentError("name some problems with --shape, --conv, --model or --manifest")
     sources = [*map(parse_shape, arguments.shape), *_convolutions(arguments), *files]
     # The steps describe each --conv, and not the inputs beside it.
     fields = {name: value for name, value in _given(arguments).items() if not (arguments.conv and name in STEPS)}
-    return requests_from(sources, fields, tp=arguments.tp, ep=arguments.ep, max_tokens=arguments.max_tokens)
+    of_models = {name: getattr(arguments, name) for name in ("tp", "ep", "max_tokens")}
+    return requests_from(sources, fields, **of_models, on_uncovered=on_uncovered)
 
 
 def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:

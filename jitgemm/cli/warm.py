@@ -21,13 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parsing.add_input_flags(parser)
     parser.add_argument("--cuda", choices=settings.CUDA_MAJORS, help="the NVRTC to compile with")
     parser.add_argument("--dry-run", action="store_true", help="list what is needed and missing; compile nothing")
-    parser.add_argument("--check", action="store_true", help="compile nothing, and exit 1 if a kernel is missing")
+    parser.add_argument(
+        "--check", action="store_true", help="compile nothing, and exit 1 if a kernel or a scheme is missing"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     jobs = checked_jobs("--jobs", arguments.jobs)
-    requests, target = parsing.requests_named(arguments), parsing.target_from(arguments)
+    gaps: list[str] = []
+    requests, target = parsing.requests_named(arguments, gaps.append), parsing.target_from(arguments)
+    for gap in (uncovered := list(dict.fromkeys(gaps))):
+        process.log.warning("%s", gap)
     if arguments.cuda:
         process.current.overrides["JITGEMM_CUDA"] = arguments.cuda
 
@@ -38,15 +43,16 @@ def run(arguments: argparse.Namespace) -> int:
     counts = {name: count for name, count in asdict(report).items() if only_looks or name != "missing"}
     rows = _by_request(needs, outcomes) if only_looks else []
     if arguments.json:
-        output.print_json(counts | ({"problems": rows} if only_looks else {}))
+        output.print_json(counts | ({"problems": rows, "uncovered": uncovered} if only_looks else {}))
     else:
         if shown := [row for row in rows if arguments.dry_run or row["missing"]]:
             output.print_table(list(shown[0]), ([str(cell) for cell in row.values()] for row in shown), (2, 3))
         states = ("cached", "missing") if only_looks else ("compiled", "cached", "failed")
         summary = ", ".join(f"{counts[state]} {state}" for state in states)
+        summary += "; some of the model's layers are not covered" * bool(uncovered)
         seconds = time.perf_counter() - start
         print(f"{counted(len(needs), 'kernel')} for {target} in {cache_root()}: {summary} ({seconds:.1f} s)")
-    return int(report.failed > 0 or (arguments.check and report.missing > 0))
+    return int(report.failed > 0 or (arguments.check and bool(report.missing or uncovered)))
 
 
 def _compile(needs: Mapping[Build, list[Request]], jobs: int | None) -> list[Outcome]:

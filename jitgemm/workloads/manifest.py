@@ -16,6 +16,7 @@ from jitgemm.spec.shapes import parse_shape
 from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.text import clipped, shown
 from jitgemm.workloads import models
+from jitgemm.workloads.models.files import config_file, config_in
 from jitgemm.workloads.scope import Scope, parallel_sizes
 
 FORMAT_VERSION = 1
@@ -75,9 +76,9 @@ def _model(table: dict[str, Any], path: Path, place: str, scope: Scope) -> Itera
     if isinstance(config, dict):
         yield from models.requests_for(config, name, scope)
     elif isinstance(config, str):
-        file = models.config_file(path.parent / os.path.expanduser(config))
+        file = config_file(path.parent / os.path.expanduser(config))
         with within(file if os.path.exists(file) else clipped(config)):
-            yield from models.requests_for(parsed(read_text(file)), name, scope)
+            yield from models.requests_for(config_in(read_text(file), file), name, scope)
     else:
         raise ArgumentError(f"config must be the path of a config.json, or a table of its fields, not {shown(config)}")
 

@@ -1,9 +1,10 @@
 """What the caller says about all of its inputs at once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from jitgemm.errors import ArgumentError
+from jitgemm.process import warn_once
 from jitgemm.spec import checks
 from jitgemm.spec.request import Fields, Request, request_of
 from jitgemm.spec.shapes import EVERY_M, Shape
@@ -18,6 +19,8 @@ class Scope(NamedTuple):
     max_tokens: int | None = None
     tp: tuple[int, ...] = (1,)
     ep: tuple[int, ...] = (1,)
+    engine: str | None = None  # what runs the models, if only its calls are wanted
+    on_uncovered: Callable[[str], None] = warn_once  # is told of each part of a model that gets no kernels
 
     def request(self, shape: Shape, own: Fields, name: str = "") -> Request:
         ms = self.ms or shape.ms

@@ -1,14 +1,15 @@
 """Turns any mix of inputs into requests."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
+from jitgemm.process import warn_once
 from jitgemm.spec import checks, recording
-from jitgemm.spec.documents import parsed, read_text, within
+from jitgemm.spec.documents import read_text, within
 from jitgemm.spec.experts import LAYER_FIELDS
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.request import PROBLEM_FIELDS, Fields, Request
@@ -16,6 +17,7 @@ from jitgemm.spec.shapes import Shape, is_shape, parse_shape, range_of_m
 from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.workloads import manifest, models
 from jitgemm.workloads.convolutions import Flattened
+from jitgemm.workloads.models.files import config_file, config_in
 from jitgemm.workloads.scope import Scope, parallel_sizes
 
 MAX_REQUESTS = 20_000
@@ -24,7 +26,14 @@ _MAX_NAMES = 4
 
 
 def requests_from(
-    sources: Any, fields: Fields, *, m: Any = None, tp: Any = None, ep: Any = None, max_tokens: Any = None
+    sources: Any,
+    fields: Fields,
+    *,
+    m: Any = None,
+    tp: Any = None,
+    ep: Any = None,
+    max_tokens: Any = None,
+    on_uncovered: Callable[[str], None] = warn_once,
 ) -> list[Request]:
     """The distinct requests in one source or several. `fields` fill in what a source leaves unsaid."""
     scope = Scope(
@@ -33,6 +42,8 @@ def requests_from(
         None if max_tokens is None else checks.integer("max_tokens", max_tokens, 1, MAX_EXTENT),
         parallel_sizes("tp", 1 if tp is None else tp),
         parallel_sizes("ep", 1 if ep is None else ep),
+        None,
+        on_uncovered,
     )
     is_many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Mapping)
     sources = list(islice(sources if is_many else [sources], _MAX_NAMED + 1))
@@ -61,7 +72,7 @@ def _check_scope_applies(scope: Scope, sources: list[Any], requests: list[Reques
     """A setting that changed nothing would leave a cache that looks warm and is not."""
     if scope.tp != (1,) and not any(request.layer for request in requests):
         raise ArgumentError("tp shards a model's layers, but no input is a model; give shapes as one rank sees them")
-    if scope.ep != (1,) and not any(request.layer and request.layer.kind == "expert" for request in requests):
+    if scope.ep != (1,) and not any(request.layer and request.layer.kind in ("expert", "moe") for request in requests):
         raise ArgumentError("ep shares out a model's experts, but no input is a model that has any; leave it out")
     if scope.fields.get("quantize_out") and not any(each.problem.quantize_out or each.recording for each in requests):
         raise ArgumentError("in a model, quantize_out applies to the layers that fuse an activation; name that too")
@@ -102,7 +113,7 @@ def _requests(source: Any, scope: Scope) -> Iterator[Request]:
 
 def _locate(text: str) -> Path:
     if os.path.exists(path := os.path.expanduser(text)):
-        return models.config_file(Path(path))
+        return config_file(Path(path))
     shipped = manifest.shipped()
     if (name := text.strip().lower().removesuffix(".toml")) in shipped:
         return shipped[name]
@@ -118,5 +129,5 @@ def _requests_in(path: Path, scope: Scope) -> Iterator[Request]:
     if suffix != ".toml" and recording.is_recording(text):
         return recording.requests_in(text, path)
     if suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{")):
-        return models.requests_for(parsed(text), "", scope)
+        return models.requests_for(config_in(text, path), "", scope)
     return manifest.requests_in(text, path, scope)

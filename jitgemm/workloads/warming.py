@@ -128,6 +128,8 @@ def servable(requests: Iterable[Request], target: Target) -> Iterator[Request]:
         try:
             if request.optional and request.problem.top_k:
                 resolve_layer(request.problem, target, request.options)
+            elif request.optional and request.problem.b_format:  # which plain kernels serve if none decodes it
+                resolve(request.problem, target, request.options)
             elif request.optional:
                 traits = traits_of(described_by_config(request.problem, target, request.options), request.options)
                 choose_family(traits, target, constraints_of(request.options))
@@ -141,6 +143,8 @@ def _kind_of(request: Request) -> str:
     problem = request.problem
     if problem.top_k:
         return f"{problem.b_format or problem.b_dtype or problem.dtype} moe"
+    if problem.b_format:
+        return f"packed {problem.b_format}"
     return f"{problem.scaling}-scaled {problem.dtype}" if problem.scaling else f"grouped {problem.dtype}"
 
 

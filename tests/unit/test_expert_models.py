@@ -57,11 +57,11 @@ def kinds(calls):
         (BLOCKS | {"weight_block_size": [1, 32]}, []),
     ],
 )
-def test_the_scheme_says_which_scales_are_warmed_beside_the_plain_layers(calls, scheme, scalings, caplog):
+def test_the_scheme_says_which_scales_are_warmed_beside_the_plain_layers(calls, scheme, scalings):
     layers = calls(LLAMA | {"quantization_config": scheme})
     assert kinds(layers["down_proj"]) == {("bf16", None, None), *(("e4m3", scaling, None) for scaling in scalings)}
     assert kinds(layers["lm_head"]) == {("bf16", None, None)}
-    assert ("its layers are taken as bf16" in caplog.text) == (not scalings)
+    assert any("--b-format" in call for call in layers["down_proj"]) == (not scalings)
 
 
 def test_an_fp8_dtype_narrows_to_fp8_the_layers_that_can_be(calls):

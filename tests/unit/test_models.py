@@ -1,11 +1,14 @@
 """The layers that are read from a config.json."""
 
+import sys
+
 import pytest
 
 import jitgemm
 from jitgemm.spec.shapes import EVERY_M
 from jitgemm.workloads.manifest import shipped
-from jitgemm.workloads.models.architectures import ARCHITECTURES, describe
+from jitgemm.workloads.models.architectures import ARCHITECTURES
+from jitgemm.workloads.models.model import Model
 from jitgemm.workloads.sources import requests_from
 from tests.unit.arrays import integers
 from tests.unit.models import LLAMA, MODELS
@@ -19,7 +22,7 @@ def weights(layers):
 
 
 def sharded(name, tp):
-    return {layer.name: (layer.n, layer.k) for layer in describe(MODELS[name]["config"]).layers(tp)}
+    return {layer.name: (layer.n, layer.k) for layer in Model(MODELS[name]["config"]).layers(tp)}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -28,11 +31,11 @@ def test_the_layers_are_those_that_transformers_builds(name):
         is_expert = layer.kind == "expert"
         return not any(word in layer.name for word in (*SERVERS_OWN, "gate_proj" if is_expert else "gate_up"))
 
-    assert weights(filter(is_built, describe(MODELS[name]["config"]).layers(1))) == set(MODELS[name]["weights"])
+    assert weights(filter(is_built, Model(MODELS[name]["config"]).layers(1))) == set(MODELS[name]["weights"])
 
 
 def test_every_architecture_is_checked_against_transformers():
-    checked = [describe(model["config"]).architecture for model in MODELS.values()]
+    checked = [Model(model["config"]).architecture for model in MODELS.values()]
     assert [name for name, architecture in ARCHITECTURES.items() if architecture not in checked] == []
 
 
@@ -82,7 +85,7 @@ def test_a_rank_holds_its_share(name, tp, expected):
 
 
 def test_only_the_first_rank_adds_the_bias_of_a_summed_layer():
-    layers = describe(MODELS["llama with biases"]["config"]).layers(2)
+    layers = Model(MODELS["llama with biases"]["config"]).layers(2)
     assert weights(layer for layer in layers if layer.name == "o_proj") == {"768x384", "768x384+bias"}
 
 
@@ -141,13 +144,21 @@ def test_the_dtype_is_the_callers_or_else_the_configs_and_the_bias_follows_it(ch
     assert (problem.dtype, problem.bias_dtype) == (dtype, dtype)
 
 
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"), ({"torch_dtype": "float32"}, "in fp32")],
-)
-def test_a_model_that_may_be_served_otherwise_says_so(caplog, change, warning):
-    assert len({request.problem for request in requests_from(LLAMA | change, {})}) == 8
-    assert warning in caplog.text
+def test_a_model_in_fp32_says_that_it_may_be_served_otherwise(caplog):
+    assert len({request.problem for request in requests_from(LLAMA | {"torch_dtype": "float32"}, {})}) == 8
+    assert "in fp32" in caplog.text
+
+
+@pytest.fixture
+def no_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+
+
+def test_without_the_extra_a_tower_is_left_out_with_a_warning(no_extra, cache_dir, caplog):
+    config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
+    assert requests_from(config | {"vision_config": {}}, {}) == requests_from(config, {})
+    assert "all but the language model" in caplog.text
+    assert "jitgemm[models]" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -158,8 +169,8 @@ def test_a_model_that_may_be_served_otherwise_says_so(caplog, change, warning):
             1,
             "'FalconForCausalLM' and model_type 'falcon'",
         ),
-        (LLAMA | {"architectures": ["LlamaForCausalLMEagle3"]}, 1, "architectures 'LlamaForCausalLMEagle3', only"),
-        (LLAMA | {"model_type": "llama4"}, 1, "model_type 'llama4', only"),
+        (LLAMA | {"architectures": ["LlamaForCausalLMEagle3"]}, 1, "architectures 'LlamaForCausalLMEagle3' needs the"),
+        (LLAMA | {"model_type": "llama4"}, 1, r"model_type 'llama4' needs the \[models\] extra"),
         ({"model_type": "gemma3", "text_config": {"model_type": "gemma3n_text"}}, 1, "text_config.model_type 'gemma3n"),
         ({"model_type": "gemma3", "text_config": {"head_dim": "128"}}, 1, "text_config.head_dim must be an integer"),
         ({"model_type": "gemma3", "text_config": []}, 1, "text_config must be a JSON object"),
@@ -176,7 +187,7 @@ def test_a_model_that_may_be_served_otherwise_says_so(caplog, change, warning):
         (LLAMA, [2, 0], "tp must be at least 1"),
     ],
 )
-def test_a_config_that_cannot_be_read_is_refused_by_field(config, tp, message):
+def test_a_config_that_cannot_be_read_is_refused_by_field(no_extra, config, tp, message):
     with pytest.raises(jitgemm.Error, match=message):
         requests_from(config, {}, tp=tp)
 

@@ -30,11 +30,14 @@ _METHOD_WITH_KEY = {
 }
 
 
+def implied_method(config: Config) -> str | None:
+    return next((method for key, method in _METHOD_WITH_KEY.items() if config.get(key) is not None), None)
+
+
 def read_layers(tensors: Mapping[str, Any] | Sequence[Mapping[str, Any]], quantization_config: Any) -> list[Quantised]:
     """Every field's tensor has been checked to cover the whole layer, so the kernel stays inside it."""
     config = Config("quantization_config", quantization_config)
-    implied = next((method for key, method in _METHOD_WITH_KEY.items() if config.get(key) is not None), None)
-    read = _READERS[config.choice(("quant_method", "method"), _READERS, implied)]
+    read = _READERS[config.choice(("quant_method", "method"), _READERS, implied_method(config))]
     if isinstance(tensors, Mapping):
         return [read(Layer(tensors), config)]
     if not isinstance(tensors, Sequence) or not tensors or not all(isinstance(each, Mapping) for each in tensors):

@@ -1,18 +1,18 @@
-"""The architectures whose layers are known, and which of them a config.json describes."""
+"""The architectures whose layers are known without transformers, and which of them a config.json describes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jitgemm.errors import ArgumentError, ArgumentTypeError
-from jitgemm.spec.formats import dtype_name
-from jitgemm.text import clipped, shown
+from jitgemm.errors import ArgumentError
+from jitgemm.text import shown
 from jitgemm.workloads.models.layers import (
+    MLP,
     Layer,
     ModelConfig,
+    activation_of,
     attention,
     experts,
     gated_mlp,
-    head,
     latent_attention,
     mlp,
 )
@@ -39,7 +39,8 @@ def _qwen2_moe(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
     yield from _qwen_experts(config, tp, ep)
     if config.count("shared_expert_intermediate_size"):
         width, hidden = config.share("shared_expert_intermediate_size", tp), config.size("hidden_size")
-        yield from gated_mlp(Layer("shared_expert.", width, hidden), tp)
+        up = Layer("shared_expert.", width, hidden, hidden_act=activation_of(config))
+        yield from gated_mlp(up, tp, MLP + up.name)
         yield Layer("shared_expert_gate", 1, hidden, "unquantised")
 
 
@@ -63,13 +64,13 @@ def _deepseek(config: ModelConfig, tp: int, ep: int) -> Iterator[Layer]:
         yield from mlp(config, tp)
     yield from experts(config, tp, ep, config.size("n_routed_experts"), "moe_intermediate_size")
     if shared := config.count("n_shared_experts"):
-        yield from gated_mlp(Layer("shared_experts.", shared * config.share("moe_intermediate_size", tp), hidden), tp)
+        width = shared * config.share("moe_intermediate_size", tp)
+        up = Layer("shared_experts.", width, hidden, hidden_act=activation_of(config))
+        yield from gated_mlp(up, tp, MLP + up.name)
         if tp > 1:  # sequence parallelism leaves them whole
-            yield from gated_mlp(
-                Layer("whole shared_experts.", shared * config.size("moe_intermediate_size"), hidden), 1
-            )
+            yield from gated_mlp(up._replace(name=f"whole {up.name}", n=tp * width, is_served=False), 1, MLP + up.name)
     if config.count("num_nextn_predict_layers"):
-        yield Layer("eh_proj", hidden, 2 * hidden, "unquantised")
+        yield Layer("eh_proj", hidden, 2 * hidden, "unquantised", is_served=False)
 
 
 class Architecture(NamedTuple):
@@ -93,6 +94,9 @@ def _heads(key_value: int, width: int | None = None) -> dict[str, int | None]:
     return {"num_key_value_heads": key_value, "head_dim": width}
 
 
+_GELU = {"hidden_activation": "gelu_pytorch_tanh"}
+
+
 def _top(k: int) -> dict[str, int]:
     return {"num_experts_per_tok": k}
 
@@ -110,9 +114,9 @@ ARCHITECTURES = {
     ),
     "qwen3": Architecture("Qwen3", _llama, _heads(32, 128), _sizes(4096, 22016, 32, 151936)),
     "qwen3_moe": Architecture("Qwen3Moe", _qwen3_moe, _heads(4) | _top(8)),
-    "gemma": Architecture("Gemma", _llama, _heads(16, 256), _sizes(3072, 24576, 16, 256000)),
-    "gemma2": Architecture("Gemma2", _llama, _heads(4, 256), _sizes(2304, 9216, 8, 256000)),
-    "gemma3_text": Architecture("Gemma3", _llama, _heads(4, 256), _sizes(2304, 9216, 8, 262208)),
+    "gemma": Architecture("Gemma", _llama, _heads(16, 256) | _GELU, _sizes(3072, 24576, 16, 256000)),
+    "gemma2": Architecture("Gemma2", _llama, _heads(4, 256) | _GELU, _sizes(2304, 9216, 8, 256000)),
+    "gemma3_text": Architecture("Gemma3", _llama, _heads(4, 256) | _GELU, _sizes(2304, 9216, 8, 262208)),
     "deepseek_v3": Architecture(
         "DeepseekV3", _deepseek, _top(8) | {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3}
     ),
@@ -126,59 +130,16 @@ _BY_CLASS = {
 }
 
 
-class Model(NamedTuple):
-    architecture: Architecture
-    config: ModelConfig  # of the language model
-    levels: tuple[Mapping[str, Any], ...]  # the file's top, and its text_config if it has one
+def known_by_hand(fields: Mapping[str, Any], by_class: bool = False) -> tuple[Architecture | None, str]:
+    """The architecture, or else the names that are not known. Every name that the config gives must be.
 
-    def layers(self, tp: int, ep: int = 1) -> list[Layer]:
-        return [*self.architecture.layers(self.config, tp, ep), *head(self.config, tp)]
-
-    def dtype(self) -> str:
-        stated = ((name, level.get(name)) for level in self.levels for name in ("dtype", "torch_dtype"))
-        name, value = next(((name, value) for name, value in stated if value is not None), ("dtype", "bf16"))
-        try:
-            return dtype_name(name, value)
-        except ArgumentTypeError:
-            raise ArgumentTypeError(
-                f"{name} is {shown(value)}, which jitgemm does not multiply; name the dtype that the model is served "
-                "in, as in --dtype bf16"
-            ) from None
-
-    def quantisation(self) -> Mapping[str, Any] | None:
-        scheme = next(filter(None, (level.get("quantization_config") for level in self.levels)), None)
-        return scheme if isinstance(scheme, Mapping) else None
-
-
-def describe(fields: Any) -> Model:
-    if not isinstance(fields, Mapping):
-        raise ArgumentTypeError(f"a model's config must be a JSON object, not a {type(fields).__name__}")
-    nested = fields.get("text_config")
-    if nested is None:
-        architecture = _architecture(fields, "")
-        return Model(architecture, ModelConfig(fields, architecture.defaults), (fields,))
-    if not isinstance(nested, Mapping):
-        raise ArgumentTypeError(f"text_config must be a JSON object, not {shown(nested)}")
-    is_named = nested.get("model_type") or nested.get("architectures")
-    architecture = _architecture(nested, "text_config.") if is_named else _architecture(fields, "")
-    defaults = {**architecture.nested_defaults, **architecture.defaults}
-    return Model(architecture, ModelConfig(nested, defaults, "text_config."), (fields, nested))
-
-
-def _architecture(fields: Mapping[str, Any], prefix: str) -> Architecture:
-    """Every name that the config gives must be known. Servers go by the class, so that comes first."""
+    Servers go by the class, so with `by_class` that is enough.
+    """
     classes, model_type = fields.get("architectures") or [], fields.get("model_type")
     names = [("architectures", name, _BY_CLASS) for name in (classes if isinstance(classes, list) else [classes])]
-    names += [("model_type", model_type, _BY_TYPE)] if model_type else []
+    names += [("model_type", model_type, _BY_TYPE)] if model_type and not (by_class and names) else []
     if not names:
         raise ArgumentError("it has neither model_type nor architectures, so it is not a Hugging Face config.json")
     found = [known.get(str(name).strip().lower()) for _, name, known in names]
-    if found[0] and all(found):
-        return found[0]
-    unknown = " and ".join(
-        f"{prefix}{field} {shown(name)}" for (field, name, _), match in zip(names, found, strict=True) if not match
-    )
-    raise ArgumentError(
-        f"jitgemm does not know the layers of {clipped(unknown)}, only those of {', '.join(ARCHITECTURES)}; list the "
-        "shapes in a manifest, or record a run with JITGEMM_RECORD"
-    )
+    unknown = (f"{field} {shown(name)}" for (field, name, _), match in zip(names, found, strict=True) if not match)
+    return (found[0], "") if all(found) else (None, " and ".join(unknown))

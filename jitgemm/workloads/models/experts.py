@@ -1,6 +1,6 @@
 """The calls of `moe` that serve a model's experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
@@ -11,27 +11,29 @@ from jitgemm.spec.request import Fields, Request
 from jitgemm.spec.shapes import EVERY_M, Shape
 from jitgemm.text import shown
 from jitgemm.workloads.models.layers import Layer
-from jitgemm.workloads.models.quantisation import WITHOUT_FP8, Fp8
 from jitgemm.workloads.scope import Scope
 
-# By transformers' names for the gate's function.
-_GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
-_GATED |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "geglu_tanh")
+# By transformers' names: the function alone, and on a gate.
+_FUNCTIONS: dict[str, tuple[str, str | None]] = {"relu": ("relu", None), "gelu": ("gelu", "geglu")}
+_FUNCTIONS |= dict.fromkeys(("silu", "swish"), ("silu", "swiglu"))
+_FUNCTIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), ("gelu_tanh", "geglu_tanh"))
+
+
+def activation_after(layer: Layer) -> str | None:
+    """None if it is not built in."""
+    alone, gated = _FUNCTIONS.get(layer.hidden_act, (None, None))
+    return gated if layer.gate == "fused" else alone
 
 
 def layer_requests(
-    layer: Layer, label: str, scope: Scope, dtype: str, fp8: Fp8 | None, asked: str | None
+    formats: Iterable[tuple[Layer, dict[str, Any]]], label: str, scope: Scope, dtype: str
 ) -> Iterator[Request]:
-    """All are optional, since the grouped GEMMs serve the same experts. `asked` is the dtype that the caller named."""
-    if dtype not in ACTIVATIONS:
-        return
-    formats: list[dict[str, Any]] = [{"b_dtype": fp8.dtype, "scaling": each} for each in fp8.scalings] if fp8 else [{}]
-    formats += [WITHOUT_FP8] * bool(fp8 and asked == dtype)
-    own: dict[str, Any] = {"dtype": dtype, "batch": layer.groups, "top_k": layer.top_k, "quantize_out": False}
-    own |= {"global_experts": layer.global_experts} if layer.global_experts else {}
-    own |= {"bias_dtype": dtype, "down_bias_dtype": dtype} if layer.bias else {}
-    for activation in _activations(layer, scope.fields):
-        for format in formats:
+    """All are optional, since the grouped GEMMs serve the same experts."""
+    for layer, format in formats if dtype in ACTIVATIONS else ():
+        own: dict[str, Any] = {"dtype": dtype, "batch": layer.groups, "top_k": layer.top_k, "quantize_out": False}
+        own |= {"global_experts": layer.global_experts} if layer.global_experts else {}
+        own |= {"bias_dtype": dtype, "down_bias_dtype": dtype} if layer.bias else {}
+        for activation in _activations(layer, scope.fields):
             try:
                 request = scope.request(Shape(EVERY_M, layer.n, layer.k), own | activation | format, label)
             except (ArgumentError, ArgumentTypeError) as error:  # the flags may be meant for the other layers
@@ -41,11 +43,10 @@ def layer_requests(
 
 
 def _activations(layer: Layer, given: Fields) -> Iterator[dict[str, Any]]:
-    if own := _GATED.get(layer.hidden_act):
+    if own := activation_after(layer):
         yield {"activation": own, "operands": None}
-    if is_gated(given.get("activation")):
+    if given.get("activation") and is_gated(given["activation"]) == (layer.gate == "fused"):
         yield {}
     elif not own:
-        warn_once(
-            f"leaving out the model's moe calls: hidden_act is {shown(layer.hidden_act)}; pass a gated activation"
-        )
+        kind = "a gated" if layer.gate == "fused" else "its"
+        warn_once(f"leaving out the model's moe calls: hidden_act is {shown(layer.hidden_act)}; pass {kind} activation")
