@@ -1,6 +1,8 @@
 """`warm`, `preload`, `tune` and `freeze`."""
 
+import functools
 import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 from jitgemm import forks, process, settings
@@ -11,7 +13,7 @@ from jitgemm.process import log
 from jitgemm.spec import checks
 from jitgemm.spec.options import OPTIONS, options_from
 from jitgemm.spec.request import PROBLEM_FIELDS, Request, option_fields
-from jitgemm.spec.target import parse_target
+from jitgemm.spec.target import Target, parse_target
 from jitgemm.tuning.report import TuneReport, checked_budget
 from jitgemm.workloads.sources import requests_from
 from jitgemm.workloads.warming import WarmReport, builds_to_warm, checked_jobs, load_all, report_of
@@ -35,11 +37,14 @@ def warm(
         tp: The tensor-parallel size, or several, of the models among `problems`.
         ep: Their expert-parallel size, or several.
         max_tokens: Narrows "every M" to those up to this.
+        for_: "vllm", "sglang" or "transformers". Narrows a model's kernels to those that jitgemm's plugin for that
+            server, or `convert`, calls.
+        lora: The server runs with LoRA enabled, which changes the plugin's calls.
         options: Those of `gemm`, and the fields of `Problem`, such as `dtype`. By default every SM cap is covered.
     """
-    requests, jobs = _requests(problems, **options), checked_jobs("jobs", jobs)
-    chosen = driver.current_target() if target is None else parse_target(target)
-    builds = list(builds_to_warm(requests, chosen))
+    chosen = driver.current_target if target is None else functools.partial(parse_target, target)
+    requests, jobs = _requests(problems, chosen, options), checked_jobs("jobs", jobs)
+    builds = list(builds_to_warm(requests, chosen()))
     outcomes = []
     for outcome in find_all(builds) if checks.flag("dry_run", dry_run) else fetch_all(builds, jobs):
         outcomes.append(outcome)
@@ -57,7 +62,8 @@ def preload(problems: Any, *, device: Any = None, jobs: int | None = None, **opt
     `device` is an ordinal, "cuda:1" or a `torch.device`, and defaults to the current GPU. The other arguments are
     those of `warm`. A kernel that the cache lacks is a miss, and one that cannot be compiled or loaded raises.
     """
-    return report_of(load_all(_requests(problems, **options), _ordinal_of(device), checked_jobs("jobs", jobs)))
+    requests = _requests(problems, _target_of(device), options)
+    return report_of(load_all(requests, _ordinal_of(device), checked_jobs("jobs", jobs)))
 
 
 def tune(
@@ -86,7 +92,7 @@ def tune(
     with forks.postponed():
         from jitgemm.tuning.tuner import Tuner  # only now, so that no other call waits for its imports
 
-    requests = _requests(problems, **options)
+    requests = _requests(problems, _target_of(device), options)
     exhaustive, store = checks.flag("exhaustive", exhaustive), checks.flag("store", store)
     budget, jobs = checked_budget("budget", budget), checked_jobs("jobs", jobs)
     tuner = Tuner(requests, _ordinal_of(device), budget=budget, exhaustive=exhaustive, stores=store, jobs=jobs)
@@ -105,17 +111,19 @@ def freeze(on_miss: Literal["error", "warn", "compile"] = "error") -> None:
     process.current.overrides["JITGEMM_ON_MISS"] = checks.choice("on_miss", on_miss, settings.MISS_POLICIES)
 
 
-def _requests(
-    problems: Any, m: Any = None, tp: Any = None, ep: Any = None, max_tokens: Any = None, **keywords: Any
-) -> list[Request]:
+def _requests(problems: Any, target: Callable[[], Target], keywords: dict[str, Any]) -> list[Request]:
+    scope = {name: keywords.pop(name) for name in ("m", "tp", "ep", "max_tokens", "for_", "lora") if name in keywords}
     checks.names(keywords, PROBLEM_FIELDS | OPTIONS)
     # The default of `dynamic` depends on each problem, so even "m" must be passed on.
     fields = {
         name: value for name, value in keywords.items() if name in (*PROBLEM_FIELDS, "dynamic") and value is not None
     }
-    return requests_from(
-        problems, fields | option_fields(options_from(keywords)), m=m, tp=tp, ep=ep, max_tokens=max_tokens
-    )
+    return requests_from(problems, fields | option_fields(options_from(keywords)), target=target, **scope)
+
+
+def _target_of(device: Any) -> Callable[[], Target]:
+    """Asked for late, so that a mistake in the input shows even where there is no GPU."""
+    return lambda: driver.device(_ordinal_of(device)).target
 
 
 def _ordinal_of(device: Any) -> int:

@@ -26,12 +26,13 @@ from jitgemm.spec.shapes import parse_shape
 from jitgemm.spec.target import CARDS, Target
 from jitgemm.spec.window import STEPS
 from jitgemm.workloads.convolutions import Flattened, flattened
+from jitgemm.workloads.scope import ENGINES
 from jitgemm.workloads.sources import requests_from
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     """All that describes many calls."""
-    inputs = parser.add_argument_group("inputs", "name at least one; all but --max-tokens are repeatable")
+    inputs = parser.add_argument_group("inputs", "name at least one; inputs and sizes are repeatable")
     for flag, metavar, text in (
         ("--shape", "MxNxK", "M may be a range, as in 1-16384x4096x4096, or all, as in allx4096x4096"),
         ("--model", "PATH", "a Hugging Face config.json, or the folder that holds it"),
@@ -41,6 +42,8 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add_convolution_flag(inputs, "a convolution; an input of all stands for every batch and size of image")
     inputs.add_argument("--tp", action="append", type=int, help="the models' tensor-parallel size (default: 1)")
     inputs.add_argument("--ep", action="append", type=int, help="the models' expert-parallel size (default: 1)")
+    inputs.add_argument("--for", dest="for_", choices=ENGINES, help="only what jitgemm calls for the models there")
+    inputs.add_argument("--lora", action="store_true", help="the server named by --for runs with LoRA enabled")
     inputs.add_argument("--max-tokens", type=int, metavar="M", help="narrow every M to those up to this")
     parser.add_argument("--jobs", type=int, help="compiles at a time (default: as CPUs and memory allow, up to 16)")
     _add_call_flags(parser, "cover this cap alone (default: any)")
@@ -53,8 +56,8 @@ def requests_named(arguments: argparse.Namespace, on_uncovered: Callable[[str], 
     sources = [*map(parse_shape, arguments.shape), *_convolutions(arguments), *files]
     # The steps describe each --conv, and not the inputs beside it.
     fields = {name: value for name, value in _given(arguments).items() if not (arguments.conv and name in STEPS)}
-    of_models = {name: getattr(arguments, name) for name in ("tp", "ep", "max_tokens")}
-    return requests_from(sources, fields, **of_models, on_uncovered=on_uncovered)
+    of_models = {name: getattr(arguments, name) for name in ("tp", "ep", "max_tokens", "for_", "lora")}
+    return requests_from(sources, fields, **of_models, target=lambda: target_from(arguments), on_uncovered=on_uncovered)
 
 
 def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:

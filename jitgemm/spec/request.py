@@ -24,6 +24,13 @@ CONFIG_FIELDS = fields_of(Config)
 FIELDS = PROBLEM_FIELDS | OPTION_FIELDS | CONFIG_FIELDS
 
 
+class Companions(NamedTuple):
+    """`Program`s that are launched between a model's GEMMs."""
+
+    programs: tuple[Any, ...]
+    flags: str  # with which `jitgemm warm` compiles them
+
+
 class Request(NamedTuple):
     """The calls that compute `problem` at each M in `ms`. With no `sm_count` in the options, any cap may be used."""
 
@@ -34,6 +41,7 @@ class Request(NamedTuple):
     layer: Any = None  # the `Layer`, if it came from a model
     recording: Path | None = None  # if it came from one, and so stands for all the calls that share its kernels
     optional: bool = False  # if a model implied it, and a GPU that cannot run it serves the model another way
+    companions: Companions | None = None
 
     @property
     def shape(self) -> Shape:

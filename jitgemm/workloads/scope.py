@@ -1,13 +1,18 @@
 """What the caller says about all of its inputs at once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from jitgemm.errors import ArgumentError
+from jitgemm.gpu import driver
 from jitgemm.process import warn_once
 from jitgemm.spec import checks
 from jitgemm.spec.request import Fields, Request, request_of
 from jitgemm.spec.shapes import EVERY_M, Shape
+from jitgemm.spec.target import Target
+
+SERVERS = ("vllm", "sglang")
+ENGINES = (*SERVERS, "transformers")
 
 _MAX_RANKS = 1024
 _MAX_SIZES = 16
@@ -20,6 +25,9 @@ class Scope(NamedTuple):
     tp: tuple[int, ...] = (1,)
     ep: tuple[int, ...] = (1,)
     engine: str | None = None  # what runs the models, if only its calls are wanted
+    lora: bool = False
+    target: Callable[[], Target] = driver.current_target
+    origin: str = "config.json"  # the input that is being read
     on_uncovered: Callable[[str], None] = warn_once  # is told of each part of a model that gets no kernels
 
     def request(self, shape: Shape, own: Fields, name: str = "") -> Request:
@@ -27,6 +35,14 @@ class Scope(NamedTuple):
         return request_of(
             shape._replace(ms=ms[: self.max_tokens] if ms == EVERY_M else ms), {**self.fields, **own}, name
         )
+
+    def allow_only(self, names: Collection[str]) -> None:
+        narrowed = {"m": self.ms, "max_tokens": self.max_tokens}
+        if others := [name for name, value in {**self.fields, **narrowed}.items() if value and name not in names]:
+            raise ArgumentError(
+                f"with {self.engine}, jitgemm chooses its own calls, so {', '.join(others)} cannot apply; the settings "
+                f"that can are {', '.join(names)}"
+            )
 
 
 def parallel_sizes(name: str, given: Any) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jitgemm.errors import ArgumentError, ArgumentTypeError
+from jitgemm.gpu import driver
 from jitgemm.process import warn_once
 from jitgemm.spec import checks, recording
 from jitgemm.spec.documents import read_text, within
@@ -14,11 +15,12 @@ from jitgemm.spec.experts import LAYER_FIELDS
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.request import PROBLEM_FIELDS, Fields, Request
 from jitgemm.spec.shapes import Shape, is_shape, parse_shape, range_of_m
+from jitgemm.spec.target import Target
 from jitgemm.spec.traits import MAX_EXTENT
 from jitgemm.workloads import manifest, models
 from jitgemm.workloads.convolutions import Flattened
 from jitgemm.workloads.models.files import config_file, config_in
-from jitgemm.workloads.scope import Scope, parallel_sizes
+from jitgemm.workloads.scope import ENGINES, SERVERS, Scope, parallel_sizes
 
 MAX_REQUESTS = 20_000
 _MAX_NAMED = 5 * MAX_REQUESTS  # counting repeats, so that an endless iterable is refused too
@@ -33,6 +35,9 @@ def requests_from(
     tp: Any = None,
     ep: Any = None,
     max_tokens: Any = None,
+    for_: Any = None,
+    lora: Any = False,
+    target: Callable[[], Target] = driver.current_target,
     on_uncovered: Callable[[str], None] = warn_once,
 ) -> list[Request]:
     """The distinct requests in one source or several. `fields` fill in what a source leaves unsaid."""
@@ -42,16 +47,19 @@ def requests_from(
         None if max_tokens is None else checks.integer("max_tokens", max_tokens, 1, MAX_EXTENT),
         parallel_sizes("tp", 1 if tp is None else tp),
         parallel_sizes("ep", 1 if ep is None else ep),
-        None,
-        on_uncovered,
+        None if for_ is None else checks.choice("for_", for_, ENGINES),
+        checks.flag("lora", lora),
+        target,
+        on_uncovered=on_uncovered,
     )
+    if scope.lora and scope.engine not in SERVERS:
+        raise ArgumentError(f"lora is a server's setting, so it applies only to warming for {' or '.join(SERVERS)}")
     is_many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Mapping)
     sources = list(islice(sources if is_many else [sources], _MAX_NAMED + 1))
     named: dict[tuple[Any, ...], dict[str, Request]] = {}
     for count, request in enumerate((request for source in sources for request in _requests(source, scope)), 1):
-        named.setdefault((request.problem, request.ms, request.options, request.recording), {}).setdefault(
-            request.name, request
-        )
+        key = (request.problem, request.ms, request.options, request.recording, request.companions)
+        named.setdefault(key, {}).setdefault(request.name, request)
         if len(named) > MAX_REQUESTS or count > _MAX_NAMED:
             raise ArgumentError(
                 f"the inputs name over {MAX_REQUESTS} problems, the limit for one run; give M as a range"
@@ -70,9 +78,12 @@ def _merged(alike: dict[str, Request]) -> Request:
 
 def _check_scope_applies(scope: Scope, sources: list[Any], requests: list[Request]) -> None:
     """A setting that changed nothing would leave a cache that looks warm and is not."""
+    if scope.engine and not any(request.layer for request in requests):
+        raise ArgumentError(f"warming for {scope.engine} narrows a model's calls, but no input is a model")
     if scope.tp != (1,) and not any(request.layer for request in requests):
         raise ArgumentError("tp shards a model's layers, but no input is a model; give shapes as one rank sees them")
-    if scope.ep != (1,) and not any(request.layer and request.layer.kind in ("expert", "moe") for request in requests):
+    has_experts = any(request.layer and request.layer.kind in ("expert", "moe", "router") for request in requests)
+    if scope.ep != (1,) and not has_experts:
         raise ArgumentError("ep shares out a model's experts, but no input is a model that has any; leave it out")
     if scope.fields.get("quantize_out") and not any(each.problem.quantize_out or each.recording for each in requests):
         raise ArgumentError("in a model, quantize_out applies to the layers that fuse an activation; name that too")
@@ -103,7 +114,7 @@ def _requests(source: Any, scope: Scope) -> Iterator[Request]:
     elif isinstance(source, str | os.PathLike):
         path = _locate(os.fsdecode(source))
         with within(path):
-            yield from _requests_in(path, scope)
+            yield from _requests_in(path, scope._replace(origin=str(path.absolute())))
     else:
         raise ArgumentTypeError(
             "problems must be jitgemm.Problems, shapes such as '1-16384x4096x4096', paths, names of shipped manifests "

@@ -40,9 +40,14 @@ def load_all(requests: Iterable[Request], device: int, jobs: int | None) -> Iter
     needs, kernels = _with_packers(of_kernels, target), {kernel.build: kernel for kernel in of_kernels}
     settings.on_miss()  # a mistyped one should show at start-up
 
+    def command_for(build: Build) -> str:
+        request = needs[build][0]
+        if request.companions and build.key in (each.key for each in _companion_builds(request, target)):
+            return f"jitgemm warm --target {target} {request.companions.flags}"
+        return covering_command(kernels[build].sizes.m if build in kernels else None, request, target)
+
     def note_miss(*builds: Build) -> None:
-        ms = {build: kernels[build].sizes.m if build in kernels else None for build in builds}
-        commands = dict.fromkeys(covering_command(m, needs[build][0], target) for build, m in ms.items())
+        commands = dict.fromkeys(map(command_for, builds))
         missed(f"{len(builds)} of the {len(needs)} kernels to preload", " && ".join(commands))
 
     # Looked for first, so that one message covers them all.
@@ -105,9 +110,13 @@ def builds_to_warm(requests: Iterable[Request], target: Target) -> dict[Build, l
 def _with_packers(kernels: dict[Kernel, list[Request]], target: Target) -> dict[Build, list[Request]]:
     found = {kernel.build.key: (kernel.build, users) for kernel, users in kernels.items()}
     for request in {id(user): user for users in kernels.values() for user in users}.values():
-        for build in packer_builds(request.problem, target.arch):
+        for build in (*packer_builds(request.problem, target.arch), *_companion_builds(request, target)):
             found.setdefault(build.key, (build, []))[1].append(request)
     return dict(found.values())
+
+
+def _companion_builds(request: Request, target: Target) -> list[Build]:
+    return [program.build_for(target.arch) for program in request.companions.programs] if request.companions else []
 
 
 def kernels_to_warm(requests: Iterable[Request], target: Target) -> dict[Kernel, list[Request]]:

@@ -94,7 +94,7 @@ def _heads(key_value: int, width: int | None = None) -> dict[str, int | None]:
     return {"num_key_value_heads": key_value, "head_dim": width}
 
 
-_GELU = {"hidden_activation": "gelu_pytorch_tanh"}
+_GEMMA = {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True}
 
 
 def _top(k: int) -> dict[str, int]:
@@ -114,9 +114,9 @@ ARCHITECTURES = {
     ),
     "qwen3": Architecture("Qwen3", _llama, _heads(32, 128), _sizes(4096, 22016, 32, 151936)),
     "qwen3_moe": Architecture("Qwen3Moe", _qwen3_moe, _heads(4) | _top(8)),
-    "gemma": Architecture("Gemma", _llama, _heads(16, 256) | _GELU, _sizes(3072, 24576, 16, 256000)),
-    "gemma2": Architecture("Gemma2", _llama, _heads(4, 256) | _GELU, _sizes(2304, 9216, 8, 256000)),
-    "gemma3_text": Architecture("Gemma3", _llama, _heads(4, 256) | _GELU, _sizes(2304, 9216, 8, 262208)),
+    "gemma": Architecture("Gemma", _llama, _heads(16, 256) | _GEMMA, _sizes(3072, 24576, 16, 256000)),
+    "gemma2": Architecture("Gemma2", _llama, _heads(4, 256) | _GEMMA, _sizes(2304, 9216, 8, 256000)),
+    "gemma3_text": Architecture("Gemma3", _llama, _heads(4, 256) | _GEMMA, _sizes(2304, 9216, 8, 262208)),
     "deepseek_v3": Architecture(
         "DeepseekV3", _deepseek, _top(8) | {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3}
     ),

@@ -21,6 +21,8 @@ class ModelConfig:
 
     def __init__(self, fields: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> None:
         self._fields, self._prefix = {**defaults, **fields}, prefix
+        if "hidden_activation" in defaults:  # Gemma's first configs have null there, and a wrong hidden_act
+            self._fields["hidden_activation"] = fields.get("hidden_activation") or defaults["hidden_activation"]
 
     def get(self, name: str) -> Any:
         return self._fields.get(name)
@@ -66,6 +68,7 @@ class Layer(NamedTuple):
     is_served: bool = True  # if servers hold it so, with their default settings
     is_cut_along_k: bool = False
     hidden_act: str = ""  # transformers' name for the function that follows it
+    is_interleaved: bool = False  # if a fused gate's rows take turns with the up projection's
     # These describe a whole expert layer, whose gate_up weight this is.
     top_k: int | None = None
     global_experts: int | None = None  # if other ranks have some of them
@@ -76,6 +79,13 @@ class Layer(NamedTuple):
 
     def with_width(self, width: int) -> "Layer":
         return self._replace(n=2 * width if self.gate == "fused" else width)
+
+    def padded(self, width_multiple: int, k_multiple: int) -> "Layer":
+        return self.with_width(self.width + -self.width % width_multiple)._replace(k=self.k + -self.k % k_multiple)
+
+    def label(self, model: str, tp: int, ep: int) -> str:
+        ranks = (f"(tp {tp})" * (tp > 1), f"(ep {ep})" * (ep > 1 and self.kind in ("expert", "moe")))
+        return " ".join(filter(None, (model, self.name, *ranks)))
 
 
 def named(prefix: str, *names: str) -> tuple[str, ...]:

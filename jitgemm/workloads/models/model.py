@@ -43,19 +43,26 @@ class Model:
             defaults = {**({} if nested is None else self.architecture.nested_defaults), **self.architecture.defaults}
         self.config = ModelConfig(self.levels[-1], defaults, "" if nested is None else "text_config.")
 
-    def layers(self, tp: int, ep: int = 1) -> list[Layer]:
+    def layers(self, tp: int, ep: int = 1, with_towers: bool = True) -> list[Layer]:
         if not self.architecture:
-            layers = sharding.layers_of(self._weights, tp, ep)
+            layers = sharding.layers_of([each for each in self._weights if with_towers or not each.is_in_tower], tp, ep)
             is_latent = any(layer.name == "kv_b_proj" for layer in layers) and self.config.get("kv_lora_rank")
             return [*layers, *(absorbed(self.config, tp) if is_latent else ())]
         layers = list(self.architecture.layers(self.config, tp, ep))
         sizes = map(self.config.size, ("vocab_size", "hidden_size"))
         layers += head(Layer("lm_head", next(sizes), next(sizes), "head", modules=("lm_head",)), tp)
-        return layers + sharding.layers_of(self._towers, tp, ep)
+        return layers + sharding.layers_of(self._towers if with_towers else [], tp, ep)
 
-    def dtype(self) -> str:
+    def ties_head(self) -> tuple[bool, ...]:
+        """Whether the LM head is the embeddings. Both, if the config leaves it open."""
+        stated = [level.get("tie_word_embeddings") for level in self.levels]
+        if self.architecture:
+            stated.append(self.config.flag("tie_word_embeddings"))
+        return tuple(dict.fromkeys(bool(each) for each in stated if each is not None)) or (True, False)
+
+    def dtype(self, otherwise: str = "bf16") -> str:
         stated = ((name, level.get(name)) for level in self.levels for name in ("dtype", "torch_dtype"))
-        name, value = next(((name, value) for name, value in stated if value is not None), ("dtype", "bf16"))
+        name, value = next(((name, value) for name, value in stated if value is not None), ("dtype", otherwise))
         try:
             return dtype_name(name, value)
         except ArgumentTypeError:

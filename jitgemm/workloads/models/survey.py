@@ -80,6 +80,7 @@ def _experts(path: str, module: Any, own: dict[str, Any], parent: Any, config: A
         if name != "down_proj" and is_whole:
             gate: Any = "fused" if name == "gate_up_proj" else None
             layer = layer._replace(gate=gate, hidden_act=_function_of(module, config), top_k=_top_k(parent, config))
+            layer = layer._replace(is_interleaved=not getattr(module, "is_concatenated", True))
         yield layer
 
 

@@ -25,7 +25,7 @@ Call = tuple[Layer, dict[str, Any], bool]  # the layer's shape, the call's field
 
 
 def every_request(layer: Layer, label: str, storage: Storage, scope: Scope) -> Iterator[Request]:
-    ways = list(storage.ways(layer))
+    ways = list(_covered(layer, storage))
     if layer.kind == "moe":
         yield from layer_requests(_formats_of_moe(layer, ways, storage), label, scope, storage.dtype)
         return
@@ -37,6 +37,14 @@ def every_request(layer: Layer, label: str, storage: Storage, scope: Scope) -> I
         if _is_like_deep_gemm(layer, request):
             invariant = replace(request.options, batch_invariant=True)
             yield request._replace(options=invariant, layer=shaped, optional=True)
+
+
+def _covered(layer: Layer, storage: Storage) -> Iterator[tuple[Layer, Scheme | None]]:
+    """The rest is taken as unquantised, which serves a program that dequantises it."""
+    for shaped, way in storage.ways(layer):
+        if reason := isinstance(way, Scheme) and storage.obstacle(layer, way):
+            storage.report(reason)
+        yield shaped, way if isinstance(way, Scheme) and not reason else None
 
 
 def _packings(layer: Layer) -> list[dict[str, Any]]:
