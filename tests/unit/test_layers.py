@@ -10,7 +10,8 @@ import jitgemm
 
 LAYERS = [
     {"__main__"},
-    {"cli", "integrations"},
+    {"cli"},
+    {"integrations"},
     {"__init__"},
     {"api", "math"},
     {"tuning", "selftest", "bench", "explaining"},
