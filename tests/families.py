@@ -48,3 +48,13 @@ def model_of(config):
 
     kind = getattr(transformers, config["architectures"][0])
     return kind._from_config(kind.config_class.from_dict(json.loads(json.dumps(config)))).eval()
+
+
+def forward(model):
+    """Runs every part of the model, and returns its first output."""
+    import torch
+
+    tokens = torch.arange(1, 9, device=model.device)[None]
+    if hasattr(model.config, "vision_config"):
+        model.model.vision_tower(torch.zeros(1, 3, 32, 32, dtype=model.dtype, device=model.device))
+    return model(tokens, **{"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})[0]

@@ -37,8 +37,7 @@ def warm(
         tp: The tensor-parallel size, or several, of the models among `problems`.
         ep: Their expert-parallel size, or several.
         max_tokens: Narrows "every M" to those up to this.
-        for_: "vllm", "sglang" or "transformers". Narrows a model's kernels to those that jitgemm's plugin for that
-            server, or `convert`, calls.
+        for_: "vllm" or "sglang". Narrows a model's kernels to those that jitgemm's plugin for that server calls.
         lora: The server runs with LoRA enabled, which changes the plugin's calls.
         options: Those of `gemm`, and the fields of `Problem`, such as `dtype`. By default every SM cap is covered.
     """

@@ -57,7 +57,15 @@ def requests_named(arguments: argparse.Namespace, on_uncovered: Callable[[str], 
     # The steps describe each --conv, and not the inputs beside it.
     fields = {name: value for name, value in _given(arguments).items() if not (arguments.conv and name in STEPS)}
     of_models = {name: getattr(arguments, name) for name in ("tp", "ep", "max_tokens", "for_", "lora")}
-    return requests_from(sources, fields, **of_models, target=lambda: target_from(arguments), on_uncovered=on_uncovered)
+    return requests_from(
+        sources, fields, **of_models, target=lambda: target_from(arguments), survey=_survey, on_uncovered=on_uncovered
+    )
+
+
+def _survey(model: Any, **settings: Any) -> Any:
+    from jitgemm.integrations.torch.converting.survey import survey  # only now, since it imports torch
+
+    return survey(model, **settings)
 
 
 def add_one_problem_flags(parser: argparse.ArgumentParser) -> None:

@@ -27,6 +27,7 @@ class Scope(NamedTuple):
     engine: str | None = None  # what runs the models, if only its calls are wanted
     lora: bool = False
     target: Callable[[], Target] = driver.current_target
+    survey: Callable[..., Any] | None = None  # `convert`'s own, which only a layer above this one can import
     origin: str = "config.json"  # the input that is being read
     on_uncovered: Callable[[str], None] = warn_once  # is told of each part of a model that gets no kernels
 

@@ -38,6 +38,7 @@ def requests_from(
     for_: Any = None,
     lora: Any = False,
     target: Callable[[], Target] = driver.current_target,
+    survey: Callable[..., Any] | None = None,
     on_uncovered: Callable[[str], None] = warn_once,
 ) -> list[Request]:
     """The distinct requests in one source or several. `fields` fill in what a source leaves unsaid."""
@@ -50,6 +51,7 @@ def requests_from(
         None if for_ is None else checks.choice("for_", for_, ENGINES),
         checks.flag("lora", lora),
         target,
+        survey,
         on_uncovered=on_uncovered,
     )
     if scope.lora and scope.engine not in SERVERS:

@@ -10,7 +10,7 @@ from jitgemm import Problem
 from jitgemm.workloads.models import sharding
 from jitgemm.workloads.models.model import Model
 from jitgemm.workloads.sources import requests_from
-from tests.families import DECODER, FAMILIES, LATENT, TOWER, config_of, model_of
+from tests.families import DECODER, FAMILIES, LATENT, TOWER, config_of, forward, model_of
 from tests.unit.models import MODELS
 
 torch = pytest.importorskip("torch")
@@ -33,11 +33,9 @@ def test_every_linear_call_of_a_forward_pass_is_among_the_requests(name):
                 seen.add((*arguments[2].shape[::-1], "row", True))
             return function(*arguments, **keywords or {})
 
-    model, tokens = model_of(config), torch.arange(1, 9)[None]
+    model = model_of(config)
     with Watching():
-        model(tokens, **{"decoder_input_ids": tokens} if config.get("is_encoder_decoder") else {})
-        if "vision_config" in config:
-            model.model.vision_tower(torch.zeros(1, 3, 32, 32, dtype=model.dtype))
+        forward(model)
     problems = [request.problem for request in requests_from(config, {})]
     assert seen
     assert seen <= {(each.n, each.k, each.layout_b, bool(each.bias_dtype)) for each in problems}
@@ -117,7 +115,7 @@ def test_the_class_may_be_missing_or_spelled_otherwise(change):
         ("Phi3ForCausalLM", {"intermediate_size": -1}, 1, "cannot build this model"),
         ("Phi3ForCausalLM", {"num_hidden_layers": 10**9}, 1, "num_hidden_layers must be at most"),
         ("Phi3ForCausalLM", {}, 3, "which tp = 3 does not divide"),
-        ("GPT2LMHeadModel", {}, 2, "no plan that cuts transformer.h.0.attn"),
+        ("BertModel", {}, 2, "no plan that cuts encoder.layer.0.attention"),
     ],
 )
 def test_what_cannot_be_built_or_cut_is_refused(name, change, tp, message):

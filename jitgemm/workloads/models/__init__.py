@@ -7,6 +7,7 @@ from typing import Any
 from jitgemm.process import log
 from jitgemm.spec.documents import within
 from jitgemm.spec.request import Request
+from jitgemm.workloads.models.converted import converted_requests
 from jitgemm.workloads.models.model import Model
 from jitgemm.workloads.models.servers import served_requests
 from jitgemm.workloads.models.storage import Storage
@@ -17,6 +18,8 @@ from jitgemm.workloads.scope import SERVERS, Scope
 def requests_for(config: Mapping[str, Any], name: str, scope: Scope) -> Iterator[Request]:
     if scope.engine in SERVERS:
         return served_requests(config, name, scope)
+    if scope.engine:
+        return converted_requests(config, name, scope)
     return _for_any_program(Model(config), name, scope)
 
 

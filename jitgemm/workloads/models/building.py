@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -30,13 +31,26 @@ def build(fields: Mapping[str, Any], dtype: str) -> Any:
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise _unknown(f"model_type {shown(model_type)}", fields)
     with _offline_and_quiet():
+        with _explaining("import this model"):
+            named = _class_named(fields)
         with _explaining("read this config"), tempfile.TemporaryDirectory() as folder:
             # In a folder of its own, there is none of the checkpoint's code to find.
             Path(folder, "config.json").write_text(json.dumps(_without_settings(fields), default=str))
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            # A server may have registered a config class of its own for the model_type.
+            config = named.config_class.from_pretrained(folder) if named else _any_config(folder)
         with _explaining("build this model"), torch.device("meta"):
             settings = {"dtype": getattr(torch, DTYPES[dtype].long_name), "attn_implementation": "eager"}
-            return _class_of(config, fields)._from_config(config, **settings).eval()
+            model = (named or _usual_class(config))._from_config(config, **settings).eval()
+    # As from_pretrained does.
+    kept_in_fp32 = [each.replace("*", ".*") for each in model._get_dtype_plan(settings["dtype"])]
+    for name, parameter in model.named_parameters():
+        if any(re.search(pattern, name) for pattern in kept_in_fp32):
+            parameter.data = parameter.data.float()
+    return model
+
+
+def _any_config(folder: str) -> Any:
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _without_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,12 +61,16 @@ def _without_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _class_of(config: Any, fields: Mapping[str, Any]) -> Any:
+def _usual_class(config: Any) -> Any:
+    mappings = (getattr(transformers, f"MODEL{task}_MAPPING") for task in _TASKS)
+    if (usual := next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)) is None:
+        raise ArgumentError(f"architectures is missing, and {config.model_type} has no usual class; name one there")
+    return usual[0] if isinstance(usual, tuple) else usual
+
+
+def _class_named(fields: Mapping[str, Any]) -> Any:
     if not (listed := fields.get("architectures")):
-        mappings = (getattr(transformers, f"MODEL{task}_MAPPING") for task in _TASKS)
-        if (usual := next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)) is None:
-            raise ArgumentError(f"architectures is missing, and {config.model_type} has no usual class; name one there")
-        return usual[0] if isinstance(usual, tuple) else usual
+        return None
 
     def plain(name: object) -> str:  # checkpoints differ from transformers in case and underscores
         return str(name).strip().lower().replace("_", "")

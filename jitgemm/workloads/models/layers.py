@@ -136,6 +136,7 @@ def fused(name: str, parts: Sequence[Layer]) -> Layer:
     return parts[0]._replace(
         name=name,
         n=sum(part.n for part in parts),
+        kind=parts[-1].kind,
         bias=any(part.bias for part in parts),
         gate="fused" if parts[0].gate else None,
         modules=modules,

@@ -104,7 +104,7 @@ class Model:
                 f"jitgemm knows only {', '.join(ARCHITECTURES)}. You can also {_OTHER_WAYS}"
             )
         try:
-            weights = self._survey()
+            weights = self.weights_in(self.built())
         except ArgumentError as error:
             raise ArgumentError(f"{error}; {_OTHER_WAYS}") from error.__cause__
         if not weights:
@@ -117,13 +117,13 @@ class Model:
         if not any(name in self.fields for name in _TOWERS):
             return []
         try:
-            return [weight for weight in self._survey() if weight.is_in_tower]
+            return [weight for weight in self.weights_in(self.built()) if weight.is_in_tower]
         except ArgumentError as error:
             warn_once(f"leaving out all but the language model: {error}")
             return []
 
-    def _survey(self) -> list[Weight]:
-        model = self.built()
+    @staticmethod
+    def weights_in(model: Any) -> list[Weight]:
         with forks.postponed():
             from jitgemm.workloads.models.survey import weights_in
 

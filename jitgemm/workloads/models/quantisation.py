@@ -26,6 +26,7 @@ class Rule(NamedTuple):
 class Quantisation(NamedTuple):
     method: str = ""
     rules: Sequence[Rule] = ()  # the first that matches a module applies
+    has_e8m0_scales: bool = False
 
     def of(self, paths: Iterable[str], is_head: bool = False) -> list[Stored]:
         """The distinct ways in which these modules are stored. None stands for unquantised."""
@@ -52,7 +53,7 @@ def quantisation_of(levels: Sequence[Mapping[str, Any]]) -> Quantisation:
         rules.append(Rule(Names("expert_dtype", "experts"), schemes.MXFP4))
     if method not in _RULES:
         return Quantisation(method, [*rules, Rule(None, Uncovered(f"jitgemm reads only {', '.join(_RULES)}"))])
-    return Quantisation(method, [*rules, *_RULES[method](config)])
+    return Quantisation(method, [*rules, *_RULES[method](config)], config.get("scale_fmt") == "ue8m0")
 
 
 def _read(scheme_of: Callable[[Config], Scheme], config: Config) -> Stored:

@@ -77,7 +77,10 @@ def _programs(model: Model, dtype: str, target: Target) -> Iterator[Program]:
 def _offered(layer: Layer, model: Model, storage: Storage, scope: Scope) -> Iterator[ServedLayer]:
     if not layer.is_served or layer.kind in ("expert", "per_head") or (scope.lora and layer.kind == "moe"):
         return
-    for shaped, way in storage.ways(layer):
+    ways = list(storage.ways(layer))
+    if layer.kind == "router" and model.config.get("model_type") == "qwen3_moe":  # which vLLM may quantise
+        ways = list(dict.fromkeys((*ways, *((layer, way) for _, way in storage.ways(layer._replace(kind="dense"))))))
+    for shaped, way in ways:
         try:
             if isinstance(way, Scheme) and (obstacle := storage.obstacle(layer, way)):
                 raise Left(obstacle)

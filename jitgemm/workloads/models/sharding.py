@@ -19,9 +19,10 @@ from jitgemm.workloads.models.names import FUSED
 from jitgemm.workloads.models.weights import Weight
 
 # Servers cut layers of these names in these ways, whatever transformers' plan has for them.
-_ALONG_N = r"(q|k|v|qkv|q_b|kv_b|gate|up|gate_up)_proj|qkv|(linear_)?fc1|in_proj(_\w+)?"
-_ALONG_K = r"(o|out|down)_proj|(linear_)?fc2"
+_ALONG_N = r"(q|k|v|qkv|q_b|kv_b|gate|up|gate_up)_proj|qkv|(linear_)?fc1|in_proj(_\w+)?|c_attn|c_fc"
+_ALONG_K = r"(o|out|down|c)_proj|(linear_)?fc2"
 
+_ALWAYS_FUSED = ("qkv_proj", "gate_up_proj", "fused_qkv_a_proj")  # the rest differ among servers
 _KEYS_AND_VALUES = ("k_proj", "v_proj")
 
 
@@ -83,7 +84,7 @@ def _of_module(siblings: Sequence[Weight], tp: int, ep: int) -> Iterator[Layer]:
     for whole, names in FUSED:
         if all(name in parts for name in names) and len({parts[name].k for name in names}) == 1:
             yield fused(whole, [parts[name] for name in names])
-            apart.update(names)
+            apart.update(names if whole in _ALWAYS_FUSED else ())
     for layer in cut:
         if layer.layout == "row":  # servers transpose it as they load it
             yield from (layer._replace(layout="col"), layer._replace(is_served=False))

@@ -54,7 +54,7 @@ def _layers_of(path: str, module: Any, parent: Any, config: Any) -> Iterator[Lay
             yield Layer(name, n // groups, k, "per_head", groups=groups)
         else:
             gate = _GATES.get(name) if hasattr(parent, "gate_proj") == hasattr(parent, "up_proj") else None
-            kind: Any = "unquantised" if n == 1 else "dense"
+            kind: Any = "unquantised" if n == 1 or name == "weights_proj" else "dense"
             yield Layer(name, n, k, kind, bias, gate, hidden_act=_function_of(parent, config) if gate else "")
 
 
