@@ -13,6 +13,7 @@ from jitgemm.workloads import served
 from jitgemm.workloads.sources import requests_from
 from tests.conftest import forget
 from tests.processes import result, start
+from tests.unit import fake_packing
 from tests.unit.commands import calls_in
 from tests.unit.models import LLAMA, MODELS
 
@@ -137,7 +138,8 @@ def test_deterministic_mode_is_passed_on(cache_dir):
     assert all("--batch-invariant" in call for call in calls_in("llama-3-8b", "--for", "vllm", "--batch-invariant"))
 
 
-def test_preload_loads_the_plugins_own_kernels_and_a_miss_names_their_command(gpu, tmp_path):
+def test_preload_loads_the_plugins_own_kernels_and_a_miss_names_their_command(gpu, tmp_path, monkeypatch):
+    fake_packing.install(gpu, monkeypatch.setattr)  # which lets the fake driver load a Program
     (tmp_path / "config.json").write_text(json.dumps(SMALL))
     jitgemm.warm([each for found in problems(SMALL).values() for each in found], m="all")
     jitgemm.freeze()

@@ -17,14 +17,14 @@ from jitgemm.integrations.torch import convert, coverage  # noqa: E402
 FEW = {"max_tokens": 16, "sm_count": 64}  # so that there is little to compile
 
 
-def check_frozen(model, folder, *flags, is_exact=True, **settings):
+def check_frozen(model, folder, *flags, **settings):
     warmed = report("warm", "--model", folder, "--for", "transformers", "--max-tokens", 16, "--sm-count", 64, *flags)
     forget()
     jitgemm.freeze()
     assert coverage(convert(model, **FEW, **settings)).share > 0.9
     with torch.no_grad():
         assert forward(model).isfinite().all()
-    assert jitgemm.stats().disk_hits == warmed["kernels"] or not is_exact
+    assert jitgemm.stats().disk_hits == warmed["kernels"]
 
 
 def saved(folder, config):
@@ -72,7 +72,9 @@ def test_an_fp8_checkpoint(cache_dir, device, tmp_path):
 def test_a_compressed_tensors_checkpoint(cache_dir, device, tmp_path, scheme):
     from tests.unit.test_torch_quantised import compressed_model
 
-    check_frozen(compressed_model(device, tmp_path, scheme), tmp_path, is_exact=False)
+    model = compressed_model(device, tmp_path, scheme)
+    model.lm_head.weight.data = model.lm_head.weight.data.clone()  # as aligned as on a GPU, and not as in the file
+    check_frozen(model, tmp_path)
 
 
 def test_a_scheme_that_convert_does_not_take_is_a_gap(cache_dir, tmp_path):

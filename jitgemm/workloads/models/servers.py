@@ -43,7 +43,7 @@ def served_requests(config: Any, name: str, scope: Scope) -> Iterator[Request]:
     except Left as reason:
         raise UnsupportedError(f"the plugin for {scope.engine} would take no layer: {reason}") from None
     flags = shlex.join(("--model", scope.origin, "--for", str(scope.engine), "--dtype", storage.dtype))
-    companions: Companions | None = Companions(tuple(_programs(model, storage.dtype, target)), flags)
+    companions: Companions | None = Companions(tuple(_programs(model, storage.dtype, target, scope)), flags)
     for tp, ep in product(scope.tp, scope.ep):
         for layer in model.layers(tp, ep, with_towers=False):
             for held in _offered(layer, model, storage, scope):
@@ -67,9 +67,9 @@ def _dtype_for_fp32(model: Model, scope: Scope) -> str:
     return "bf16" if scope.engine == "vllm" or is_gemma else "fp16"
 
 
-def _programs(model: Model, dtype: str, target: Target) -> Iterator[Program]:
+def _programs(model: Model, dtype: str, target: Target, scope: Scope) -> Iterator[Program]:
     yield from served.common_programs()
-    if width := model.config.count("hidden_size"):
+    if scope.engine == "vllm" and (width := model.config.count("hidden_size")):
         with contextlib.suppress(Left):
             yield served.served_norm(width, dtype, target)
 
@@ -92,7 +92,8 @@ def _offered(layer: Layer, model: Model, storage: Storage, scope: Scope) -> Iter
 
 def _as_held(layer: Layer, way: Scheme | None, model: Model, dtype: str, scope: Scope) -> Iterator[ServedLayer]:
     """For a model that is not known by hand, each form that a server might give the layer."""
-    fields = _format(layer, way, model) | ({"bias_dtype": dtype} if layer.bias else {})
+    adds_bias = layer.bias and not (layer.kind == "head" and scope.engine == "sglang")
+    fields = _format(layer, way, model) | ({"bias_dtype": dtype} if adds_bias else {})
     shapes = [layer]
     activations: list[str | None] = [None]
     if layer.kind == "moe":
