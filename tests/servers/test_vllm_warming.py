@@ -18,7 +18,7 @@ PACKED = {"JITGEMM_PLUGIN_PACK": "lossless"}
         ("bf16", DENSE, {}),
         ("bf16", SPARSE, PACKED),
         ("awq", DENSE | {"tie_word_embeddings": True}, PACKED),
-        ("gptq-act-order", DENSE, {}),
+        ("gptq", DENSE, {}),
         ("w4a16", SPARSE, {}),
         ("fp8-tensor", DENSE, {}),
         ("fp8-block", SPARSE, {}),
@@ -27,7 +27,7 @@ PACKED = {"JITGEMM_PLUGIN_PACK": "lossless"}
 )
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_warmed_server_starts_frozen(cache_dir, tmp_path, monkeypatch, scheme, config, variables, tp):
-    for name, value in variables.items():
+    for name, value in (variables | {"JITGEMM_CUDA": "13"}).items():  # as the fake compiler is
         monkeypatch.setenv(name, value)
     tiny_models.write(folder := tmp_path / "model", scheme, config)
     warmed = jitgemm.warm(folder, for_="vllm", tp=tp)

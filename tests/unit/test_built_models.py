@@ -7,6 +7,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Problem
+from jitgemm.spec.target import CARDS
 from jitgemm.workloads.models import sharding
 from jitgemm.workloads.models.model import Model
 from jitgemm.workloads.sources import requests_from
@@ -46,12 +47,12 @@ def test_every_linear_call_of_a_forward_pass_is_among_the_requests(name):
 def test_a_built_model_is_cut_and_fused_as_the_one_written_by_hand(name, tp, ep):
     from jitgemm.workloads.models.survey import weights_in
 
-    def served(layers):
+    def held(layers):
         kept = (each for each in layers if each.is_served and each.kind != "per_head")
         return {(x.n, x.k, x.kind, x.bias, x.gate, x.groups, x.top_k, x.global_experts, x.hidden_act) for x in kept}
 
     model = Model(MODELS[name]["config"] | {"num_hidden_layers": 4})
-    assert served(sharding.layers_of(list(weights_in(model.built())), tp, ep)) == served(model.layers(tp, ep))
+    assert held(sharding.layers_of(list(weights_in(model.built())), tp, ep)) == held(model.layers(tp, ep))
 
 
 @pytest.mark.parametrize(
@@ -149,3 +150,33 @@ def test_a_config_that_names_a_backbone_on_the_hub_stays_offline(monkeypatch):
     with pytest.raises(jitgemm.ArgumentError, match="offline"):
         requests_from({"model_type": "upernet", "backbone": "someone/backbone", "use_pretrained_backbone": True}, {})
     assert (asked, huggingface_hub.is_offline_mode()) == ([], False)
+
+
+def served(config, tp=1):
+    requests = requests_from(config, {}, tp=tp, for_="vllm", target=lambda: CARDS["h100"])
+    return [request.problem for request in requests]
+
+
+def test_a_server_may_or_may_not_fuse_the_activation_of_a_built_model():
+    assert {each.activation for each in served(config_of("Phi3ForCausalLM")) if each.n == 384} == {None, "swiglu"}
+
+
+def test_a_server_leaves_the_tower_and_holds_conv1d_transposed():
+    text = DECODER | {"model_type": "olmo2"}
+    assert {
+        each.k for each in served(config_of("LlavaForConditionalGeneration", text_config=text, vision_config=TOWER))
+    } == {128, 192}
+    assert {each.layout_b for each in served(config_of("GPT2LMHeadModel"), 2)} == {"col"}
+
+
+def test_gpt_osss_experts_are_warmed_at_each_padding():
+    config = config_of("GptOssForCausalLM", hidden_size=320) | {"quantization_config": {"quant_method": "mxfp4"}}
+    layers = [each for each in served(config, 2) if each.top_k]
+    assert {(each.n, each.k) for each in layers} == {(256, 320), (256, 384), (256, 512)}
+    assert {(each.b_format, each.interleaved, each.down_bias_dtype) for each in layers} == {("mxfp4", True, "bf16")}
+
+
+def test_a_config_class_that_a_server_has_registered_is_not_used(monkeypatch):
+    expected = shapes(config := config_of("Phi3ForCausalLM"))
+    monkeypatch.setitem(transformers.CONFIG_MAPPING._extra_content, "phi3", transformers.BertConfig)
+    assert shapes(config) == expected

@@ -11,6 +11,7 @@ from jitgemm.cli import main
 from jitgemm.spec.target import CARDS
 from jitgemm.workloads import served
 from jitgemm.workloads.sources import requests_from
+from jitgemm.workloads.warming import builds_to_warm
 from tests.conftest import forget
 from tests.processes import result, start
 from tests.unit import fake_packing
@@ -119,6 +120,18 @@ def test_a_model_in_fp32_has_the_dtype_that_the_server_gives_it(name, server, dt
 def test_gemmas_gate_is_the_tanh_gelu_whatever_its_first_configs_say():
     config = MODELS["gemma"]["config"] | {"hidden_act": "gelu", "hidden_activation": None}
     assert problems(config)["gate_up_proj"][0].activation == "geglu_tanh"
+
+
+def test_sglangs_experts_have_the_exact_gelu():
+    config = QWEN | {"hidden_act": "gelu_pytorch_tanh"}
+    assert [problems(config, each)["moe"][0].activation for each in ("vllm", "sglang")] == ["geglu_tanh", "geglu"]
+
+
+def test_a_shared_expert_that_sglang_routes_with_the_rest_needs_no_other_kernel(cache_dir):
+    usual, wider = (requests_from(Problem.moe(1, 256, 128, 16 + extra, 8 + extra), {}, m="all") for extra in (0, 1))
+    assert [each.key for each in builds_to_warm(usual, CARDS["h100"])] == [
+        each.key for each in builds_to_warm(wider, CARDS["h100"])
+    ]
 
 
 def test_a_server_goes_by_the_class():

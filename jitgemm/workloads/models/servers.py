@@ -97,7 +97,7 @@ def _as_held(layer: Layer, way: Scheme | None, model: Model, dtype: str, scope: 
     shapes = [layer]
     activations: list[str | None] = [None]
     if layer.kind == "moe":
-        fields |= {"batch": layer.groups, "top_k": layer.top_k, "activation": _expert_activation(layer, model)}
+        fields |= {"batch": layer.groups, "top_k": layer.top_k, "activation": _expert_activation(layer, model, scope)}
         fields |= {"global_experts": layer.global_experts} if layer.global_experts else {}
         fields |= {"down_bias_dtype": dtype} if layer.bias else {}
         fields |= {"weighted_input": True} if model.config.get("model_type") == "llama4_text" else {}
@@ -119,7 +119,7 @@ def _format(layer: Layer, way: Scheme | None, model: Model) -> dict[str, Any]:
     return {"b_dtype": way.codes, "scaling": "block" if "block" in way.scalings else "row"}
 
 
-def _expert_activation(layer: Layer, model: Model) -> str:
+def _expert_activation(layer: Layer, model: Model, scope: Scope) -> str:
     if layer.is_interleaved:
         return served.INTERLEAVED_SWIGLU
     if layer.gate and model.config.get("swiglu_limit"):
@@ -128,7 +128,8 @@ def _expert_activation(layer: Layer, model: Model) -> str:
         return served.SQUARED_RELU
     if not (layer.gate and (activation := activation_after(layer))):
         raise Left(f"its activation is {layer.hidden_act}")
-    return activation
+    # SGLang's experts have the exact GELU alone.
+    return "geglu" if (scope.engine, activation) == ("sglang", "geglu_tanh") else activation
 
 
 def _may_pack(layer: Layer, model: Model, scope: Scope) -> tuple[bool, ...]:
