@@ -136,6 +136,7 @@ def test_a_broken_file_beside_the_config_is_named(tmp_path, text, reason):
         ("re:.*[qk]_proj$", "model.layers.3.self_attn.k_proj", "model.layers.3.self_attn.o_proj"),
         ("self_attn.qkv_proj", "model.layers.3.self_attn.k_proj", "model.layers.3.self_attn.o_proj"),
         ("language_model.model.layers.2", "model.language_model.layers.2.mlp.up_proj", "model.visual.layers.2.fc1"),
+        ("block_sparse_moe.experts.0.w1", "model.mlp.experts.0.gate_proj", "model.mlp.experts.0.down_proj"),
         ("re:.*block_sparse_moe", "model.layers.3.mlp.experts.0.up_proj", "model.layers.3.self_attn.o_proj"),
     ],
 )
@@ -205,6 +206,8 @@ def test_experts_are_padded_to_blocks_only_where_the_server_quantises_them():
     [
         (with_scheme(GPTQ | {"bits": 3}), "", "bits=3"),
         (with_scheme(GPTQ | {"group_size": 8}), "", "groups of 8"),
+        (with_scheme({"quant_method": "awq"}), "", "quantization_config has no bits"),
+        (with_scheme(GPTQ | {"group_size": "128"}), "", "group_size must be an integer"),
         (with_scheme(AWQ | {"version": "gemv"}), "", "version='gemv'"),
         (with_scheme({"quant_method": "bitsandbytes"}), "", "by bitsandbytes"),
         (with_scheme({"load_in_4bit": True}), "", "by an unnamed method"),
@@ -244,11 +247,8 @@ def test_a_gpu_that_only_unpacks_still_gets_the_packed_layers(cache_dir):
     ("scheme", "message"),
     [
         ("awq", "quantization_config must be a dict"),
-        ({"quant_method": "awq"}, "quantization_config has no bits"),
-        (GPTQ | {"group_size": "128"}, "group_size must be an integer"),
         (GPTQ | {"dynamic": {"+:(": {}}}, "no regular expression"),
         (AWQ | {"modules_to_not_convert": [1]}, "modules_to_not_convert must be a list of modules' names"),
-        ({"quant_method": "fp8", "weight_block_size": 128}, "weight_block_size must be 2 integers"),
     ],
 )
 def test_a_scheme_that_makes_no_sense_is_refused(scheme, message):

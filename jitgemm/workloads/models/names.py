@@ -28,6 +28,7 @@ _RENAMED = (
     (r"^lm_head$", "language_model.lm_head"),
     (r"^model\.", ""),
     (r"\.mlp\.experts\.", ".block_sparse_moe.experts."),
+    *((rf"(?<=experts\.0\.){new}_proj$", old) for new, old in {"gate": "w1", "down": "w2", "up": "w3"}.items()),
     *((rf"\.(?:{'|'.join(parts)})$", f".{whole}") for whole, parts in FUSED),
 )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jitgemm.errors import UnsupportedError
+from jitgemm.errors import ArgumentError, ArgumentTypeError
 from jitgemm.packing.checkpoints import implied_method
 from jitgemm.packing.checkpoints.config import Config
 from jitgemm.workloads.models import schemes
@@ -59,7 +59,7 @@ def quantisation_of(levels: Sequence[Mapping[str, Any]]) -> Quantisation:
 def _read(scheme_of: Callable[[Config], Scheme], config: Config) -> Stored:
     try:
         return scheme_of(config)
-    except UnsupportedError as error:
+    except (ArgumentError, ArgumentTypeError) as error:  # the rest of the model can still be warmed
         return Uncovered(str(error))
 
 
