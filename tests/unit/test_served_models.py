@@ -117,6 +117,11 @@ def test_a_model_in_fp32_has_the_dtype_that_the_server_gives_it(name, server, dt
     assert problems(MODELS[name]["config"] | {"torch_dtype": "float32"}, server)["o_proj"][0].dtype == dtype
 
 
+def test_vllm_runs_an_fp32_embedding_model_in_fp16():
+    config = LLAMA | {"architectures": ["LlamaModel"], "torch_dtype": "float32"}
+    assert problems(config)["o_proj"][0].dtype == "fp16"
+
+
 def test_gemmas_gate_is_the_tanh_gelu_whatever_its_first_configs_say():
     config = MODELS["gemma"]["config"] | {"hidden_act": "gelu", "hidden_activation": None}
     assert problems(config)["gate_up_proj"][0].activation == "geglu_tanh"

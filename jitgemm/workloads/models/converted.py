@@ -80,8 +80,10 @@ def _as_loaded(plain: Problem, weight: Weight, model: Model, storage: Storage) -
             yield None
         elif isinstance(way, Scheme):
             forms = list((_experts if plain.top_k else _linear)(plain, way, model))
-            if obstacle := storage.obstacle(layer, way) or (not forms and f"convert does not take its {layer.name}"):
+            if obstacle := storage.obstacle(layer, way):
                 storage.report(obstacle)
+            elif not forms:
+                storage.report(f"convert does not take such {'experts' if plain.top_k else 'linear layers'}")
             else:
                 yield from (None if each is None else replace(plain, **_AS_QUANTISED | each) for each in forms)
 

@@ -1,6 +1,7 @@
 """A model's layers as vLLM and SGLang hold them, and so the calls that jitgemm's plugin makes there."""
 
 import contextlib
+import re
 import shlex
 from collections.abc import Iterator
 from itertools import product
@@ -64,7 +65,9 @@ def _note_left(layer: Layer, reason: Left) -> None:
 
 def _dtype_for_fp32(model: Model, scope: Scope) -> str:
     is_gemma = str(model.fields.get("model_type")).startswith("gemma")
-    return "bf16" if scope.engine == "vllm" or is_gemma else "fp16"
+    # vLLM runs embedding and classifying models in fp16.
+    is_pooling = re.search(r"(?<!LMHead)Model\b|Classification\b", str(model.fields.get("architectures")))
+    return "bf16" if is_gemma or (scope.engine == "vllm" and not is_pooling) else "fp16"
 
 
 def _programs(model: Model, dtype: str, target: Target, scope: Scope) -> Iterator[Program]:
