@@ -167,6 +167,10 @@ MIXED = {"model.layers.0.mlp.down_proj": {"quant_algo": "NVFP4"}, "lm_head": {"q
             {"o_proj": None, "down_proj": {"int4/32", "int8/32"}, "lm_head": {"int4/32"}},
         ),
         (
+            GPTQ | {"modules_in_block_to_quantize": [["mlp.up_proj", "mlp.gate_proj"], ["mlp.down_proj"]]},
+            {"o_proj": None, "down_proj": {"int4/32"}, "lm_head": None},
+        ),
+        (
             {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED},
             {"o_proj": None, "down_proj": {"nvfp4/16"}, "lm_head": {"e4m3 by block"}},
         ),

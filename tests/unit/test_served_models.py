@@ -156,20 +156,19 @@ def test_deterministic_mode_is_passed_on(cache_dir):
     assert all("--batch-invariant" in call for call in calls_in("llama-3-8b", "--for", "vllm", "--batch-invariant"))
 
 
-def test_preload_loads_the_plugins_own_kernels_and_a_miss_names_their_command(gpu, tmp_path, monkeypatch):
+def test_preload_loads_the_plugins_norm_and_a_miss_names_its_command(gpu, tmp_path, monkeypatch):
     fake_packing.install(gpu, monkeypatch.setattr)  # which lets the fake driver load a Program
     (tmp_path / "config.json").write_text(json.dumps(SMALL))
     jitgemm.warm([each for found in problems(SMALL).values() for each in found], m="all")
     jitgemm.freeze()
-    with pytest.raises(jitgemm.MissError, match="2 of the") as miss:
+    with pytest.raises(jitgemm.MissError, match="1 of the") as miss:
         jitgemm.preload(tmp_path, for_="vllm")
     assert main(shlex.split(miss.value.command)[1:]) == 0
     forget()
     jitgemm.freeze()
     jitgemm.preload(tmp_path, for_="vllm")
     before = jitgemm.stats().disk_hits
-    for program in (*served.common_programs(), served.served_norm(256, "bf16", CARDS["h100"])):
-        program.function_on(0, 1)
+    served.served_norm(256, "bf16", CARDS["h100"]).function_on(0, 1)
     assert jitgemm.stats().disk_hits == before
 
 

@@ -39,6 +39,7 @@ def converted_requests(config: Any, name: str, scope: Scope) -> Iterator[Request
         raise ArgumentError("with transformers, dtype is that of the activations; the config says which layers are FP8")
     built = model.built(storage.dtype)
     weights = {weight.path: weight for weight in reversed(model.weights_in(built))}  # of experts, their first
+    names = {module: path for path, module in built.named_modules()}
     settings = {"format": _format(scope), "options": {each: getattr(options, each) for each in _OPTIONS}}
 
     def request(problem: Problem, path: str) -> Request:
@@ -47,16 +48,16 @@ def converted_requests(config: Any, name: str, scope: Scope) -> Iterator[Request
         return Request(problem, EVERY_M[: scope.max_tokens], options, label, layer)
 
     # The model is built unquantised. A quantised layer has the same shape, and is neither fused nor packed again.
-    apart = scope.survey(built, fuse=False, **settings | {"format": None})
+    apart = scope.survey(built, fuse=False, **settings | {"format": None}) if model.quantisation.rules else None
     never_plain: list[str] = []
-    for module, change in apart.changes.items() if model.quantisation.rules else ():
-        if weight := weights.get(path := apart.names[module]):
+    for module, change in apart.changes.items() if apart else ():
+        if weight := weights.get(path := names[module]):
             forms = [each for problem in change.problems for each in _as_loaded(problem, weight, model, storage)]
             yield from (request(each, path) for each in forms if each)
             never_plain += [] if None in forms else [glob.escape(path)]
     found = scope.survey(built, skip=never_plain, **settings)
     for module, change in found.changes.items():
-        yield from (request(problem, found.names[module]) for problem in change.problems)
+        yield from (request(problem, names[module]) for problem in change.problems)
 
 
 def _format(scope: Scope) -> tuple[str, int | None] | None:

@@ -76,7 +76,11 @@ def _gptq(config: Config) -> Iterator[Rule]:
     default = _read(schemes.gptq, config)
     if config.flag("lm_head", False):
         yield Rule(Names("lm_head", "lm_head"), default)
-    yield Rule(None, default)
+    if isinstance(listed := config.get("modules_in_block_to_quantize"), list):  # parts of names, alone or in lists
+        parts = (part for each in listed for part in (each if isinstance(each, list) else [each]))
+        yield Rule(Names("modules_in_block_to_quantize", [f"*{part}*" for part in parts]), default)
+    else:
+        yield Rule(None, default)
 
 
 def _modelopt(config: Config) -> Iterator[Rule]:

@@ -71,7 +71,6 @@ def _dtype_for_fp32(model: Model, scope: Scope) -> str:
 
 
 def _programs(model: Model, dtype: str, target: Target, scope: Scope) -> Iterator[Program]:
-    yield from served.common_programs()
     if scope.engine == "vllm" and (width := model.config.count("hidden_size")):
         with contextlib.suppress(Left):
             yield served.served_norm(width, dtype, target)
