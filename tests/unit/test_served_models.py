@@ -40,7 +40,8 @@ def formats(config, **settings):
 
 @pytest.mark.parametrize("server", ["vllm", "sglang"])
 def test_llama_is_five_weights(cache_dir, server):
-    assert calls_in("llama-3-8b", "--for", server, "--tp", 8) == [
+    calls = calls_in("llama-3-8b", "--for", server, "--tp", 8)
+    assert [call.removesuffix(" --in-step") for call in calls] == [
         "--shape allx768x4096",
         "--shape allx4096x512",
         "--shape allx3584x4096 --activation swiglu",
@@ -159,7 +160,7 @@ def test_deterministic_mode_is_passed_on(cache_dir):
 def test_preload_loads_the_plugins_norm_and_a_miss_names_its_command(gpu, tmp_path, monkeypatch):
     fake_packing.install(gpu, monkeypatch.setattr)  # which lets the fake driver load a Program
     (tmp_path / "config.json").write_text(json.dumps(SMALL))
-    jitgemm.warm([each for found in problems(SMALL).values() for each in found], m="all")
+    jitgemm.warm(SMALL, for_="sglang")  # which has the same GEMMs, and no norm
     jitgemm.freeze()
     with pytest.raises(jitgemm.MissError, match="1 of the") as miss:
         jitgemm.preload(tmp_path, for_="vllm")
