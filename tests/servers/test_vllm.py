@@ -4,10 +4,22 @@ from importlib.metadata import version
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import jitgemm
 from tests.servers import fake_gpu, tiny_models, vllm_models
-from tests.servers.checks import FORMATS, assert_near, check_block, logits, mlp_of, outcomes, result_of, routed, tokens
+from tests.servers.checks import (
+    FORMATS,
+    assert_near,
+    check_block,
+    logits,
+    mlp_of,
+    outcomes,
+    part,
+    result_of,
+    routed,
+    tokens,
+)
 from tests.servers.tiny_models import DENSE, EXPERTS, HIDDEN, SCHEMES, SPARSE, WIDTH
 from tests.servers.vllm_models import DEVICE, HAS_GPU, load, load_again
 from tests.unit.conftest import cuda, fake_compiler, gpu  # noqa: F401
@@ -33,7 +45,7 @@ def check_dense(model, exact, scheme="bf16", tp=1, rank=0):
 
 
 def experts_of(model):
-    return next(each for each in model.modules() if type(each).__name__ == "RoutedExperts")
+    return next(each for each in model.modules() if type(each).__name__.endswith("RoutedExperts"))
 
 
 def check_experts(model, exact, scheme="bf16", tp=1, rank=0, held=range(EXPERTS)):
@@ -101,6 +113,46 @@ def test_weights_that_vllm_quantises_as_they_load(tmp_path):
     check_dense(model, exact, "fp8")
 
 
+def test_a_reload_does_not_make_a_layer_ask_for_quantised_input(tmp_path, monkeypatch):
+    tiny_models.write(tmp_path, "fp8-row")
+    layer = (model := load(tmp_path)).model.layers[0].mlp.down_proj
+    asking = lambda _, layer: vars(layer).update(input_quant_key=1, _input_quant_key=1)  # noqa: E731
+    monkeypatch.setattr(type(layer.scheme.fp8_linear), "process_weights_after_loading", asking)
+    load_again(model, tmp_path)
+    assert not [name for name in vars(layer) if "quant_key" in name]
+
+
+def test_a_weight_that_the_model_keeps_a_view_of_stays_plain(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")
+    tiny_models.write(tmp_path)
+
+    def load_and_view(loader, model, *_):
+        attention = model.model.layers[0].self_attn
+        attention.keys = attention.qkv_proj.weight.data[HIDDEN:]
+
+    monkeypatch.setattr("vllm.model_executor.model_loader.DummyModelLoader.load_weights", load_and_view)
+    found = outcomes(load(tmp_path, load_format="dummy"))
+    assert (found["qkv_proj"][1], found["o_proj"][1]) == ("1024x512 bf16", "512x512 lossless")
+
+
+@pytest.mark.parametrize(("tp", "rank"), [(1, 0), (2, 1)])
+def test_gpt_oss_experts_with_their_biases_and_their_clamp(tmp_path, tp, rank):
+    exact = tiny_models.write_gpt_oss_experts(tmp_path)
+    layer, x = experts_of(load(tmp_path, tp, rank)), 4 * tokens()
+    weights, ids = tokens(5, EXPERTS).float().softmax(-1).topk(2)
+    gate_up, bias, down = (
+        part(exact[name], tp, rank, axis) for name, axis in (("gate_up", 1), ("gate_up_bias", 1), ("down", 2))
+    )
+    sums = torch.einsum("th,tknh->tkn", x.float(), gate_up[ids]) + bias[ids]
+    gate, up = sums[..., ::2].clamp(max=7), sums[..., 1::2].clamp(-7, 7)
+    results = torch.einsum("tki,tkhi->tkh", gate * (1.702 * gate).sigmoid() * (up + 1), down[ids])
+    expected = (weights[..., None] * (results + exact["down_bias"][ids] * (rank == 0))).sum(1)
+    padded = torch.nn.functional.pad(x, (0, layer.moe_config.hidden_dim - HIDDEN))
+    assert_near(
+        layer.forward_modular(*(each.to(DEVICE) for each in (padded, weights, ids.int())))[:, :HIDDEN], expected
+    )
+
+
 @pytest.mark.parametrize(("config", "check"), [(DENSE, check_dense), (SPARSE, check_experts)], ids=["dense", "experts"])
 def test_lossless_packing_frees_the_plain_weights(tmp_path, monkeypatch, config, check):
     monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")
@@ -118,9 +170,13 @@ def test_lossless_packing_frees_the_plain_weights(tmp_path, monkeypatch, config,
     check(model, exact)
 
 
-def test_a_tied_head_stays_plain(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_stored_twice", [False, True])
+def test_a_tied_head_stays_plain(tmp_path, monkeypatch, is_stored_twice):
     monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")
     exact = tiny_models.write(tmp_path, config=DENSE | {"tie_word_embeddings": True})
+    if is_stored_twice:  # which vLLM may load apart, and tie afterwards
+        tensors = load_file(path := tmp_path / "model.safetensors")
+        save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, path)
     check_dense(model := load(tmp_path), exact)
     assert model.model.embed_tokens.weight.shape == (512, HIDDEN)
 

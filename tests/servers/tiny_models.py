@@ -140,3 +140,21 @@ def write(folder, scheme="bf16", config=DENSE, seed=0):
     )
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return exact
+
+
+def write_gpt_oss_experts(folder):
+    """The checkpoint has nothing else. Returns the two weights, each [E, N, K], and their biases."""
+    tensors, exact = {}, {}
+    for name, shape in {"gate_up": (EXPERTS, 2 * WIDTH, HIDDEN), "down": (EXPERTS, HIDDEN, WIDTH)}.items():
+        case = checkpoints.gpt_oss(prefix := f"model.layers.0.mlp.experts.{name}_proj_", shape)
+        bias = 3 * torch.randn(shape[:2], generator=torch.Generator().manual_seed(0)).bfloat16()
+        tensors |= case.given(**{f"{prefix}scales": case.tensors[f"{prefix}scales"] - 5}).converted(to_torch).tensors
+        tensors[f"{prefix}bias"] = bias
+        exact |= {name: torch.from_numpy(case.expected / 32), f"{name}_bias": bias.float()}
+    unquantised = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config = _COMMON | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": 64}
+    config |= {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K, "swiglu_limit": 7.0}
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": unquantised}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return exact

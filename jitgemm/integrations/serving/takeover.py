@@ -42,9 +42,12 @@ class Takeover:
         self._served: dict[Any, ServedLayer] = {}
         self._outcomes: dict[Any, _Outcome] = {}
         self._programs: dict[Program, None] = {}
-        tensors = (each for module in self._names for each in module.parameters(recurse=False))
-        self._holders = Counter(each.untyped_storage().data_ptr() for each in tensors)
+        self.count_holders()
         cast(Torch, library_of(torch.empty(0))).assume_own_captures()
+
+    def count_holders(self) -> None:
+        """Of each weight's memory, since a shared one must stay. Call it again once the server may have tied some."""
+        self._holders = Counter(address for module in self._names for address in _matrices_of(module))
 
     @contextlib.contextmanager
     def deciding(self, layer: Any) -> Iterator[None]:
@@ -107,8 +110,7 @@ class Takeover:
         return "\n".join((f"jitgemm in {server}'s {type(self._model).__name__}: {kernels}", *self._table()))
 
     def _settled(self, layer: Any, served: ServedLayer) -> Problem:
-        weights = (each for each in layer.parameters(recurse=False) if each.dim() > 1 and each.numel())
-        if layer not in self._served and any(self._holders[each.untyped_storage().data_ptr()] > 1 for each in weights):
+        if layer not in self._served and any(self._holders[address] > 1 for address in _matrices_of(layer)):
             if "b_format" in served.fields:
                 raise Left("another layer shares its quantised weight")
             served = served._replace(may_pack=False)
@@ -124,6 +126,13 @@ class Takeover:
             printable(f"  {name:{width}} {count:4}  {'taken' if is_taken else 'left '}  {detail}")
             for (name, (is_taken, detail)), count in counts.items()
         ]
+
+
+def _matrices_of(module: Any) -> list[int]:
+    """Where their memory begins. Some models keep a view of a weight as a plain attribute."""
+    held = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
+    matrices = (each for each in held if isinstance(each, torch.Tensor) and each.dim() > 1 and each.numel())
+    return list({each.untyped_storage().data_ptr(): None for each in matrices})
 
 
 def _described(problem: Problem) -> str:

@@ -64,7 +64,8 @@ class Coded(NamedTuple):
         if self.is_transposed:
             tensors = {name: tensor.mT for name, tensor in tensors.items()}
         if self.fused_scale:
-            tensors[self.fused_scale] = by_row(tensors[self.fused_scale], self.widths)
+            has_experts = any(each.dim() == 3 for each in tensors.values())
+            tensors[self.fused_scale] = by_row(tensors[self.fused_scale], self.widths, has_experts)
         return read_layers(tensors, self.config)
 
     def described(self, layer: Any, dtype: torch.dtype) -> tuple[Shape, dict[str, Any]]:
@@ -81,9 +82,9 @@ class Coded(NamedTuple):
 Form = InPlace | Coded
 
 
-def by_row(scales: Tensor, widths: Sequence[int]) -> Tensor:
+def by_row(scales: Tensor, widths: Sequence[int], has_experts: bool = True) -> Tensor:
     """From a value for each fused layer, along the last axis. Keeping the largest alone would not be exact."""
-    scales = scales[..., None] if len(widths) == 1 and scales.shape[-1:] != (1,) else scales
+    scales = scales.reshape(*scales.shape[:has_experts], len(widths))
     return torch.cat([scales[..., at, None].expand(*scales.shape[:-1], n) for at, n in enumerate(widths)], -1)
 
 

@@ -66,6 +66,7 @@ class Loading:
         for layer, method in self._methods.items():
             for each in (method, layer.quant_method):
                 vars(each).pop(_PROCESS, None)
+        takeover.count_holders()
         for layer in self._model.modules():
             if layer in self._methods and layer not in self._offered:
                 with takeover.deciding(layer):

@@ -9,12 +9,14 @@ from jitgemm.errors import UnsupportedError
 from jitgemm.integrations.serving.routing import Stock
 from jitgemm.integrations.serving.weights import InPlace, by_row
 from jitgemm.integrations.vllm.forms import expert_widths
+from jitgemm.integrations.vllm.releases import QUANT_KEYS
 
 
 class LinearMethod(Stock):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         if isinstance(layer.jitgemm.weight.form, InPlace) and layer.weight.numel():
             super().process_weights_after_loading(layer)
+            ask_for_plain_input(layer)
         load(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
@@ -40,6 +42,11 @@ class ExpertsMethod(Stock):  # type: ignore[misc]
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Any:
         biases = {"gate_up_bias": getattr(layer, "w13_bias", None), "down_bias": getattr(layer, "w2_bias", None)}
         return layer.jitgemm(layer, x, topk_ids, topk_weights, expert_map=layer.expert_map, **biases)
+
+
+def ask_for_plain_input(layer: Any) -> None:
+    for name in QUANT_KEYS:
+        vars(layer).pop(name, None)
 
 
 def load(layer: Any) -> None:

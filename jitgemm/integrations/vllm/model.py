@@ -13,7 +13,7 @@ from jitgemm.integrations.serving.routing import route
 from jitgemm.integrations.serving.takeover import Takeover
 from jitgemm.integrations.serving.weights import Coded, Form
 from jitgemm.integrations.vllm import forms, methods, norms
-from jitgemm.integrations.vllm.releases import NEEDED
+from jitgemm.integrations.vllm.releases import NEEDED, PLAIN_EXPERTS
 from jitgemm.spec.formats import dtype_name
 from jitgemm.workloads.served import CLAMPED_SWIGLU, INTERLEAVED_SWIGLU, SQUARED_RELU, Left
 
@@ -27,7 +27,7 @@ def take_over(server: Server, model: Any, model_config: Any, process_all: Callab
     """Runs vLLM's processing of the loaded weights too. Returns the table for the log."""
     offers = _Offers(server, model, model_config)
     takeover, kinds = offers.takeover, offers.kinds
-    head = getattr(model, "lm_head", None)  # which some models make of their embeddings
+    head = getattr(offers.language_model, "lm_head", None)  # which some models make of their embeddings
     linear = [each for each in model.modules() if isinstance(each, kinds.linear | kinds.head)]
     linear += [head] if type(head) is kinds.embedding else []
     processed = []
@@ -45,6 +45,7 @@ def take_over(server: Server, model: Any, model_config: Any, process_all: Callab
     model.jitgemm_packs = bool(settings.plugin_pack()) or any(each.problem.b_format for each in taken)
 
     process_all()
+    takeover.count_holders()
 
     for layer in processed:
         with takeover.deciding(layer):
@@ -66,11 +67,13 @@ class _Offers:
         self.kinds = SimpleNamespace(**{kind: server.find(path) for kind, path in NEEDED.items()})
         self.config, self._model_config, self._release = get_current_vllm_config(), model_config, server.release
         self.takeover = Takeover(model, bool(envs.VLLM_BATCH_INVARIANT))
-        language_model = model.get_language_model() if self.kinds.is_multimodal(model) else model
-        self._language = {*language_model.modules(), getattr(model, "lm_head", None)}
+        self.language_model = model.get_language_model() if self.kinds.is_multimodal(model) else model
+        self._language = {*self.language_model.modules(), getattr(model, "lm_head", None)}
         # Another process then maps this one's tensors, or the other way round.
         is_pre_processed = self._release.pre_processed and server.find(self._release.pre_processed)()
         self._shares_weights = bool(is_pre_processed or getattr(self.config, "model_share_config", None))
+        speculative = self.config.speculative_config
+        self._is_draft = bool(speculative and model_config is not speculative.target_model_config)
 
     def linear(self, layer: Any, form: Form) -> None:
         config, kinds, dtype = self.config, self.kinds, self._model_config.dtype
@@ -81,7 +84,9 @@ class _Offers:
             sizes = ("output_size", "input_size")
             n, k = (getattr(layer, f"{size}_per_partition", getattr(layer, size)) for size in sizes)
             adds_bias = not layer.skip_bias_add and not (isinstance(layer, kinds.row) and layer.tp_rank > 0)
-            may_pack, dtype = type(layer) in (kinds.qkv, kinds.merged, kinds.row), layer.params_dtype
+            # Some drafts read their projections' weights themselves.
+            may_pack = type(layer) in (kinds.qkv, kinds.merged, kinds.row) and not self._is_draft
+            dtype = layer.params_dtype
         else:
             if self._model_config.head_dtype != dtype:
                 raise Left(f"vLLM computes the logits in {self._model_config.head_dtype}")
@@ -90,7 +95,7 @@ class _Offers:
         bias = getattr(layer, "bias", None) if adds_bias else None
         self.takeover.take_linear(layer, form, (n, k), dtype, bias, may_pack and not self._shares_weights)
         route(layer, methods.LinearMethod)
-        vars(layer).pop(self._release.quant_key, None)
+        methods.ask_for_plain_input(layer)
 
     def experts(self, layer: Any) -> None:
         config, moe = self.config, layer.moe_config
@@ -99,7 +104,7 @@ class _Offers:
             raise Left("LoRA's adapters run inside vLLM's expert kernels")
         if (parallel := moe.moe_parallel_config).dp_size > 1 or parallel.pcp_size > 1 or parallel.use_all2all_kernels:
             raise Left("vLLM's expert kernels exchange its tokens between ranks")
-        if type(layer) is not self.kinds.experts or getattr(moe, "require_partial_expert_execution", False):
+        if type(layer).__name__ not in PLAIN_EXPERTS or getattr(moe, "require_partial_expert_execution", False):
             raise Left("the model has changed how its experts run")
         held = forms.experts(layer, self._release)
         if parallel.enable_eplb and isinstance(held[0], Coded):

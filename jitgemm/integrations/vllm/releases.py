@@ -20,11 +20,13 @@ NEEDED = {
     "is_multimodal": "vllm.model_executor.models.interfaces:supports_multimodal",
 }
 
+PLAIN_EXPERTS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")  # which differ only in loading
+QUANT_KEYS = ("input_quant_key", "_input_quant_key")  # the attribute by which a layer asks for quantised input
+
 
 class Release(NamedTuple):
     sm_control: str  # the class that leaves SMs to communication
     swept_linear: str  # the function that tells DeepGEMM's warm-up whether to sweep a linear layer
-    quant_key: str  # the attribute by which a layer asks for quantised input
     transposes_integers: bool  # whether compressed-tensors' experts are loaded as [E, K, N]
     gemm_pass: str | None = None  # the compiler's pass that fuses a collective with a GEMM
     direct_refusal: str | None = None  # the function that says why weights cannot be reloaded into their own memory
@@ -37,14 +39,12 @@ RELEASES = {
     "0.26": Release(
         sm_control="vllm.v1.worker.gpu_ubatch_wrapper:SMControlContextManager",
         swept_linear=f"{_WARMUP}:_fp8_linear_may_use_deep_gemm",
-        quant_key="input_quant_key",
         transposes_integers=True,
         gemm_pass="fuse_gemm_comms",
     ),
     "0.36": Release(
         sm_control="vllm.v1.worker.ubatch_utils:SMControlContextManager",
         swept_linear=f"{_WARMUP}:_deep_gemm_linear_data",
-        quant_key="_input_quant_key",
         transposes_integers=False,
         direct_refusal="vllm.model_executor.model_loader.reload.direct:_module_refusal",
         pre_processed="vllm.model_executor.utils:is_weights_pre_processed",
