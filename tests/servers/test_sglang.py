@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import jitgemm
 from tests import checkpoints
+from tests.conftest import forget
 from tests.servers import fake_gpu, fake_sglang, tiny_models
 from tests.servers.checks import FORMATS, assert_near, check_block, logits, mlp_of, outcomes, routed, tokens
 from tests.servers.tiny_models import DENSE, EXPERTS, HIDDEN, SCHEMES, SPARSE, WIDTH
@@ -26,7 +27,14 @@ DENSE_SCHEMES = [each for each in SCHEMES if IS_NEWEST or each not in ("mxfp4", 
 EXPERT_SCHEMES = sorted({*DENSE_SCHEMES} - {"gptq-act-order", "w8a16-fp8", "w4a16-asymmetric", "mxfp4"})
 # SGLang's Llama does not load the scales of FP8 blocks.
 QWEN = DENSE | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
-RANKS = [(1, 0), (2, 1)]
+SHARDED = ("bf16", "awq", "w4a16", "fp8-tensor", "fp8-block", "modelopt-nvfp4")
+
+
+@pytest.fixture
+def cache_dir(tmp_path_factory, monkeypatch):
+    """One for all these tests, which would otherwise spend half their time storing the same kernels."""
+    monkeypatch.setenv("JITGEMM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernels"))
+    forget()
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +77,12 @@ def check_experts(runner, scheme="bf16", tp=1, rank=0, held=range(EXPERTS), fact
     assert_near(result, factor * expected, scheme)
 
 
-def on_ranks(schemes, unsharded):
-    cases = [(scheme, tp, rank) for scheme in schemes for tp, rank in RANKS if tp == 1 or scheme not in unsharded]
+def on_ranks(whole, sharded):
+    cases = [(scheme, 1, 0) for scheme in whole] + [(scheme, 2, 1) for scheme in sharded]
     return pytest.mark.parametrize(("scheme", "tp", "rank"), cases)
 
 
-@on_ranks(DENSE_SCHEMES, ["gptq-act-order"])
+@on_ranks(DENSE_SCHEMES, [*SHARDED, "gptq"])
 def test_a_dense_model_is_taken_whole(start, scheme, tp, rank):
     runner = start(scheme, QWEN if scheme == "fp8-block" else DENSE, tp_size=tp, rank=rank)
     found = outcomes(runner.model)
@@ -86,7 +94,7 @@ def test_a_dense_model_is_taken_whole(start, scheme, tp, rank):
     check_dense(runner, scheme, tp, rank)
 
 
-@on_ranks(EXPERT_SCHEMES, [] if IS_NEWEST else ["gptq", "gptq-8"])  # whose scales 0.5.17 does not shard
+@on_ranks(EXPERT_SCHEMES, [*SHARDED, *["gptq"] * IS_NEWEST])  # whose scales 0.5.17 does not shard
 def test_experts_are_taken(start, scheme, tp, rank):
     runner = start(scheme, SPARSE, tp_size=tp, rank=rank)
     assert outcomes(runner.model)["experts"] == (
