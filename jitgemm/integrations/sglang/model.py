@@ -48,7 +48,9 @@ class Loading:
         self._kinds = kinds = SimpleNamespace(**{kind: server.find(path) for kind, path in NEEDED.items()})
         self._model, self._dtype, self._release, self._is_draft = model, model_config.dtype, server.release, is_draft
         self._takeover = Takeover(model, bool(_setting("exec.deterministic.enable_deterministic_inference")))
-        self._language = set(self._blocks() if model_config.is_multimodal else model.modules())
+        # Some models are built with their towers even where SGLang serves only their text.
+        has_towers = model_config.is_multimodal or model_config.hf_config is not model_config.hf_text_config
+        self._language = set(self._blocks() if has_towers else model.modules())
         self._keeps_loading = _first_on(self._release.keep_loading)
         if load_format not in _LOAD_FORMATS:
             self._keeps_loading = f"SGLang's load_format is {load_format}"
