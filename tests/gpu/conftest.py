@@ -3,6 +3,7 @@ import importlib.util
 import pytest
 
 import jitgemm
+from jitgemm import process
 from jitgemm.gpu import driver
 from tests.gpu.blackwell import stand_in_for_wgmma
 
@@ -39,3 +40,10 @@ def _on_blackwell(torch, request, monkeypatch):
         if request.node.get_closest_marker("hopper"):
             pytest.skip("tests what only the wgmma kernels do")
         stand_in_for_wgmma(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _thawed():
+    """These tests share one process's kernels, so a freeze would outlast the test that asked for it."""
+    yield
+    process.current.overrides.pop("JITGEMM_ON_MISS", None)

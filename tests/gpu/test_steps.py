@@ -54,7 +54,7 @@ def test_a_gemm_that_starts_under_a_slow_kernel_still_waits_for_its_result(torch
     monkeypatch.setattr(edges.driver, "call", lambda name, *rest: changed.append(name) or stock(name, *rest))
 
     def step():
-        slow.launch(source, x, grid=1, block=512)
+        slow.launch(source.view(torch.int16), x.view(torch.int16), grid=1, block=512)
         first = operators.linear(x, weight, None, None, 512, call)
         x.copy_(first)  # a copy's edge cannot fire early
         return first, operators.linear(
