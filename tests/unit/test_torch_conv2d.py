@@ -60,7 +60,7 @@ def test_channels_last_goes_in_and_comes_out_with_no_copy(launches):
 def test_the_operator_is_well_formed_and_compiles():
     leaves = operands()
     torch.library.opcheck(
-        torch.ops.jitgemm.conv2d, (*leaves, [2, 1], [1, 1], [1, 1], "relu", None, None, False, False, "m")
+        torch.ops.jitgemm.conv2d, (*leaves, [2, 1], [1, 1], [1, 1], "relu", None, None, False, False, False, "m")
     )
     compiled = torch.compile(lambda *xs: conv2d(*xs, padding=1), fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*leaves), expected(*leaves, padding=1))

@@ -180,9 +180,9 @@ def test_the_stack_is_freed_with_its_weights_and_made_again_by_a_move(device):
 @pytest.mark.parametrize("pack", [None, "lossless"])
 @torch.no_grad()
 def test_saving_loading_and_copying_keep_every_bit(device, tmp_path, family, pack):
-    from safetensors.torch import save_model
-
     model, stock = pair(family, device, pack=pack)
+    from safetensors.torch import save_model  # which comes with transformers
+
     logits, file = model(tokens(device)).logits, io.BytesIO()
     model.save_pretrained(tmp_path)
     save_model(model, tmp_path / "other.bin")

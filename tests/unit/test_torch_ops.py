@@ -114,7 +114,7 @@ def test_a_wider_result_gives_gradients_in_the_inputs_dtypes(launches):
 
 
 def test_the_registrations_pass_torchs_own_checks(launches):
-    options = ("swiglu", torch.float32, 7, False, False, "m")
+    options = ("swiglu", torch.float32, 7, False, False, False, "m")
     torch.library.opcheck(
         torch.ops.jitgemm.linear.default, (*leaves((2, 3, 5), (4, 5), (4,)), None, None, None, *options)
     )

@@ -148,7 +148,7 @@ def test_the_overflow_area_lives_as_long_as_the_backward_pass_needs_it(wrap):
 
 def test_the_operator_keeps_torchs_rules():
     (x, bias, c), storage = leaves((3, 5), (6,), (3, 6)), pack(6, 5).storage
-    arguments = (x, storage, bias, c, 0.5, 2.0, "int8", 128, [6, 5], None, "relu", None, None, False, False, "m")
+    arguments = (x, storage, bias, c, 0.5, 2.0, "int8", 128, [6, 5], None, "relu", None, None, False, False, False, "m")
     torch.library.opcheck(torch.ops.jitgemm.packed_linear.default, arguments)
 
 
