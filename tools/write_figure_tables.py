@@ -48,6 +48,15 @@ _REGION = re.compile(r"^(<!-- figures: (\S+) -->\n).*?^(<!-- end -->)$", re.MULT
 _LOSS = 0.99
 _TOKENS = (1, 16, 256, 4096)
 _SUMMARY = ("Geometric mean", "Worst", "Best")
+_STEPS = {"decode 1": "Batch 1", "decode 32": "Batch 32", "decode 128": "Batch 128", "prefill": "Prefill"}
+_SERVED = {
+    "llama-3-8b": "Llama-3-8B, bf16",
+    "llama-3-8b-awq": "Llama-3-8B, AWQ int4",
+    "llama-3-8b-gptq": "Llama-3-8B, GPTQ int4",
+    "llama-3-8b-fp8-row": "Llama-3-8B, FP8 by row",
+    "llama-3-8b-fp8-block": "Llama-3-8B, FP8 by block",
+    "qwen3-30b-a3b": "Qwen3-30B-A3B, bf16",
+}
 
 
 def filled(page: str) -> str:
@@ -223,6 +232,27 @@ def _moe() -> str:
     return _section(["moe"], _moe_summary(), _table(headings, [(*names, *each) for names, each in cells.items()]))
 
 
+def _served() -> list[Row]:
+    return json.loads((FIGURES / "serving.json").read_text(encoding="utf-8"))
+
+
+def _serving_summary() -> str:
+    lines = []
+    for row in (row for row in _served() if row["taken"]):
+        peers = [each for each in _served() if each["model"] == row["model"] and not each["taken"]]
+        name = _SERVED[row["model"]] + ", packed without loss" * (row["contender"] == "lossless")
+        lines.append((name, *(f"{min(each[step] for each in peers) / row[step]:.2f}x" for step in _STEPS)))
+    return _table(("Speed-up over stock vLLM", *_STEPS.values()), lines)
+
+
+def _serving() -> str:
+    lines = [
+        (_SERVED[row["model"]], row["contender"], *(f"{row[step]:.2f}" for step in _STEPS), f"{row['load_s']:.1f}")
+        for row in _served()
+    ]
+    return _table(("One step, ms", "Contender", *_STEPS.values(), "Loading, s"), lines)
+
+
 def _convolution() -> str:
     tables = []
     for name, rows in _suites("convolution").items():
@@ -235,6 +265,8 @@ def _convolution() -> str:
 
 
 _REGIONS: dict[str, Callable[[], str]] = {
+    "serving-summary": _serving_summary,
+    "serving": _serving,
     "headlines": _headlines,
     "packed-formats": _packed_formats,
     "packed": _packed,

@@ -59,11 +59,14 @@ class Engine:
 
     def watch_routes(self) -> None:
         """A graph goes on writing a tensor that was kept when it was captured, so this adds no kernel."""
+        import torch
+
         for router in [each.router for each in self.model.modules() if hasattr(each, "router")][-1:]:
 
             def select(*arguments: Any, stock: Any = router.select_experts, **keywords: Any) -> Any:
                 weights, ids = stock(*arguments, **keywords)
-                self.routes[len(ids)] = ids
+                if torch.cuda.is_current_stream_capturing():  # vLLM's warm-up runs route one token many times
+                    self.routes[len(ids)] = ids
                 return weights, ids
 
             router.select_experts = select
