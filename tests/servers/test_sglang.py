@@ -175,6 +175,16 @@ def test_layers_are_taken_while_sglang_logs_its_kernels_calls(start, monkeypatch
     check_dense(start())
 
 
+@pytest.mark.skipif(not IS_NEWEST, reason="it makes no such copies")
+def test_a_copy_that_borrows_a_taken_layers_method_runs_in_sglang(start, monkeypatch):
+    from sglang.srt.model_executor.model_runner import _gather_block_fp8_linear
+
+    layer = block(start("fp8-block", QWEN)).self_attn.o_proj
+    copy = _gather_block_fp8_linear(layer, SimpleNamespace(all_gather=lambda each, dim: torch.cat((each, each), dim)))
+    monkeypatch.setattr("sglang.srt.layers.quantization.fp8.Fp8LinearMethod.apply", lambda _, given, *__: given.weight)
+    assert copy.quant_method.apply(copy, tokens()).shape == (2 * HIDDEN, HIDDEN)
+
+
 def test_a_vision_encoder_is_left(tmp_path):
     text = {name: each for name, each in DENSE.items() if name not in ("architectures", "model_type")}
     text |= {"rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}, "rope_theta": 1e6}
@@ -237,6 +247,18 @@ class TestWhatIsLeft:
         assert found["qkv_proj"] == ("left", "SGLang's enable_memory_saver is True")
         assert found["lm_head"] == ("taken", "512x512 bf16")
         assert len(processed) == 4
+
+    def test_a_layer_that_the_model_merges_into_another_as_it_loads(self, start, monkeypatch):
+        from sglang.srt.models.llama import LlamaForCausalLM
+
+        def load_and_merge(model, weights, load=LlamaForCausalLM.load_weights):  # as MiniMax-M3 does
+            load(model, weights)
+            model.model.layers[0].self_attn.qkv_proj.quant_method = None
+
+        monkeypatch.setattr(LlamaForCausalLM, "load_weights", load_and_merge)
+        found = outcomes(start().model)
+        assert found["qkv_proj"] == ("left", "the model has merged it into a layer of its own")
+        assert found["o_proj"][0] == "taken"
 
     def test_an_fp32_head(self, start):
         runner = start(enable_fp32_lm_head=True)

@@ -180,3 +180,11 @@ def test_a_config_class_that_a_server_has_registered_is_not_used(monkeypatch):
     expected = shapes(config := config_of("Phi3ForCausalLM"))
     monkeypatch.setitem(transformers.CONFIG_MAPPING._extra_content, "phi3", transformers.BertConfig)
     assert shapes(config) == expected
+
+
+def test_experts_are_found_whatever_their_class_is_called():
+    model = Model(MODELS["deepseek-v3"]["config"] | {"num_hidden_layers": 4}).built()
+    before, experts = Model.weights_in(model), model.model.layers[3].mlp.experts
+    experts.__class__ = type("NaiveMoe", (type(experts),), {})  # as in the transformers that SGLang 0.5.17 pins
+    assert Model.weights_in(model) == before
+    assert any(each.layer.top_k for each in before)

@@ -153,6 +153,13 @@ def test_a_layer_that_the_plugin_leaves_is_named_and_is_no_gap(cache_dir, caplog
     assert gaps == []
 
 
+def test_experts_whose_routing_is_not_known_are_a_gap(cache_dir):
+    gaps = []
+    for config in (QWEN, QWEN | {"num_experts_per_tok": None}):
+        requests_from(config, {}, for_="vllm", target=lambda: CARDS["h100"], on_uncovered=gaps.append)
+    assert ["the experts" in each for each in gaps] == [True]
+
+
 def test_deterministic_mode_is_passed_on(cache_dir):
     assert all("--batch-invariant" in call for call in calls_in("llama-3-8b", "--for", "vllm", "--batch-invariant"))
 

@@ -13,16 +13,24 @@ from jitgemm.integrations.torch.activations import FUSED
 BIASES = {"gate_up_bias": "w13_weight_bias", "down_bias": "w2_weight_bias"}
 
 
+def _is_packed(layer: Any) -> bool:
+    return hasattr(layer, "jitgemm") and bool(layer.jitgemm.weight.replaced)
+
+
 class LinearMethod(Stock):  # type: ignore[misc]
+    """SGLang lends a layer's method to copies that it makes later, which are not taken."""
+
     def restore_weights_before_loading(self, layer: Any) -> None:
-        if not layer.jitgemm.weight.replaced:
+        if not _is_packed(layer):
             super().restore_weights_before_loading(layer)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not layer.jitgemm.weight.replaced:
+        if not _is_packed(layer):
             super().process_weights_after_loading(layer)
 
     def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Any:
+        if not hasattr(layer, "jitgemm"):
+            return super().apply(layer, x, bias)
         if isinstance(x, Tensor) and x.dtype == layer.params_dtype:
             return layer.jitgemm(layer, x, bias)
         # Another of SGLang's kernels has quantised the input, in the layout that SGLang's own GEMM reads.

@@ -66,7 +66,7 @@ class Loading:
         """Once the loader has returned. Gives the table for the log."""
         takeover, kinds = self._takeover, self._kinds
         for layer, method in self._methods.items():
-            for each in (method, layer.quant_method):
+            for each in filter(None, (method, layer.quant_method)):
                 vars(each).pop(_PROCESS, None)
         takeover.count_holders()
         for layer in self._model.modules():
@@ -74,6 +74,8 @@ class Loading:
                 with takeover.deciding(layer):
                     if isinstance(layer, kinds.experts):
                         raise Left(self._keeps_loading or "SGLang did not process its weights")
+                    if layer.quant_method is None:
+                        raise Left("the model has merged it into a layer of its own")
                     self._take_linear(layer, forms.processed_linear(layer))
         for layer in self._model.modules():
             if isinstance(head := getattr(layer, "lm_head", None), kinds.embedding) and "jitgemm" not in vars(head):

@@ -27,6 +27,8 @@ _SETTINGS = ("dtype", "scaling", "batch_invariant")
 
 _PACKED = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "moe")
 _NEVER_PACKED = ("fused_qkv_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "router")
+# Whether these are packed depends on the class that a server gives them, which is known only for the models by hand.
+_PACKED_BY_CLASS = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "fused_qkv_a_proj")
 
 # The multiples that the servers' kernels for MXFP4 experts pad their width and the hidden size to. Which kernel a
 # server picks depends on the packages beside it, and the weights are padded before the plugin sees them.
@@ -46,8 +48,12 @@ def served_requests(config: Any, name: str, scope: Scope) -> Iterator[Request]:
     flags = shlex.join(("--model", scope.origin, "--for", str(scope.engine), "--dtype", storage.dtype))
     companions: Companions | None = Companions(tuple(_programs(model, storage.dtype, target, scope)), flags)
     for tp, ep in product(scope.tp, scope.ep):
-        for layer in model.layers(tp, ep, with_towers=False):
-            for held in _offered(layer, model, storage, scope):
+        layers = model.layers(tp, ep, with_towers=False)
+        kinds = {layer.kind for layer in layers}
+        if "expert" in kinds and "moe" not in kinds and not scope.lora:
+            scope.on_uncovered("no kernels are warmed for the experts, since jitgemm cannot tell how they are routed")
+        for layer in layers:
+            for held in _offered(layer, model, storage, scope, tp == 1 < max(scope.tp)):
                 try:
                     problem = served.served_problem(held, target, options)
                 except Left as reason:
@@ -76,7 +82,7 @@ def _programs(model: Model, dtype: str, target: Target, scope: Scope) -> Iterato
             yield served.served_norm(width, dtype, target)
 
 
-def _offered(layer: Layer, model: Model, storage: Storage, scope: Scope) -> Iterator[ServedLayer]:
+def _offered(layer: Layer, model: Model, storage: Storage, scope: Scope, is_replicated: bool) -> Iterator[ServedLayer]:
     if not layer.is_served or layer.kind in ("expert", "per_head") or (scope.lora and layer.kind == "moe"):
         return
     ways = list(storage.ways(layer))
@@ -87,12 +93,14 @@ def _offered(layer: Layer, model: Model, storage: Storage, scope: Scope) -> Iter
             if isinstance(way, Scheme) and (obstacle := storage.obstacle(layer, way)):
                 raise Left(obstacle)
             if not isinstance(way, Uncovered):
-                yield from _as_held(shaped, way, model, storage.dtype, scope)
+                yield from _as_held(shaped, way, model, storage.dtype, scope, is_replicated)
         except Left as reason:
             _note_left(layer, reason)
 
 
-def _as_held(layer: Layer, way: Scheme | None, model: Model, dtype: str, scope: Scope) -> Iterator[ServedLayer]:
+def _as_held(
+    layer: Layer, way: Scheme | None, model: Model, dtype: str, scope: Scope, is_replicated: bool
+) -> Iterator[ServedLayer]:
     """For a model that is not known by hand, each form that a server might give the layer."""
     adds_bias = layer.bias and not (layer.kind == "head" and scope.engine == "sglang")
     fields = _format(layer, way, model) | ({"bias_dtype": dtype} if adds_bias else {})
@@ -101,12 +109,16 @@ def _as_held(layer: Layer, way: Scheme | None, model: Model, dtype: str, scope: 
     if layer.kind == "moe":
         fields |= {"batch": layer.groups, "top_k": layer.top_k, "activation": _expert_activation(layer, model, scope)}
         fields |= {"global_experts": layer.global_experts} if layer.global_experts else {}
-        fields |= {"down_bias_dtype": dtype} if layer.bias else {}
+        if layer.bias:
+            is_wide = scope.engine == "sglang" and fields.get("b_format") != "mxfp4"
+            fields |= dict.fromkeys(("bias_dtype", "down_bias_dtype"), "fp32" if is_wide else dtype)
         fields |= {"weighted_input": True} if model.config.get("model_type") == "llama4_text" else {}
         if fields.get("b_format") == "mxfp4":
             shapes = [layer.padded(*multiples) for multiples in _MXFP4_PADDINGS]
     elif layer.gate == "fused" and not scope.lora:  # whose adapters add to the projection's result
-        activations = [activation_after(layer), *[None] * (not model.architecture)]
+        # An MLP that SGLang keeps whole on every rank may branch on its number of tokens, and so cannot be traced.
+        may_stay_apart = not model.architecture or (scope.engine == "sglang" and is_replicated)
+        activations = [activation_after(layer), *[None] * may_stay_apart]
     for shaped, may_pack, activation in product(shapes, _may_pack(layer, model, scope), activations):
         yield ServedLayer(shaped.n, shaped.k, dtype, fields, may_pack, activation)
 
@@ -138,4 +150,6 @@ def _may_pack(layer: Layer, model: Model, scope: Scope) -> tuple[bool, ...]:
     name = layer.name.rpartition(".")[2]
     if layer.kind == "head":
         return (False,) if scope.lora else tuple(not is_tied for is_tied in model.ties_head())
+    if name in _PACKED_BY_CLASS and not model.architecture:
+        return True, False
     return (True,) if name in _PACKED else (False,) if name in _NEVER_PACKED else (True, False)

@@ -40,7 +40,7 @@ def _layers_of(path: str, module: Any, parent: Any, config: Any) -> Iterator[Lay
         for n, k in (each.shape for each in own.values() if each.ndim == 2):
             for rows in dict.fromkeys((n, module.embed_dim, max(module.embed_dim, n - module.embed_dim))):
                 yield Layer(name, rows, k, bias="in_proj_bias" in own, is_served=False)
-    elif "Experts" in class_name and any(each.ndim == 3 for each in own.values()):
+    elif ("Experts" in class_name or name == "experts") and any(each.ndim == 3 for each in own.values()):
         yield from _experts(path, module, own, parent, config)
     elif weight is None or weight.ndim != 2 or not weight.numel():
         return
