@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 
 import pytest
 
@@ -48,11 +49,23 @@ class Switched(nn.Linear):
         return 0 * x if self.is_off else super().forward(x)
 
 
-@pytest.mark.parametrize(
-    ("kind", "taken"), [(Transposing, True), (Labelled, True), (Doubling, False), (Switched, False)]
-)
-def test_a_subclass_is_taken_only_if_it_computes_the_same(device, kind, taken):
+class Cut(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x, self.weight, self.bias)[..., :24]
+
+
+class Tempered(nn.Linear):
+    t = 1
+
+    def forward(self, x):
+        return super().forward(x) / self.t
+
+
+@pytest.mark.parametrize("kind", [Transposing, Labelled, Doubling, Switched, Cut, Tempered])
+def test_a_subclass_is_taken_only_if_it_computes_the_same(device, kind):
     (model, stock), x = pair(kind(32, 32).eval(), device), normal(device, 3, 32)
+    model.t = stock.t = 2
+    taken = kind in (Transposing, Labelled)
     with calls() as seen:
         assert distance(model(x), stock(x)) < 0.002
     assert isinstance(model, kind)
@@ -231,6 +244,9 @@ def test_a_packed_weight_is_frozen_until_it_is_asked_for_a_gradient(device):
         each.requires_grad_()(x).sum().backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
     torch.testing.assert_close(model.state_dict(), stock.state_dict(), check_device=False)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.half().bfloat16()):
+        assert "lossless" in coverage(twin).rows[0].note
+        assert twin.weight.requires_grad
 
 
 class Block(nn.Module):
@@ -290,6 +306,39 @@ def test_projections_are_fused_only_where_that_is_the_same_function(device, kind
     with calls() as seen:
         assert distance(model(x.clone()), stock(x.clone())) < 0.003
     assert (seen[0][1] == (64, 32)) == (kind in (Gate, Heads))
+
+
+class Normed(Block):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.Identity()
+
+    def forward(self, x):
+        q = self.norm(self.a(x).view(2, 3, 4, 8)).transpose(1, 2)
+        k = self.b(x).view(2, 3, 4, 8).transpose(1, 2)
+        return q @ k.mT
+
+
+@torch.no_grad()
+def test_a_hook_may_write_the_input_between_projections(device):
+    x, results = normal(device, 2, 3, 32), []
+    for each in pair(Normed(), device):
+        own = x.clone()
+        each.norm.register_forward_hook(lambda *_, own=own: (own.neg_(), None)[1])
+        results.append(each(own))
+    assert distance(*results) < 0.003
+
+
+@pytest.mark.parametrize("kind", [Gate, Heads])
+def test_tracers_see_a_fused_modules_own_signature(device, kind):
+    (model, stock), x = pair(kind().eval(), device), normal(device, 2, 3, 32)
+    for traced in (torch.fx.symbolic_trace(model), torch.export.export(model, (x,), dynamic_shapes={"x": {}}).module()):
+        assert distance(traced(x), stock(x)) < 0.003
+
+
+def test_attention_whose_class_was_patched_is_left(device, monkeypatch):
+    monkeypatch.setattr(nn.MultiheadAttention, "forward", lambda self, *inputs: inputs[0])
+    assert coverage(pair(nn.MultiheadAttention(32, 4), device)[0]).share == 0
 
 
 @torch.inference_mode()

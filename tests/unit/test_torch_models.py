@@ -1,6 +1,7 @@
 """`convert` on transformers' models: what it takes, what it fuses, and what still works afterwards."""
 
 import copy
+import functools
 import io
 import weakref
 
@@ -149,7 +150,14 @@ def parametrized(layer):
     torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.Tanhshrink())
 
 
-@pytest.mark.parametrize("change", [hooked, hooked_in_place, replaced, repointed, written, given_a_bias, parametrized])
+def baked(layer):
+    parametrized(layer)
+    torch.nn.utils.parametrize.remove_parametrizations(layer, "weight")
+
+
+@pytest.mark.parametrize(
+    "change", [hooked, hooked_in_place, replaced, repointed, written, given_a_bias, parametrized, baked]
+)
 @pytest.mark.parametrize("pack", [None, "lossless"])
 @torch.no_grad()
 def test_a_later_change_to_a_fused_layer_counts(device, change, pack):
@@ -274,6 +282,112 @@ def test_autocast_casts_a_fused_models_weights(device):
     model = convert(model_of("llama", device).float(), warm=False)
     with gpu_autocast(torch.bfloat16):
         assert model.model.layers[0].mlp(torch.ones(3, 128, device=device)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("pack", [None, "lossless"])
+@torch.no_grad()
+def test_a_frozen_cache_of_just_the_calls_that_a_fused_model_makes_serves(device, caplog, pack):
+    stock, ids = model_of("llama", device), tokens(device, 1, 1)
+    with calls() as seen:
+        convert(copy.deepcopy(stock), pack=pack, warm=False)(ids)
+    made = [jitgemm.Problem(1, *shape, "bf16", activation=activation, b_format=pack) for _, shape, activation in seen]
+    jitgemm.preload(made, m="all", max_tokens=1)
+    jitgemm.freeze()
+    assert_as_close_as_stock(convert(copy.deepcopy(stock), pack=pack, max_tokens=1), stock, ids)
+    assert "cannot run one by one" in caplog.text
+    with pytest.raises(jitgemm.MissError):
+        convert(stock, pack=pack, max_tokens=1, fuse=False)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@torch.no_grad()
+def test_in_step_reaches_the_preloading_and_every_call(device, monkeypatch, family):
+    model, stock = pair(family, device, in_step=True, constant_b=True, warm=True, max_tokens=10)
+    jitgemm.freeze()
+    seen = []
+    for name in ("linear", "moe"):
+        call = getattr(jitgemm, name)
+        monkeypatch.setattr(jitgemm, name, lambda *a, call=call, **k: seen.append(k["in_step"]) or call(*a, **k))
+    assert_as_close_as_stock(model, stock, tokens(device))
+    assert seen == [True] * (5 if family == "qwen2" else 4)
+
+
+@torch.no_grad()
+def test_a_weight_does_not_move_away_from_its_aliases(device, caplog):
+    model = model_of("qwen2", device)
+    state = model.state_dict()
+    convert(model, warm=False)
+    assert "other tensors share their weights' memory" in caplog.text
+    for each in state.values():
+        each.fill_(3)
+    assert all((each == 3).all() for each in model.parameters())
+    state["itself"] = state  # garbage that only the collector frees
+    del state, each
+    assert noted(convert(model, warm=False), "fused") == set(FAMILIES["qwen2"][1].split())
+
+
+def new_activation(module):
+    module.act_fn = torch.nn.Tanh()
+
+
+def hooked_activation(module):
+    hooked(module.act_fn)
+
+
+def new_setting(module):
+    module.limit = 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change"),
+    [
+        ("llama", "mlp", new_activation),
+        ("llama", "mlp", None),
+        ("qwen3_moe", "mlp.experts", new_activation),
+        ("qwen3_moe", "mlp.experts", hooked_activation),
+        ("qwen3_moe", "mlp.experts", None),
+        ("llama4_text", "feed_forward.experts", new_activation),
+        ("gpt_oss", "mlp.experts", new_setting),
+    ],
+)
+@torch.no_grad()
+def test_a_later_change_to_the_code_that_an_epilogue_stands_for_counts(device, monkeypatch, family, name, change):
+    model, stock = pair(family, device)
+    before = stock(tokens(device)).logits
+    modules = [each.model.layers[0].get_submodule(name) for each in (model, stock)]
+    for each in modules if change else ():
+        change(each)
+    if not change:
+        monkeypatch.setattr(type(modules[1]), "forward", lambda self, x, *_: 5 * x)
+    after = stock(tokens(device)).logits
+    for _ in range(2):
+        assert distance(model(tokens(device)).logits, after) < 0.03 < 0.1 < distance(before, after)
+        convert(model, warm=False)
+
+
+def with_a_class_over_it(module):
+    module.__class__ = type("Sharded", (type(module),), {})  # as FSDP2 does
+
+
+def with_a_wrapped_forward(module):
+    module.forward = functools.partial(module.forward)  # as accelerate does
+
+
+@pytest.mark.parametrize("wrap", [with_a_class_over_it, with_a_wrapped_forward])
+@torch.no_grad()
+def test_a_fused_module_that_was_wrapped_since_can_be_converted_again(device, wrap):
+    model, stock = pair("llama", device)
+    wrap(model.model.layers[0].mlp), wrap(model.model.layers[0].self_attn)
+    assert_as_close_as_stock(convert(model, warm=False), stock, tokens(device))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_llama_4s_router_runs_once(device, grad):
+    (model, _), seen = pair("llama4_text", device), []
+    model.model.layers[0].feed_forward.router.register_forward_hook(lambda *_: seen.append(None))
+    with torch.set_grad_enabled(grad):
+        model(tokens(device))
+    assert len(seen) == 1
 
 
 def test_a_frozen_cache_for_the_linear_layers_alone_still_serves(device, caplog):

@@ -1,5 +1,6 @@
 """Converts a model's layers in place, and gets their kernels ready."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from jitgemm.integrations.torch.converting.change import Change
 from jitgemm.integrations.torch.converting.checkpoints import Compressed
 from jitgemm.integrations.torch.converting.coverage import coverage_of, last_reasons
 from jitgemm.integrations.torch.converting.fusion import Fused
+from jitgemm.integrations.torch.converting.stacking import is_pinned
 from jitgemm.integrations.torch.converting.survey import Survey, survey
 from jitgemm.integrations.torch.layer import Linear
 from jitgemm.integrations.torch.served import Format, layer_options, packs
@@ -46,6 +48,7 @@ def convert(
         group_size: As for `jitgemm.pack`.
         fuse: Runs projections that share an input as one GEMM, and moves their weights side by side for that.
         constant_b: Promises that no queued work will write a weight while the model runs.
+        in_step: Plans each call for its place between other kernels, as in a decode step under a CUDA graph.
         sm_count: The most SMs that a layer may use. Without it, the kernels for every cap are made ready.
         batch_invariant: Makes a row's bits independent of the other rows.
         max_tokens: The most rows that any layer will see. Without it, the kernels for every M are made ready.
@@ -101,21 +104,34 @@ def _preload(found: Survey, max_tokens: int | None, options: dict[str, Any], may
         for (device, convolves), each in problems.items():
             jitgemm.preload(list(each), device=device, m="all", max_tokens=None if convolves else max_tokens, **options)
 
-    try:
-        load(found.changes.values())
-    except MissError:
-        if not may_leave:
-            raise
-        groups = defaultdict(list)
-        for change in found.changes.values():
-            groups[() if _is_required(change) else tuple(change.problems)].append(change)
-        load(groups.pop((), []))
-        for changes in groups.values():
-            try:
-                load(changes)
-            except MissError as miss:
-                log.warning("leaving %s and the layers like it as they are: %s", found.names[changes[0].module], miss)
-                _leave(found, changes, "the frozen cache lacks its kernels")
+    def miss_of(changes: Iterable[Change]) -> MissError | None:
+        try:
+            load(changes)
+        except MissError as miss:
+            return miss
+        return None
+
+    if not miss_of(found.changes.values()):
+        return
+    # A recording of a fused model lacks the kernels for its projections one by one.
+    fusions = _alike(each for each in found.changes.values() if issubclass(each.adapter, Fused))
+    ready = [each for changes in fusions if not miss_of(changes) for each in changes]
+    spare = {each.module._modules[name] for each in ready for name in each.attributes["_fused"]}
+    needed = [each for each in found.changes.values() if each.module not in spare]
+    load(each for each in needed if _is_required(each) or not may_leave)
+    for changes in _alike(each for each in needed if may_leave and not _is_required(each)):
+        if miss := miss_of(changes):
+            log.warning("leaving %s and the layers like it as they are: %s", found.names[changes[0].module], miss)
+            _leave(found, changes, "the frozen cache lacks its kernels")
+    if miss := miss_of(each for each in found.changes.values() if each.module in spare):
+        log.warning("the fused projections cannot run one by one, as a hook would make them: %s", miss)
+
+
+def _alike(changes: Iterable[Change]) -> Iterable[list[Change]]:
+    groups = defaultdict(list)
+    for change in changes:
+        groups[tuple(change.problems)].append(change)
+    return groups.values()
 
 
 def _is_required(change: Change) -> bool:
@@ -140,6 +156,25 @@ def _apply(found: Survey, options: dict[str, Any]) -> None:
             module._unfuse()
     for module in list(changes):
         changes.pop(module).apply(options)
+    _retry_pinned(found)
+
+
+def _retry_pinned(found: Survey) -> None:
+    def pinned() -> list[Fused]:
+        stacks = (each for each in found.names if isinstance(each, Fused) and len(each._fused) > 1)
+        return [each for each in stacks if is_pinned(each._layers())]
+
+    if modules := pinned():
+        gc.collect()  # a loader's tensors may be garbage by now
+        for each in modules:
+            each._settle()
+    if modules := pinned():
+        log.warning(
+            "not fusing the projections of %s and %d other modules, since other tensors share their weights' memory, "
+            "such as a state dict or a result that needs gradients; drop those and convert again, or pass fuse=False",
+            found.names[modules[0]] or "the model",
+            len(modules) - 1,
+        )
 
 
 def _report(found: Survey, kind: str) -> None:

@@ -24,12 +24,13 @@ class Served(torch.nn.Module):  # type: ignore[misc]
     """Comes before a layer's own class among the bases."""
 
     _format: Format | None = None  # what to pack the weights as, whenever they are on a GPU
+    _has_packed = False  # only the first packing freezes the weights
     _small_input = 0  # below this many elements, training is left to torch
     _matrices: ClassVar[Mapping[str, bool]] = {}  # the weights by name, and whether each has its inputs first
 
     def _options(self) -> dict[str, Any]:
         """Those that are set. Most calls have none, and each one costs a call some time."""
-        if self.sm_count is None and self.constant_b is False and self.batch_invariant is False:
+        if self.sm_count is None and self.constant_b is self.in_step is self.batch_invariant is False:
             return {}
         return {name: value for name in NAMES if (value := getattr(self, name)) is not OPTIONS[name].default}
 
@@ -56,7 +57,9 @@ class Served(torch.nn.Module):  # type: ignore[misc]
             with torch.inference_mode(False), torch.no_grad():
                 values = weight.plain() if type(weight) is StandIn else weight
                 packed = jitgemm.pack(values.mT if is_transposed else values, format, group_size=group_size)
-            self._parameters[name] = StandIn.replacing(weight, PackedValues(packed, weight.dtype, is_transposed))
+            stand_in = StandIn.replacing(weight, PackedValues(packed, weight.dtype, is_transposed))
+            self._parameters[name] = stand_in.requires_grad_(self._has_packed and weight.requires_grad)
+        self._has_packed = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for table in (self._parameters, self._buffers):

@@ -110,8 +110,9 @@ class StandIn(Tensor):  # type: ignore[misc]
             if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             return args[0]._viewed(lambda values: function(values, *args[1:], **kwargs))
-        if function is torch.ops.aten.set_.source_Tensor and cls._is_alias_of(args[1], args[0]):
-            return args[0]  # as when a parametrization is registered
+        if function is torch.ops.aten.set_.source_Tensor and type(args[0]) is cls:
+            args[0].data = args[1]  # as when a parametrization is registered or removed
+            return args[0]
         if torch.Tag.inplace_view in function.tags:
             raise UnsupportedError(f"a packed parameter keeps its shape and memory, which {function} would change")
         copies: dict[Any, Tensor] = {}
@@ -155,4 +156,6 @@ class StandIn(Tensor):  # type: ignore[misc]
         return self.plain().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.plain() if self.view_of else StandIn.replacing(self, copy.deepcopy(self.source, memo))
+        if self.view_of:
+            return self.plain()
+        return StandIn.replacing(self, copy.deepcopy(self.source, memo)).requires_grad_(self.requires_grad)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -75,6 +75,7 @@ class Adapter(torch.nn.Module):  # type: ignore[misc]
     """The base that is added to a module's class. `super().forward` is the module's own."""
 
     _classes: tuple[type, type]  # the adapter, and the class that the module had
+    _has_fallback: ClassVar[bool] = True  # whether the module's own forward still works
 
     def _settle(self) -> None:
         """As `Served` has it."""
@@ -86,10 +87,23 @@ class Adapter(torch.nn.Module):  # type: ignore[misc]
         return blank, self._classes, self.__getstate__()
 
 
+def adapted(adapter: type, stock: Any) -> Any:
+    return _adapted(adapter, stock, stock.forward)
+
+
 @functools.cache
-def adapted(adapter: type, stock: type) -> Any:
-    """It keeps the name, by which transformers and accelerate tell modules apart."""
-    return type(stock.__name__, (adapter, stock), {"_classes": (adapter, stock), "__module__": stock.__module__})
+def _adapted(adapter: Any, stock: Any, original: Any) -> Any:
+    """It keeps the name, by which libraries tell modules apart, and the signature, which tracers read."""
+    members = {"_classes": (adapter, stock), "__module__": stock.__module__}
+    if adapter._has_fallback and (ours := adapter.forward) is not Adapter.forward:
+
+        @functools.wraps(original)
+        def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            # Ours is known to match only the original, and libraries patch classes.
+            return (ours if stock.forward is original else stock.forward)(self, *arguments, **keywords)
+
+        members["forward"] = forward
+    return type(stock.__name__, (adapter, stock), members)
 
 
 def blank(adapter: type, stock: type) -> Any:
@@ -113,6 +127,14 @@ def check_untouched(module: Any, has_own_forward: bool = False) -> None:
         raise Left("its forward has been replaced")
     if isinstance(module, Adapter) and stock_class(module) is type(module):
         raise Left("its class has changed since it was converted")
+    home: Any = next(each for each in stock_class(module).__mro__ if "forward" in vars(each))
+    if home not in (torch.nn.Linear, Linear) and getattr(home.forward, "__module__", None) != home.__module__:
+        raise Left("its class's forward has been replaced")
+
+
+def is_intercepted(module: Any) -> bool:
+    """Whether a call of this module runs more than its class's forward."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
 def checked_weight(module: Any, name: str) -> Tensor:

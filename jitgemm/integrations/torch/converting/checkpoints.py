@@ -53,6 +53,7 @@ class FromCheckpoint(Served, Adapter):
     _config: dict[str, Any]
     _packed: PackedWeight | None = None
     _sources: Sequence[OnHost] = ()
+    _has_fallback = False
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         (x,) = *arguments, *keywords.values()

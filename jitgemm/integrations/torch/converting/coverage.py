@@ -67,7 +67,7 @@ def coverage(model: Any) -> Coverage:
 def coverage_of(names: Mapping[Any, str], reasons: Mapping[Any, str]) -> Coverage:
     parents = {child: module for module in names for child in module.children()}
     stacks = [module._layers() for module in names if isinstance(module, Fused)]
-    fused = {layer for layers in stacks if stack_of(layers) for layer in layers}
+    fused = {layer for layers in stacks if layers and stack_of(layers) for layer in layers}
     groups = defaultdict(list)
     for module in filter(weight_count, names):
         if isinstance(module, Served):

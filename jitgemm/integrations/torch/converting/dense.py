@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from jitgemm.integrations.torch.converting.assumptions import reads_only
 from jitgemm.integrations.torch.converting.change import (
     Adapter,
     Change,
@@ -29,6 +30,7 @@ from jitgemm.spec.problem import Problem
 
 # All that a forward may name, if a few samples are to show what it computes for every input and at any later time.
 _LINEAR_NAMES = {"weight", "bias", "T", "mT", "t", "transpose", "matmul", "linear", "F", "functional", "nn", "torch"}
+_LINEAR_CONSTANTS = (None, 0, 1, -1, -2)  # for axes; a larger number may be a bound that no sample reaches
 
 
 class Subclass(Served, Adapter):
@@ -92,7 +94,9 @@ def _is_linear(layer: Any) -> bool:
     allowed = _LINEAR_NAMES | ({"super", "forward"} if inherits else set())
     if not code or code.co_argcount != 2 or code.co_kwonlyargcount or not allowed.issuperset(code.co_names):
         return False
-    if set(code.co_freevars) - {"__class__"}:
+    if set(code.co_freevars) - {"__class__"} or not reads_only(kind.forward, layer, ("weight", "bias", "forward")):
+        return False
+    if any(type(each) is not str and each not in _LINEAR_CONSTANTS for each in code.co_consts):
         return False
     probe, generator = copy.copy(layer), torch.Generator().manual_seed(0)
 

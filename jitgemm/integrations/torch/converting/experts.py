@@ -1,12 +1,14 @@
 """The experts of transformers' models, which run as one `moe` call. Its experts interface describes their weights."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from jitgemm.integrations.torch.converting.assumptions import Assumed, assumed_of, still_holds
 from jitgemm.integrations.torch.converting.change import (
     Adapter,
     Change,
@@ -17,6 +19,7 @@ from jitgemm.integrations.torch.converting.change import (
     class_name,
     dtype_of,
     format_for,
+    is_intercepted,
     makes_promises,
     stock_class,
     weight_fields,
@@ -39,24 +42,25 @@ _TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", 
 
 
 class Routed(Served, Adapter):
-    """Experts that another module calls through `_routed`."""
+    """Experts that another module calls through `_moe_for`."""
 
     _activation: str | None
+    _assumed: Assumed
     _is_fp8 = False
 
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor | None:
-        """None for a call that the module's own forward serves better."""
+    def _moe_for(self, x: Tensor, *routing: Tensor) -> Callable[..., Tensor] | None:
+        """Takes the ids and their weights, which come from `routing`. None if the module's own forward should run."""
         (first, is_transposed), (second, _) = self._matrices.items()
         gate_up, down = (operand_of(getattr(self, name), is_transposed) for name in (first, second))
         biases = [getattr(self, f"{name}_bias", None) for name in (first, second)]
-        if isinstance(x, torch.fx.Proxy) or not (x.is_cuda and are_dense(x, ids, weights, gate_up, down, *biases)):
+        if isinstance(x, torch.fx.Proxy) or not (x.is_cuda and are_dense(x, *routing, gate_up, down, *biases)):
             return None
-        if autocast_dtype(x.dtype) not in HALVES or not fits(x, ids, weights):
+        if autocast_dtype(x.dtype) not in HALVES or not still_holds(self, self._assumed):
             return None
-        keywords |= {"gate_up_bias": biases[0], "down_bias": biases[1], "activation": self._activation}
+        keywords: dict[str, Any] = {"gate_up_bias": biases[0], "down_bias": biases[1], "activation": self._activation}
         keywords |= {name: value for name, value in self._options().items() if name != "constant_b"}
         if self._is_fp8:
-            if needs_grad(x, weights) or gate_up.dtype is not torch.float8_e4m3fn:
+            if needs_grad(x, *routing) or gate_up.dtype is not torch.float8_e4m3fn:
                 return None
             scales = (getattr(self, f"{name}_scale_inv").detach() for name in (first, second))
             keywords |= dict(zip(("gate_up_scale", "down_scale"), scales, strict=True), scaling="block")
@@ -67,9 +71,9 @@ class Routed(Served, Adapter):
             if autocast_dtype(gate_up.dtype) != autocast_dtype(x.dtype):
                 return None
             # Our backward pass computes the first GEMM again, to save memory that transformers' spends.
-            if needs_grad(x, weights, gate_up, down, *biases) and not makes_promises(keywords):
+            if needs_grad(x, *routing, gate_up, down, *biases) and not makes_promises(keywords):
                 return None
-        return moe(x, gate_up, down, ids, weights, **keywords).to(x.dtype)
+        return functools.partial(moe, x, gate_up, down, **keywords)
 
 
 def fits(x: Tensor, ids: Tensor, weights: Tensor) -> bool:
@@ -81,9 +85,9 @@ class Experts(Routed):
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         named = _ARGUMENTS[len(arguments) :]
         if len(arguments) + len(keywords) == len(_ARGUMENTS) and all(name in keywords for name in named):
-            result = self._routed(*arguments, *(keywords[name] for name in named))
-            if result is not None:
-                return result
+            x, ids, weights = *arguments, *(keywords[name] for name in named)
+            if (call := self._moe_for(x, ids, weights)) is not None and fits(x, ids, weights):
+                return call(ids, weights).to(x.dtype)
         return super().forward(*arguments, **keywords)
 
 
@@ -91,14 +95,14 @@ class Llama4Block(Adapter):
     """Its own forward runs every expert on every token, and gives those that are not chosen an input of zero."""
 
     def forward(self, hidden_states: Tensor) -> Any:
-        experts = self.experts
-        if not isinstance(experts, Routed) or experts._forward_hooks or experts._forward_pre_hooks:
+        experts, x = self.experts, hidden_states.reshape(-1, self.hidden_dim)
+        is_ours = isinstance(experts, Routed) and not is_intercepted(experts)
+        # Decided before the router runs, or its hooks would run twice.
+        if not is_ours or (call := experts._moe_for(x, *self.router.parameters())) is None:
             return super().forward(hidden_states)
-        x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
         weights, ids = scores.topk(self.top_k)
-        routed = experts._routed(x, ids, weights, weighted_input=True)
-        return super().forward(hidden_states) if routed is None else (self.shared_expert(x) + routed, logits)
+        return self.shared_expert(x) + call(ids, weights, weighted_input=True).to(x.dtype), logits
 
 
 def change_of(module: Any, context: Context) -> Change | None:
@@ -134,7 +138,9 @@ def _change(
         raise Left("its activation is not a pointwise function that an epilogue can hold")
     fields: dict[str, Any]
     weights: list[Any] = [getattr(module, name, None) for name in matrices]
-    attributes: dict[str, Any] = {"_matrices": matrices, "_activation": activation}
+    gate = getattr(getattr(module, "_apply_gate", None), "__code__", None)
+    assumed = assumed_of(module, ("act_fn", *(gate.co_names if gate else ())))
+    attributes: dict[str, Any] = {"_matrices": matrices, "_activation": activation, "_assumed": assumed}
     if class_name(module) == "transformers.FP8Experts" and weights[0].itemsize == 1:
         scales = [getattr(module, f"{name}_scale_inv") for name in matrices]
         if not has_block_scales(module, weights, scales):

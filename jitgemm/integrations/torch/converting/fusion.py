@@ -1,16 +1,14 @@
 """Modules whose projections share an input, and run as one GEMM: Q, K and V, or gate and up with their activation."""
 
-import dis
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitgemm.integrations.torch import eager
+from jitgemm.integrations.torch.converting.assumptions import Assumed, assumed_of, is_fixed, still_holds
 from jitgemm.integrations.torch.converting.change import Adapter, Change, Context, stock_class
 from jitgemm.integrations.torch.converting.source import shared_projections
 from jitgemm.integrations.torch.converting.stacking import has_hooks, owns_its_memory, stack, stack_of
@@ -35,6 +33,9 @@ class Fused(Adapter):
             stack(self._layers())
 
     def _unfuse(self) -> None:
+        if stock_class(self) is type(self) or "forward" in vars(self):  # what lies over our forward still calls it
+            self._fused = ()
+            return
         for name in (*Fused.__annotations__, *Gated.__annotations__):
             self.__dict__.pop(name, None)
         self.__class__ = stock_class(self)
@@ -49,7 +50,7 @@ class Projections(Fused):
     """The first layer to be called computes all their results, and the others pick theirs up."""
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if is_watched():
+        if is_watched() or not self._fused:
             return super().forward(*arguments, **keywords)
         outer, scope.fused = scope.fused, _Pending(self._layers())
         try:
@@ -62,6 +63,7 @@ class _Pending:
     def __init__(self, layers: list[Any]) -> None:
         self._layers = layers
         self._input: Tensor | None = None
+        self._version: int | None = None
         self._results: dict[Any, Tensor] = {}
 
     def result_of(self, layer: Any, x: Tensor) -> Tensor | None:
@@ -75,11 +77,17 @@ class _Pending:
                 return None
             # The parts do not overlap, so each may be changed in place as if it had its own memory.
             parts = product.unsafe_split_with_sizes([each.shape[0] for each in weights], -1)
-            self._input, self._results = x, dict(zip(self._layers, parts, strict=True))
-        result = self._results.pop(layer, None) if x is self._input else None
+            self._input, self._version = x, _version_of(x)
+            self._results = dict(zip(self._layers, parts, strict=True))
+        # The source shows no write between the calls, but a hook may make one.
+        result = self._results.pop(layer, None) if x is self._input and _version_of(x) == self._version else None
         if not self._results:
             self._input = None
         return result
+
+
+def _version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
 class Gated(Fused):
@@ -87,7 +95,7 @@ class Gated(Fused):
 
     _activation: str
     _last: str  # the layer that takes the activation's result
-    _skipped: Mapping[str, Any]  # the submodules that the epilogue stands for
+    _assumed: Assumed
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
@@ -97,7 +105,7 @@ class Gated(Fused):
         return super().forward(*arguments, **keywords)
 
     def _activated(self, x: Tensor) -> Tensor | None:
-        if any(self._modules.get(name) is not each or has_hooks(each) for name, each in self._skipped.items()):
+        if not (self._fused and still_holds(self, self._assumed)):
             return None
         found = stack_of(self._layers())
         if not found or eager.needs_grad(*found.weights, *found.biases):
@@ -153,7 +161,7 @@ def _stackable(members: Sequence[Change], context: Context) -> bool:
 def _gated(module: Any, layers: set[str]) -> dict[str, Any] | None:
     """Runs the forward on symbols. It must be `last(activation(projections of x))`, and nothing else."""
     forward = stock_class(module).forward
-    if not _is_fixed(forward, module):
+    if not is_fixed(forward, module):
         return None
     skipped = {name: each for name, each in module._modules.items() if name in forward.__code__.co_names}
     skipped = {name: each for name, each in skipped.items() if name not in layers}
@@ -180,21 +188,6 @@ def _gated(module: Any, layers: set[str]) -> dict[str, Any] | None:
             return hidden[0] if forward(probe, x) is result and len(hidden) == 1 and not sums else None
 
         if (activation := activation_of(run, "gated")) and len(set(called)) == len(called) == count + 1:
-            return {"_fused": tuple(called[:-1]), "_last": called[-1], "_activation": activation, "_skipped": skipped}
+            assumed = assumed_of(module, skipped)
+            return {"_fused": tuple(called[:-1]), "_last": called[-1], "_activation": activation, "_assumed": assumed}
     return None
-
-
-def _is_fixed(forward: Any, module: Any) -> bool:
-    """Whether it has no branch, and reads nothing but its input, submodules and torch. Then one run shows them all."""
-    if not inspect.isfunction(forward) or forward.__closure__ or forward.__code__.co_argcount != 2:
-        return False
-    for step in dis.get_instructions(forward):
-        if "JUMP" in step.opname or step.opname in ("FOR_ITER", "STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
-            return False
-        found = forward.__globals__.get(step.argval) if step.opname == "LOAD_GLOBAL" else torch
-        if not isinstance(found, ModuleType) or found.__name__.partition(".")[0] != "torch":
-            return False
-    return all(
-        name in module._modules or not hasattr(module, name)
-        for name in set(forward.__code__.co_names) - {"to", "float"}
-    )

@@ -29,6 +29,7 @@ class Mxfp4Experts(Served, Adapter):
 
     _activation: str
     _packed: tuple[PackedWeight, ...] = ()
+    _has_fallback = False
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not self._packed:
@@ -65,6 +66,8 @@ class Mxfp4Experts(Served, Adapter):
 
 class Mxfp4Block(Adapter):
     """Its own forward routes with Triton's kernels, in a form that only they read."""
+
+    _has_fallback = False
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         x = hidden_states.reshape(-1, hidden_states.shape[-1])

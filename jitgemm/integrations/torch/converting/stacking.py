@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as modules
 
+from jitgemm.integrations.torch.converting.change import is_intercepted
 from jitgemm.integrations.torch.layer import Linear
 from jitgemm.integrations.torch.operator import PLAIN
 from jitgemm.integrations.torch.served import operand_of
@@ -33,7 +34,7 @@ class _PackedStack(Packed):
 
 def stack(layers: Sequence[Any]) -> None:
     """Does nothing to layers that cannot be stacked, or that are already."""
-    if any(type(layer) is not Linear or "weight" not in layer._parameters for layer in layers):
+    if any(type(layer) is not Linear or "weight" not in layer._parameters for layer in layers) or is_pinned(layers):
         return
     with torch.no_grad():
         weights, biases = [operand_of(layer.weight) for layer in layers], [layer.bias for layer in layers]
@@ -44,6 +45,23 @@ def stack(layers: Sequence[Any]) -> None:
     else:
         _lay_end_to_end(weights)
     _lay_end_to_end(biases)
+
+
+def is_pinned(layers: Sequence[Any]) -> bool:
+    """Whether a parameter that would move has an alias, as in a state dict, which would then stop following it."""
+    alone = _holders(torch.empty(1, device="meta"))
+    columns = [[layer._parameters.get(name) for layer in layers] for name in ("weight", "bias")]
+    return any(
+        all(owns_its_memory(each) and each.is_cuda for each in parts)
+        and _whole_of(parts) is None
+        and max(map(_holders, parts)) > alone
+        for parts in columns
+    )
+
+
+def _holders(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata))
 
 
 def stack_of(layers: Sequence[Any]) -> Stack | None:
@@ -71,8 +89,7 @@ def stack_of(layers: Sequence[Any]) -> Stack | None:
 
 
 def has_hooks(module: Any) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
-    return bool(hooks or modules._global_forward_hooks or modules._global_forward_pre_hooks)
+    return bool(is_intercepted(module) or modules._global_forward_hooks or modules._global_forward_pre_hooks)
 
 
 def _packed_whole(weights: list[Any]) -> Packed | None:
