@@ -1,7 +1,8 @@
 """Times whole `transformers` models before and after `convert`, in one process, and prints the results as JSON.
 
-    decode   Llama-3-8B under CUDA graphs at batch 1 and 32, with plain and with lossless weights
-    experts  Qwen3-30B-A3B, cut to 8 layers: eager `generate` at batch 32, and a prefill
+    decode   Llama-3-8B under CUDA graphs at batch 1 and 32: plain and lossless weights, with `in_step` and without
+    experts  Qwen3-30B-A3B, cut to 8 layers: eager `generate` at batch 32, and a prefill. The stock time is that
+             of the fastest way that transformers has to run the experts
     train    A step of a Llama of width 1024 and of one of width 4096, with fused AdamW
 
 The weights are random, and the models take turns. Each result also gives the relative distance of the converted model's
@@ -10,12 +11,16 @@ Run it as `python -m examples.model_speed`.
 """
 
 import argparse
+import contextlib
 import copy
+import functools
 import gc
+import itertools
 import json
 import statistics
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -36,9 +41,13 @@ SMALL |= {"num_hidden_layers": 2, "vocab_size": 512}
 MOST_DISTANCE = 0.25
 
 
+def twin(stock):
+    return copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
+
+
 def converted_twin(stock, **options):
     """Shares the weights, unless it packs them. Each kernel is compiled by its first call, which is not timed."""
-    return convert(copy.deepcopy(stock, {id(each): each for each in stock.parameters()}), warm=False, **options)
+    return convert(twin(stock), warm=False, **options)
 
 
 def seconds(work):
@@ -57,29 +66,38 @@ def median_seconds(works, rounds):
 
 def result(work, stock_seconds, our_seconds, model, apart, **details):
     times = {"stock_ms": round(1e3 * stock_seconds, 3), "jitgemm_ms": round(1e3 * our_seconds, 3)}
-    checks = {"coverage": round(coverage(model).share, 4), "distance": round(apart, 4)}
+    table = coverage(model)
+    shares = {note: round(sum(row.share for row in table.rows if note in row.note), 4) for note in ("fused", "packed")}
+    checks = {"coverage": round(table.share, 4), **shares, "distance": round(apart, 4)}
     return {"work": work, **details, **times, "speed_up": round(stock_seconds / our_seconds, 3), **checks}
 
 
 @torch.no_grad()
 def decode(changes):
-    stock, steps = random_model(transformers.LlamaConfig(**LLAMA | changes)), 16
-    models = {"plain": converted_twin(stock, constant_b=True), "lossless": converted_twin(stock, pack="lossless")}
+    stock, steps = random_model(transformers.LlamaConfig(**LLAMA | changes)), 16 if changes else 64
+    models = {
+        (pack or "plain", in_step): converted_twin(stock, pack=pack, constant_b=True, in_step=in_step)
+        for pack, in_step in itertools.product((None, "lossless"), (False, True))
+    }
     for batch in (1, 32):
         prompt = torch.randint(stock.config.vocab_size, (batch, PROMPT_TOKENS), device="cuda")
         decoders = [Decoder(model, prompt, steps) for model in (stock, *models.values())]
         tokens, logits = decoders[0].decode()
-        rates = zip(*([each.tokens_per_second() for each in decoders] for _ in range(3)), strict=True)
+        rates = zip(*([each.tokens_per_second() for each in decoders] for _ in range(5)), strict=True)
         stock_step, *our_steps = (batch / statistics.median(each) for each in rates)
-        for (weights, model), decoder, step in zip(models.items(), decoders[1:], our_steps, strict=True):
+        for ((weights, in_step), model), decoder, step in zip(models.items(), decoders[1:], our_steps, strict=True):
             apart = distance(decoder.decode(forced=tokens)[1], logits)
-            yield result("decode", stock_step, step, model, apart, batch=batch, weights=weights)
+            yield result("decode", stock_step, step, model, apart, batch=batch, weights=weights, in_step=in_step)
 
 
 @torch.no_grad()
 def experts(changes):
     stock = random_model(transformers.Qwen3MoeConfig(**QWEN3_MOE | changes))
-    models = stock, converted_twin(stock)
+    # As it comes, `generate` decodes with "batched_mm", which copies an expert's weights for each of its tokens.
+    models = {"default": stock, "grouped_mm": twin(stock), "eager": twin(stock), "jitgemm": converted_twin(stock)}
+    for name in ("grouped_mm", "eager"):
+        models[name].set_experts_implementation(name)
+        models[name]._optimize_model_for_decode = contextlib.nullcontext
     prompts, long = (torch.randint(stock.config.vocab_size, shape, device="cuda") for shape in ((32, 16), (4, 1024)))
     lengths = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False, "pad_token_id": 0}
     works = {
@@ -90,10 +108,11 @@ def experts(changes):
         "prefill": (long, lambda model: model(long, logits_to_keep=1)),
     }
     for name, (ids, work) in works.items():
-        times = median_seconds([lambda model=model, work=work: work(model) for model in models], 3)
-        theirs, ours = (model(ids, logits_to_keep=1).logits.float() for model in models)
-        details = {"tokens": list(ids.shape), "stock_experts": stock.config._experts_implementation}
-        yield result(name, *times, models[1], distance(ours, theirs), **details)
+        *times, our_time = median_seconds([functools.partial(work, model) for model in models.values()], 3)
+        theirs, ours = (model(ids, logits_to_keep=1).logits.float() for model in (stock, models["jitgemm"]))
+        each_way = {way: round(1e3 * each, 3) for way, each in zip(models, times, strict=False)}
+        details = {"tokens": list(ids.shape), "stock_ms_by_experts": each_way}
+        yield result(name, min(times), our_time, models["jitgemm"], distance(ours, theirs), **details)
 
 
 def train(changes):
@@ -148,17 +167,28 @@ def main():
     parser.add_argument("--output", type=Path, help="a file for the JSON, which is rewritten after each result")
     arguments = parser.parse_args()
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    report = {"gpu": torch.cuda.get_device_name(), **versions, "results": []}
+    report = {"gpu": torch.cuda.get_device_name(), **versions, "results": [], "failed": []}
+
+    def save():
+        if arguments.output:
+            arguments.output.write_text(json.dumps(report, indent=2))
+
     chosen = [works[name](SMALL if arguments.small else {}) for name in arguments.work]
     for work in [*chosen, *[text(arguments.checkpoint)] * bool(arguments.checkpoint)]:
-        for each in work:
-            print(each, file=sys.stderr)
-            report["results"].append(each)
-            if arguments.output:
-                arguments.output.write_text(json.dumps(report, indent=2))
+        try:
+            for each in work:
+                print(each, file=sys.stderr)
+                report["results"].append(each)
+                save()
+        except Exception:  # the other works still run
+            traceback.print_exc()
+            report["failed"].append(work.__name__)
+            save()
         gc.collect()
         torch.cuda.empty_cache()
     print(json.dumps(report, indent=2))
+    if report["failed"]:
+        raise SystemExit(f"failed: {', '.join(report['failed'])}")
     if not all(each["distance"] < MOST_DISTANCE for each in report["results"]):
         raise SystemExit("a converted model's results are too far from the stock model's")
 
