@@ -1,8 +1,8 @@
 """Times whole `transformers` models before and after `convert`, in one process, and prints the results as JSON.
 
-    decode   Llama-3-8B under CUDA graphs at batch 1 and 32: plain and lossless weights, with `in_step` and without
+    decode   Llama-3-8B under CUDA graphs at batch 1 and 32: plain and lossless weights
     experts  Qwen3-30B-A3B, cut to 8 layers: eager `generate` at batch 32, and a prefill. The stock time is that
-             of the fastest way that transformers has to run the experts
+             of the faster of transformers' default and its `grouped_mm`
     train    A step of a Llama of width 1024 and of one of width 4096, with fused AdamW
 
 The weights are random, and the models take turns. Each result also gives the relative distance of the converted model's
@@ -15,7 +15,6 @@ import contextlib
 import copy
 import functools
 import gc
-import itertools
 import json
 import statistics
 import sys
@@ -75,29 +74,25 @@ def result(work, stock_seconds, our_seconds, model, apart, **details):
 @torch.no_grad()
 def decode(changes):
     stock, steps = random_model(transformers.LlamaConfig(**LLAMA | changes)), 16 if changes else 64
-    models = {
-        (pack or "plain", in_step): converted_twin(stock, pack=pack, constant_b=True, in_step=in_step)
-        for pack, in_step in itertools.product((None, "lossless"), (False, True))
-    }
+    models = {pack or "plain": converted_twin(stock, pack=pack, constant_b=True) for pack in (None, "lossless")}
     for batch in (1, 32):
         prompt = torch.randint(stock.config.vocab_size, (batch, PROMPT_TOKENS), device="cuda")
         decoders = [Decoder(model, prompt, steps) for model in (stock, *models.values())]
         tokens, logits = decoders[0].decode()
         rates = zip(*([each.tokens_per_second() for each in decoders] for _ in range(5)), strict=True)
         stock_step, *our_steps = (batch / statistics.median(each) for each in rates)
-        for ((weights, in_step), model), decoder, step in zip(models.items(), decoders[1:], our_steps, strict=True):
+        for (weights, model), decoder, step in zip(models.items(), decoders[1:], our_steps, strict=True):
             apart = distance(decoder.decode(forced=tokens)[1], logits)
-            yield result("decode", stock_step, step, model, apart, batch=batch, weights=weights, in_step=in_step)
+            yield result("decode", stock_step, step, model, apart, batch=batch, weights=weights)
 
 
 @torch.no_grad()
 def experts(changes):
     stock = random_model(transformers.Qwen3MoeConfig(**QWEN3_MOE | changes))
     # As it comes, `generate` decodes with "batched_mm", which copies an expert's weights for each of its tokens.
-    models = {"default": stock, "grouped_mm": twin(stock), "eager": twin(stock), "jitgemm": converted_twin(stock)}
-    for name in ("grouped_mm", "eager"):
-        models[name].set_experts_implementation(name)
-        models[name]._optimize_model_for_decode = contextlib.nullcontext
+    models = {"default": stock, "grouped_mm": twin(stock), "jitgemm": converted_twin(stock)}
+    models["grouped_mm"].set_experts_implementation("grouped_mm")
+    models["grouped_mm"]._optimize_model_for_decode = contextlib.nullcontext
     prompts, long = (torch.randint(stock.config.vocab_size, shape, device="cuda") for shape in ((32, 16), (4, 1024)))
     lengths = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False, "pad_token_id": 0}
     works = {
@@ -108,7 +103,7 @@ def experts(changes):
         "prefill": (long, lambda model: model(long, logits_to_keep=1)),
     }
     for name, (ids, work) in works.items():
-        *times, our_time = median_seconds([functools.partial(work, model) for model in models.values()], 3)
+        *times, our_time = median_seconds([functools.partial(work, model) for model in models.values()], 7)
         theirs, ours = (model(ids, logits_to_keep=1).logits.float() for model in (stock, models["jitgemm"]))
         each_way = {way: round(1e3 * each, 3) for way, each in zip(models, times, strict=False)}
         details = {"tokens": list(ids.shape), "stock_ms_by_experts": each_way}
@@ -125,7 +120,7 @@ def train(changes):
         for model in models:
             model(ids, labels=ids, use_cache=False).loss.backward()
             grads.append(torch.cat([each.grad.flatten() for each in model.model.layers[0].parameters()]).float())
-        times = median_seconds([training_steps(model, ids, 3) for model in models], 7)
+        times = median_seconds([training_steps(model, ids, 3) for model in models], 25)
         details = {"width": config.hidden_size, "layers": config.num_hidden_layers, "tokens": list(ids.shape)}
         yield result("train", *(each / 3 for each in times), models[1], distance(grads[1], grads[0]), **details)
 

@@ -70,10 +70,16 @@ def bound_context_reader(place: ctypes.c_void_p) -> Callable[[], None]:
     return functools.partial(ctypes.PYFUNCTYPE(None)(_address_of("cuCtxGetCurrent")), ctypes.byref(place))
 
 
+def call_directly(function: str, version: int, *pointers: Any) -> None:
+    """Past the bindings, in the form that the function has in that version of CUDA."""
+    if status := ctypes.CFUNCTYPE(ctypes.c_int)(_address_of(function, version))(*pointers):
+        raise failure(function, status)
+
+
 @process.once
-def _address_of(function: str) -> int:
+def _address_of(function: str, version: int = 12000) -> int:
     legacy_streams = api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
-    return int(call("cuGetProcAddress", function.encode(), 12000, legacy_streams))
+    return int(call("cuGetProcAddress", function.encode(), version, legacy_streams))
 
 
 @process.once

@@ -5,6 +5,7 @@ weights until its own wait ends. jitgemm's kernels know better when to hand over
 """
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from jitgemm.gpu import driver
 
 _PROGRAMMATIC, _LAUNCH_ORDER = 1, 2  # a kernel node's ports
 _MOST_DEPENDENTS = 64
+_FIRST_WITH_EDGE_DATA = 12030
 
 
 class Edges:
@@ -22,10 +24,10 @@ class Edges:
     def call(self, stream: int) -> Iterator[None]:
         """Round each of jitgemm's calls on a stream that is capturing."""
         graph, tail = _tail_of(stream)
-        earlier = {node: _dependents(node) for node in tail[1] if tail != self._own and len(tail[1]) == 1}
+        earlier = {node: _overlapping(node) for node in tail[1] if tail != self._own and len(tail[1]) == 1}
         yield
         for node, others in earlier.items():
-            for ours in _dependents(node) - others:
+            for ours in _overlapping(node) - others:
                 _fire_at_launch(graph, node, ours)
         self._own = _tail_of(stream)[1]
 
@@ -42,15 +44,23 @@ def _with_edges(function: str) -> str:
     return f"{function}_v2" if hasattr(driver.api(), f"{function}_v2") else function
 
 
-def _dependents(node: int) -> set[int]:
-    return set(map(int, driver.call(_with_edges("cuGraphNodeGetDependentNodes"), node, _MOST_DEPENDENTS))) - {0}
+def _overlapping(node: int) -> set[int]:
+    """The kernels that may start before this one ends. Launches under a cap may not, and nor may any after a copy."""
+    cuda = driver.api()
+    if driver.call("cuGraphNodeGetType", node) != cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+        return set()
+    # The bindings free the edges' data before they return it. An edge's first byte is its port.
+    nodes, edges = (ctypes.c_void_p * _MOST_DEPENDENTS)(), (ctypes.c_uint8 * 8 * _MOST_DEPENDENTS)()
+    count = ctypes.c_size_t(_MOST_DEPENDENTS)
+    pointers = ctypes.c_void_p(node), nodes, edges, ctypes.byref(count)
+    driver.call_directly("cuGraphNodeGetDependentNodes", _FIRST_WITH_EDGE_DATA, *pointers)
+    return {each for each, edge in zip(nodes[: count.value], edges, strict=False) if edge[0] == _PROGRAMMATIC}
 
 
 def _fire_at_launch(graph: Any, first: int, then: int) -> None:
     cuda = driver.api()
     ends, edge = ([cuda.CUgraphNode(first)], [cuda.CUgraphNode(then)]), cuda.CUgraphEdgeData()
     edge.type, edge.from_port = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC), _PROGRAMMATIC
-    (has_none,) = getattr(cuda, _with_edges("cuGraphRemoveDependencies"))(graph, *ends, [edge], 1)
-    if not has_none:  # as where launches do not overlap, or the predecessor is a copy
-        edge.from_port = _LAUNCH_ORDER
-        driver.call(_with_edges("cuGraphAddDependencies"), graph, *ends, [edge], 1)
+    driver.call(_with_edges("cuGraphRemoveDependencies"), graph, *ends, [edge], 1)
+    edge.from_port = _LAUNCH_ORDER
+    driver.call(_with_edges("cuGraphAddDependencies"), graph, *ends, [edge], 1)

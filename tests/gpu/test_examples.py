@@ -32,4 +32,4 @@ def test_ranks_share_a_cold_cache():
 
 def test_whole_models_are_timed():
     pytest.importorskip("transformers")
-    assert len(json.loads(run("examples.model_speed", "--small"))["results"]) == 12
+    assert len(json.loads(run("examples.model_speed", "--small"))["results"]) == 8

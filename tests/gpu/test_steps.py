@@ -43,7 +43,9 @@ def test_in_step_changes_no_result(torch, format, m):
     assert torch.equal(result.double(), x.double() @ weight.double().T)
 
 
-def test_a_gemm_that_starts_under_a_slow_kernel_still_waits_for_its_result(torch, operators, monkeypatch):
+@pytest.mark.parametrize("sm_count", [None, 64])
+def test_a_gemm_that_starts_under_a_slow_kernel_still_waits_for_its_result(torch, operators, monkeypatch, sm_count):
+    monkeypatch.setattr(operators.cap, "sm_count", sm_count)
     slow = jitgemm.Program(
         'extern "C" __global__ void slow(const short* from, short* to) {'
         " for (int i = 0; i < 200; ++i) __nanosleep(1000); to[threadIdx.x] = from[threadIdx.x]; }",
@@ -64,7 +66,7 @@ def test_a_gemm_that_starts_under_a_slow_kernel_still_waits_for_its_result(torch
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = step()
-    assert sum(name.startswith("cuGraphAddDependencies") for name in changed) == 1
+    assert sum(name.startswith("cuGraphAddDependencies") for name in changed) == (0 if sm_count else 1)
     for _ in range(20):
         source.copy_(integers(1, 512))
         graph.replay()

@@ -89,8 +89,8 @@ def test_training_gives_stocks_gradients(device, family, checkpointing):
     assert (("gemm", (256, 128), None) in seen[-3:]) == (family != "gpt2")  # the input's gradient through Q, K and V
 
 
-@pytest.mark.parametrize(("limit", "options", "gemms"), [(None, {}, 1), (0, {}, 6), (None, {"sm_count": 64}, 6)])
-def test_a_small_layer_trains_on_our_kernels_only_if_fused_or_capped(device, monkeypatch, limit, options, gemms):
+@pytest.mark.parametrize(("limit", "options", "gemms"), [(None, {}, 0), (0, {}, 6), (None, {"sm_count": 64}, 6)])
+def test_a_small_layer_trains_on_our_kernels_only_if_capped(device, monkeypatch, limit, options, gemms):
     if limit is not None:
         monkeypatch.setattr(served, "_HOST_BOUND", limit)
     model, stock = (each.train() for each in pair("llama", device, **options))
@@ -297,19 +297,6 @@ def test_a_frozen_cache_of_just_the_calls_that_a_fused_model_makes_serves(device
     assert "cannot run one by one" in caplog.text
     with pytest.raises(jitgemm.MissError):
         convert(stock, pack=pack, max_tokens=1, fuse=False)
-
-
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
-@torch.no_grad()
-def test_in_step_reaches_the_preloading_and_every_call(device, monkeypatch, family):
-    model, stock = pair(family, device, in_step=True, constant_b=True, warm=True, max_tokens=10)
-    jitgemm.freeze()
-    seen = []
-    for name in ("linear", "moe"):
-        call = getattr(jitgemm, name)
-        monkeypatch.setattr(jitgemm, name, lambda *a, call=call, **k: seen.append(k["in_step"]) or call(*a, **k))
-    assert_as_close_as_stock(model, stock, tokens(device))
-    assert seen == [True] * (5 if family == "qwen2" else 4)
 
 
 @torch.no_grad()

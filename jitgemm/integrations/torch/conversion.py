@@ -48,7 +48,6 @@ def convert(
         group_size: As for `jitgemm.pack`.
         fuse: Runs projections that share an input as one GEMM, and moves their weights side by side for that.
         constant_b: Promises that no queued work will write a weight while the model runs.
-        in_step: Plans each call for its place between other kernels, as in a decode step under a CUDA graph.
         sm_count: The most SMs that a layer may use. Without it, the kernels for every cap are made ready.
         batch_invariant: Makes a row's bits independent of the other rows.
         max_tokens: The most rows that any layer will see. Without it, the kernels for every M are made ready.

@@ -15,7 +15,7 @@ from jitgemm.integrations.torch import operators
 from jitgemm.integrations.torch.operator import PLAIN, is_watched
 from jitgemm.spec.packing import Packed
 
-OPTIONS = ("sm_count", "constant_b", "in_step", "batch_invariant")
+OPTIONS = ("sm_count", "constant_b", "batch_invariant")
 
 _OPTIONS = frozenset(OPTIONS)
 FLOATS = frozenset((torch.bfloat16, torch.float16, torch.float32, torch.float64))
@@ -76,8 +76,8 @@ class JitgemmLayer(torch.autograd.Function):  # type: ignore[misc]
         if weight is None:
             weight = weights[0]
         for_weight = options
-        if options:  # two were about the forward pass, and a weight's gradient sums over the batch
-            options = {name: value for name, value in options.items() if name not in ("constant_b", "in_step")}
+        if options:  # constant_b was about the forward pass, and a weight's gradient sums over the batch
+            options = {name: value for name, value in options.items() if name != "constant_b"}
             for_weight = {name: value for name, value in options.items() if name != "batch_invariant"}
         grad = grad.contiguous()
         of_x = multiply(grad, weight, **options) if needs[1] else None

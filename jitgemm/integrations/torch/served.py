@@ -30,7 +30,7 @@ class Served(torch.nn.Module):  # type: ignore[misc]
 
     def _options(self) -> dict[str, Any]:
         """Those that are set. Most calls have none, and each one costs a call some time."""
-        if self.sm_count is None and self.constant_b is self.in_step is self.batch_invariant is False:
+        if self.sm_count is None and self.constant_b is False and self.batch_invariant is False:
             return {}
         return {name: value for name in NAMES if (value := getattr(self, name)) is not OPTIONS[name].default}
 

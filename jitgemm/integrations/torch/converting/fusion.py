@@ -71,6 +71,8 @@ class _Pending:
             weight, bias, options, weights, biases = found
             if not eager.needs_grad(x, *weights, *biases):
                 product = eager.linear(x, weight, bias, options)
+            elif all(each._trains_faster_in_torch(x) for each in self._layers):
+                product = torch.nn.functional.linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
             elif type(weight) is Tensor:
                 product = eager.stacked_linear(x, weight, bias, options, [*weights, *biases], len(weights))
             else:
