@@ -26,6 +26,20 @@ SPREAD = {
     "split-and-multicast": Config(tile=(128, 128, 64), cluster=(2, 1), split_k=4, swap_ab=False),
 }
 
+_NARROWS = {"elastic": True, "split_k": 1, "cluster": (1, 1)}
+ELASTIC = {
+    name: Config(tile=tile, warp_tile=warp_tile, swap_ab=swap_ab, **_NARROWS | more)
+    for name, tile, warp_tile, swap_ab, more in (
+        ("swapped", (256, 128, 64), (256, 64, 64), True, {"cluster": (1, 2)}),
+        ("unswapped", (128, 256, 64), (64, 256, 64), False, {"cluster": (1, 2)}),
+        ("sliced", (128, 192, 64), (64, 192, 64), False, {"cluster": (2, 1)}),
+        ("two-blocks", (160, 256, 64), (160, 128, 64), True, {"cluster": (2, 1)}),
+        ("three-warpgroups", (144, 192, 64), (144, 64, 64), True, {}),
+        ("split", (128, 128, 64), (128, 64, 64), True, {"split_k": 2}),
+        ("split-unswapped", (128, 96, 64), (64, 96, 64), False, {"split_k": 3}),
+    )
+}
+
 
 def sample(seed, gated=False):
     """A seeded problem, with ragged sizes, and a config that the rules accept for it."""

@@ -21,7 +21,7 @@ from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.family import SearchSpace, Workload
 from jitgemm.planning.families import search_space_of
 from jitgemm.planning.kernel_set import kernel_of
-from jitgemm.planning.resolve import workload_of
+from jitgemm.planning.resolve import constraints_of, workload_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
@@ -62,7 +62,7 @@ class Race(NamedTuple):
 
     @property
     def search_space(self) -> SearchSpace:
-        return search_space_of(wgmma, self.problem.traits, TARGET, Config())
+        return search_space_of(wgmma, self.problem.traits, TARGET, constraints_of(self.options))
 
 
 def races(kind: str, seed: int) -> list[Race]:
@@ -73,6 +73,9 @@ def races(kind: str, seed: int) -> list[Race]:
         capped = rng.random() < (0.25 if high <= 256 else 0.9)
         other = replace(plain, sm_count=rng.randint(100, 131)) if capped else replace(plain, constant_b=True)
         found += [Race(first._replace(**FP8), plain)] if kind == "fp8" else [Race(first, plain), Race(second, other)]
+    if kind == "dense":  # narrow weights, whose unsplit configs would seldom be among the contenders
+        narrow = (race for race in found if race.case.n <= 2048 and race.case.m <= 512 and race.options == plain)
+        found += [Race(case, replace(plain, batch_invariant=True)) for case, _ in narrow if rng.random() < 0.5]
     if kind == "packed":  # a format for each weight in turn, and most of the races at few rows
         formats = dict(zip(WEIGHTS, itertools.cycle(("int4", "mxfp4", "lossless", "int8", "int4", "nvfp4", "e4m3"))))
         kept = (race for race in found if race.case.m <= 16 or (race.options == plain and rng.random() < 0.7))

@@ -15,6 +15,7 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import EXTRAS, Images, Matrix, Operands
 
+KNOB = [10]
 _MATRICES = Operands._fields[: -len(EXTRAS)]
 
 
@@ -34,15 +35,17 @@ class GemmFrame(Frame):
         for offset, spec in zip(range(0, maps_bytes, MAP_BYTES), specs, strict=True):
             index = _MATRICES.index(spec.operand)
             matrix, address = getattr(launcher.matrices, spec.operand), addresses[index]
+            if spec.elastic:
+                spec = spec._replace(box_lines=getattr(launcher.cut, spec.elastic) // spec.sharers)
             if encoded := _map_of(spec, matrix, launcher.images, address):
                 self.parameters[offset : offset + MAP_BYTES] = encoded
                 if starts_with_its_address(encoded, address):
                     maps[index].append(offset // 8)
                 else:
                     self.is_reusable = False
-        # An operand that has a map is reached through it alone, but the ends of a group are stored through a pointer.
+        # An operand that has a map is reached through it alone, but the ends of groups and of elastic tiles are stored through a pointer.
         for index, words in enumerate(maps):
-            if not words or (_MATRICES[index] == "out" and launcher.kernel.traits.ragged):
+            if not words or (_MATRICES[index] == "out" and (launcher.kernel.traits.ragged or launcher.cut)):
                 words.append(maps_bytes // 8 + index)
         self.places = tuple(words[0] for words in maps)
         self.more_places = tuple((word, index) for index, words in enumerate(maps) for word in words[1:])
@@ -55,7 +58,7 @@ class GemmLauncher(Launcher):
         """`fields` are further ones of the kernel's `Arguments`."""
         super().__init__(_function_of(launch, device), device, launch.sm_cap, launch.units)
         self.kernel, self.matrices, self.images = launch.kernel, matrices, images
-        self._launch, self._fields = launch, fields
+        self._launch, self._fields, self.cut = launch, fields, launch.schedule.cut
         self.terms_bytes = TERMS.size + ROUTES.size * bool(self.kernel.traits.routing)
         process.current.launchers.add(self)
 
@@ -69,7 +72,7 @@ class GemmLauncher(Launcher):
             "b_read_once": schedule.rows == 1 and (b.batch == 1 or b.batch_stride != 0),
             "constant_b": launch.constant_b,
             "overlap_next": overlaps and launch.hands_over,
-            "max_utilization": (launch.max_utilization or 0) % 100,
+            "max_utilization": (launch.max_utilization or 0) % 100 or KNOB[0],
         }
         of_images = image_fields(self.images, self.kernel.patch) if self.images else {}
         fields = (

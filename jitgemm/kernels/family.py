@@ -15,6 +15,7 @@ from jitgemm.jit.modules import Function
 from jitgemm.jit.program import Program
 from jitgemm.jit.template import Template
 from jitgemm.kernels.arguments import Sizes, problem_constants
+from jitgemm.kernels.elastic import Elastic
 from jitgemm.kernels.shared_rules import Rule
 from jitgemm.spec.basics import cached_property, ceil_div
 from jitgemm.spec.config import Config
@@ -58,6 +59,8 @@ class TensorMapSpec(NamedTuple):
     boxes: Literal["all", "whole", "edge", "none"] = "all"  # which of the matrix's boxes go through this map
     gate_run: int = 0  # if set, a box takes this many lines from each half of the matrix in turn
     interleaved: bool = False  # whether those halves are the even and the odd lines
+    elastic: Literal["wide", "narrow"] | None = None  # if so, a box is its CTA's slice of an elastic tile of that width
+    sharers: int = 1
 
     def box_lines_for(self, lines: int) -> int:
         """The box's height in a matrix of `lines` lines, or 0 if no box goes through this map."""
@@ -91,6 +94,7 @@ class Kernel:
     patch: tuple[int, int] | None = None  # if a tile's M is a rectangle of an image, rather than a run of its pixels
     copies: str = ""  # if it only copies: "a" or "b" for a packed GEMM's operand, "quantised", or "routes"
     quantizes: bool = False  # whether its epilogue quantises the result, where otherwise a second launch would
+    elastic: Elastic | None = None  # if a launch may narrow the tiles
 
     @classmethod
     def of(

@@ -46,6 +46,8 @@ def _cuts_k(layout: Any) -> str | None:
 
 WHOLE_K = Rule("whole-k", "Neither `split_k` nor `stream_k` is used", _cuts_k)
 
+FIXED_TILES = Rule[Any]("fixed-tiles", "`elastic` is off", lambda layout: "it is on" if layout.wanted.elastic else None)
+
 NO_SLICES_IF_INVARIANT = Rule[Any](
     "no-slices-if-invariant",
     "With `batch_invariant=True`, the warp tile has the tile's K",

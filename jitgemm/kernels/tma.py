@@ -23,6 +23,7 @@ class OperandTile(NamedTuple):
     slice_lines: int
     box_lines: int
     gated: bool = False
+    elastic: bool = False  # whether a launch chooses how many of the lines are fetched
 
     @classmethod
     def of(cls, k_major: bool, may_trim: bool, extent: int, depth: int, size: int, sharers: int, offset: int) -> Self:

@@ -3,6 +3,7 @@
 from math import isqrt, prod
 from typing import NamedTuple
 
+from jitgemm.kernels.elastic import Cut, Elastic, cut
 from jitgemm.kernels.family import LEAST_STREAMED_STEPS
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.problem import Problem
@@ -23,6 +24,7 @@ class Schedule(NamedTuple):
     shared_tiles: int = 0  # the last of them, whose steps of K are laid end to end and cut into `parts`
     parts: int = 0
     most_tiles: int = 0  # where the GPU says how many there are; `rows` is then only what a group is expected to have
+    cut: Cut | None = None  # of the rows or the columns, if the tiles are elastic
 
     @property
     def tiles(self) -> int:
@@ -41,6 +43,7 @@ class Schedule(NamedTuple):
             "band_tiles": self.band_rows * self.columns,
             "band_rows": self.band_rows,
             "last_band_rows": self.rows - last_band * self.band_rows,
+            **(self.cut._asdict() if self.cut else {}),
         }
 
 
@@ -49,10 +52,30 @@ def schedule(
 ) -> Schedule:
     """Bands as tall as makes a wave of `clusters` tiles square, since a square reads the fewest bytes."""
     tile_m, tile_n = cluster_tile
-    rows, columns = ceil_div(m, tile_m), ceil_div(n, tile_n)
-    square = _square_rows(cluster_tile, clusters)
+    return _in_bands(batch, ceil_div(m, tile_m), ceil_div(n, tile_n), _square_rows(cluster_tile, clusters), swizzle)
+
+
+def _in_bands(batch: int, rows: int, columns: int, square: int, swizzle: int | None) -> Schedule:
     bands = max(1, (rows + square // 2) // square)
     return Schedule(batch, rows, columns, min(rows, swizzle) if swizzle else ceil_div(rows, bands))
+
+
+def narrowed(
+    m: int, n: int, batch: int, cluster_tile: tuple[int, int], elastic: Elastic, slots: int, swizzle: int | None = None
+) -> Schedule:
+    """As `schedule`, with elastic tiles cut so that they fill whole waves of `slots`."""
+    axis, spans = elastic.axis, list(cluster_tile)
+    counts = [ceil_div(m, spans[0]), ceil_div(n, spans[1])]
+    chosen = Cut(*map(int, cut((m, n)[axis], elastic.ctas, batch * counts[1 - axis], slots, elastic.widths)))
+    counts[axis], spans[axis] = chosen.count, chosen.wide * elastic.ctas
+    square = _square_rows((spans[0], spans[1]), slots)
+    return _in_bands(batch, counts[0], counts[1], square, swizzle)._replace(cut=chosen)
+
+
+def boxes_for_groups(m: int, elastic: Elastic) -> Cut:
+    """The GPU chooses each group's width. The narrow box is for those that are no wider than a group of `m` needs."""
+    expected = cut(m, elastic.ctas, 1, 1, elastic.widths)
+    return Cut(0, 0, elastic.widths.most, int(expected.wide))
 
 
 def ragged(

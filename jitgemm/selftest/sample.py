@@ -263,7 +263,9 @@ def _random_space(family: Family, problem: Problem, target: Target, random: Rand
     base = space.config(random.randrange(len(space)))
     assert base.tile
     assert base.warp_tile
-    shapes = Config(kernel=base.kernel, tile=base.tile, warp_tile=base.warp_tile, swap_ab=base.swap_ab)
+    shapes = Config(
+        kernel=base.kernel, tile=base.tile, warp_tile=base.warp_tile, swap_ab=base.swap_ab, elastic=base.elastic
+    )
     (tile_m, tile_n, tile_k), (warp_m, warp_n, warp_k) = base.tile, base.warp_tile
     slices = (
         replace(shapes, tile=(tile_m, tile_n, 2 * tile_k)),

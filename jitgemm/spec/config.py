@@ -42,6 +42,7 @@ class Config:
     )
     split_k: int | None = option(None, "CTAs that share one tile's K and add up their results", _COUNT)
     stream_k: bool | None = option(None, "share the last tiles' K evenly among all CTAs", checks.flag)
+    elastic: bool | None = option(None, "let a launch narrow the tiles, so that its last wave is full", checks.flag)
     swizzle: int | None = option(None, "rows of tiles that the grid walks before it moves one column on", _COUNT)
     swap_ab: bool | None = option(None, "put b on the tensor core's row side", checks.flag)
     max_utilization: int | None = option(
@@ -70,6 +71,7 @@ def brief(config: Config) -> str:
         config.cluster and config.cluster != (1, 1) and f"cluster {times(config.cluster)}",
         config.split_k and config.split_k > 1 and f"split-K {config.split_k}",
         config.stream_k and "stream-K",
+        config.elastic and "elastic",
         config.swap_ab and "swapped",
         config.kernel == "tcgen05"
         and config.max_utilization

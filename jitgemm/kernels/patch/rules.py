@@ -39,3 +39,4 @@ def _shared_memory(layout: Layout) -> str | None:
 
 
 RULES.append(shared_rules.WHOLE_K)
+RULES.append(shared_rules.FIXED_TILES)

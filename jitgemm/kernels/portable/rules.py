@@ -95,6 +95,9 @@ def _shared_memory(layout: Layout) -> str | None:
 _rules.append(shared_rules.registers(lambda layout: f"{layout.threads} threads"))
 
 
+_rules.append(shared_rules.FIXED_TILES)
+
+
 @_rules.add("no-cluster", "`cluster` is 1x1 and `swap_ab` is off")
 def _no_cluster(layout: Layout) -> str | None:
     config = layout.wanted

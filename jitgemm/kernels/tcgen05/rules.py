@@ -54,6 +54,7 @@ def _whole_tile(layout: Layout) -> str | None:
 
 
 RULES.append(shared_rules.WHOLE_K)
+RULES.append(shared_rules.FIXED_TILES)
 
 
 RULES.append(shared_rules.stages(MAX_STAGES))

@@ -7,6 +7,7 @@ import numpy as np
 
 from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.cluster import roles
+from jitgemm.kernels.elastic import Elastic
 from jitgemm.kernels.family import Kernel, SearchSpace, TensorMapSpec, columns_of
 from jitgemm.kernels.quantiser import quantising_constants
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
@@ -59,6 +60,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     cluster, staging = (*layout.cluster, layout.split_k), layout.staging
     rows, columns = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
     shapes = f"{times(layout.tile)}_cluster{times(cluster)}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
+    shapes += "_elastic" * bool(layout.elastic)
     constants = {
         "sizes": im2col.padded(traits, sizes)._asdict(),
         "ptx_types": f"k{32 // layout.size}.{DTYPES[traits.sum_dtype].ptx}.{FORMATS[rows].ptx}.{FORMATS[columns].ptx}",
@@ -82,12 +84,18 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         TensorMapSpec("out", traits.layout_out, staging.line_bytes, staging.box_lines, boxes=stores),
     )
     fields: dict[str, Any] = {"arch": target.arch, "template": "wgmma/kernel.cu.j2", "tensor_maps": maps}
+    if layout.elastic:
+        axis = int(not layout.swap_ab)
+        fields["elastic"] = Elastic(axis, layout.elastic, layout.cluster[axis], cost.resident_clusters(layout, target))
     name = "_".join(filter(None, ("jitgemm_wgmma", traits.dtype, traits.b_format, shapes)))
     return Kernel.of(layout, sizes, name, _LAYOUT_CONSTANTS, constants, quantizes=layout.quantizes, **fields)
 
 
 def _load_maps(spec: TensorMapSpec, operand: OperandTile) -> tuple[TensorMapSpec, TensorMapSpec]:
     spec = spec._replace(gate_run=GATE_RUN * operand.gated)
+    if operand.elastic:
+        spec = spec._replace(sharers=operand.sharers)
+        return spec._replace(elastic="wide"), spec._replace(elastic="narrow")
     if operand.trimmed:
         return spec._replace(boxes="whole"), spec._replace(boxes="edge")
     return spec, spec._replace(boxes="none")
@@ -98,5 +106,5 @@ _LAYOUT_CONSTANTS = (
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
     *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "panels", "weight_bytes"),
-    *("tma_store", "staged", "defers_quantising", "gather_warps"),
+    *("tma_store", "staged", "defers_quantising", "gather_warps", "elastic", "group"),
 )

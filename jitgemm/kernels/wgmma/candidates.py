@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jitgemm.errors import ConfigError
 from jitgemm.kernels.shared_rules import legal
-from jitgemm.kernels.wgmma.layout import Layout
+from jitgemm.kernels.wgmma.layout import Layout, may_narrow
 from jitgemm.kernels.wgmma.rules import RULES
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
@@ -18,6 +18,7 @@ class Shape(NamedTuple):
     tile: Triple
     warp_tile: Triple
     swap_ab: bool
+    elastic: bool = False
 
 
 def _shape(warpgroups: int, blocks: int, columns: int, swap_ab: bool, depth: int) -> Shape:
@@ -31,6 +32,7 @@ def _shape(warpgroups: int, blocks: int, columns: int, swap_ab: bool, depth: int
 def _usual_shapes(size: int, promotes: bool) -> Iterator[Shape]:
     # Swapped, M lies along wgmma's columns, where a tile can fit it to a multiple of 8. Depths are bf16's.
     for warpgroups, blocks, depth, tile_ms in (
+        (1, 1, 256, (8, 16)),
         (1, 1, 128, (8, 16, 24, 32, 48, 64)),  # such small stages are deeper, to spread the cost of their barriers
         (1, 1, 64, (48, 64, 80, 96, 112, 128)),
         (2, 1, 64, (16, 32, 48, 64, 72, 80, 88, 96, 104, 112, 128, 144, 160, 176, 192, 200, 208, 224, 240, 256)),
@@ -40,14 +42,28 @@ def _usual_shapes(size: int, promotes: bool) -> Iterator[Shape]:
         yield from (_shape(warpgroups, blocks, tile_m, True, depth * 2 // size) for tile_m in tile_ms)
     # Unswapped, it is N that a tile can fit. The narrowest fill the GPU without splitting K.
     for warpgroups, blocks, depth, tile_ns in (
-        (1, 1, 128, (16, 32)),
+        (1, 1, 256, (16, 32)),
+        (1, 1, 128, (16, 24, 32, 40, 48, 64)),
         (1, 1, 64, (48, 96, 128)),
         (2, 1, 64, (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
         (2, 2, 64, (144, 160)),
         # Promotion takes a second set of accumulators, which leaves these as the largest.
-        *(((2, 2, 64, (96, 112, 128)), (3, 1, 64, (96, 112, 128)), (1, 1, 128, (48, 64))) if promotes else ()),
+        *(((2, 2, 64, (96, 112, 128)), (3, 1, 64, (96, 112, 128))) if promotes else ()),
     ):
         yield from (_shape(warpgroups, blocks, tile_n, False, depth * 2 // size) for tile_n in tile_ns)
+
+
+def _elastic_shapes(traits: Traits) -> Iterator[Shape]:
+    """A smaller one covers widths that a larger one has too, but with more stages."""
+    depth = BLOCK_K if traits.b_format else 128 // DTYPES[traits.dtype].bytes
+    for warpgroups, blocks, widths in (
+        (2, 1, (96, 128, 160, 192, 208, 256)),
+        (3, 1, (96, 144, 192)),
+        (2, 2, (112, 160)),
+    ):
+        for width, swap_ab in product(widths, (True, False)):
+            if may_narrow(traits, swap_ab) and (not traits.b_format or (swap_ab and blocks == 1)):
+                yield _shape(warpgroups, blocks, width, swap_ab, depth)._replace(elastic=True)
 
 
 def _image_shapes(size: int) -> Iterator[Shape]:
@@ -76,11 +92,20 @@ def _packed_shapes() -> Iterator[Shape]:
         (3, 1, (1,), (96, 128)),
     ):
         for depth, tile_m in product(depths, tile_ms):
-            (m, n, k), warp_tile, _ = _shape(warpgroups, 1, tile_m, True, depth * BLOCK_K)
+            (m, n, k), warp_tile, *_ = _shape(warpgroups, 1, tile_m, True, depth * BLOCK_K)
             yield Shape((m, n, k * slices), warp_tile, True)
 
 
-def _shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
+def _shapes(traits: Traits, wanted: Config) -> list[Shape]:
+    """A tile that the caller names keeps its size, unless `elastic` says otherwise."""
+    is_open = not (wanted.tile or wanted.warp_tile or wanted.elastic is False)
+    elastic = [shape for shape in _elastic_shapes(traits) if is_open and wanted.swap_ab in (None, shape.swap_ab)]
+    if wanted.elastic:
+        return elastic or [shape._replace(elastic=True) for shape in _fixed_shapes(traits, wanted)]
+    return [*_fixed_shapes(traits, wanted), *elastic]
+
+
+def _fixed_shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
     swaps = (False, True) if wanted.swap_ab is None else (wanted.swap_ab,)
     if wanted.tile:
         m, n, k = wanted.tile
@@ -120,19 +145,19 @@ def _clusters(tile: Triple, wanted: Config, is_packed: bool) -> list[tuple[tuple
 
 
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
-    for tile, warp_tile, swap_ab in _shapes(traits, wanted):
+    for tile, warp_tile, swap_ab, elastic in _shapes(traits, wanted):
         for cluster, split_k in _clusters(tile, wanted, bool(traits.b_format)):
-            yield (whole := Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages))
+            yield (whole := Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages, elastic=elastic))
             # A stage less can make room to stage a whole tile.
             stalls = traits.promotes and whole.held_chunks * 2 <= whole.staging.chunks and not whole.stages_whole_tile
             if stalls and not wanted.stages and split_k == 1 and whole.stages > 3:
-                roomy = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, whole.stages - 1)
+                roomy = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, whole.stages - 1, elastic=elastic)
                 if roomy.stages_whole_tile:
                     yield roomy
             # With half the shared memory, the next kernel's CTA can wait on the same SM.
             is_small = tile[0] <= 64 if traits.b_format else tile[0] + tile[1] <= 160 and (tile[0] < 64 or split_k == 1)
             if is_small and not wanted.stages:
-                half = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, None, ctas_per_sm=2)
+                half = Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, None, 2, elastic)
                 if half.ctas_per_sm == 2 and half.stages * tile[2] * half.size >= 4 * 128:
                     yield half
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgemm.kernels.elastic import Widths, cut
 from jitgemm.kernels.family import Features
 from jitgemm.kernels.tma import LINE_BYTES
 from jitgemm.kernels.wgmma.layout import Layout
@@ -41,6 +42,8 @@ _STEP_EMPTY_ROW, _STEP_SHALLOW, _STEP_LARGE_CLUSTER, _STEP_WIDE = 0.00023, 0.011
 
 _GATHERED_LINE_US = 0.004  # for the producers to copy 128 bytes of a token
 _OVERLAPPED_LAUNCH_US = 0.9
+
+_WITH_WIDTH = ("wgmma_columns", "mflop", "tensor_mflop", "stored_mb", "store_boxes")
 
 
 class Coefficients(NamedTuple):
@@ -87,6 +90,9 @@ class Coefficients(NamedTuple):
     held_saving: float = 0.244  # ratio: what holding a chunk saves of the time to store it
     staged_saving: float = 0.46  # ratio: and what having a buffer for it does
     between_tiles: float = 0.192  # ratio: how much of the time between tiles the loads do not hide
+    elastic_stage: float = 0.005  # ratio: of the tensor cores' time, to branch on the width
+    elastic_tile: float = 0.1  # the last chunk, which threads store
+    elastic_mixed: float = 0.5  # ratio: how little narrow tiles help when they lie among wide ones in every wave
     push: float = 0.214  # split-K's exchange
     push_mb: float = 39.0  # its sums, through one SM's port
     # With constant weights, one kernel's loads run on into the next one's.
@@ -100,6 +106,11 @@ class Coefficients(NamedTuple):
 FITTED = Coefficients()
 
 
+def resident_clusters(layout: Layout, target: Target) -> int:
+    """At one CTA on each SM."""
+    return max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // H100_SMS)
+
+
 def features(layout: Layout, target: Target) -> Features:
     tile_m, tile_n, tile_k = layout.tile
     a, b, staging = layout.a, layout.b, layout.staging
@@ -109,14 +120,20 @@ def features(layout: Layout, target: Target) -> Features:
     promotion, products = layout.promotion, layout.promotion.spans * layout.blocks
     # What a thread reads from shared memory and multiplies, for each product.
     factors = products and promotion.registers / promotion.products_at_once - layout.columns / 2
+    extent = layout.tile[not layout.swap_ab]
+    least, most, unit = layout.elastic or (extent, extent, extent)
     return Features(
+        least_width=least,
+        most_width=most,
+        width_unit=unit,
+        elastic=bool(layout.elastic),
         span_m=tile_m * layout.cluster[0],  # the cluster's tile
         span_n=tile_n * layout.cluster[1],
         tile_n=tile_n,
         tile_k=tile_k,
         split_k=layout.split_k,
         cluster_size=layout.cluster_size,
-        resident_clusters=max(1, _RESIDENT_CLUSTERS[layout.cluster_size] * target.sm_count // H100_SMS),
+        resident_clusters=resident_clusters(layout, target),
         ctas_per_sm=layout.ctas_per_sm,
         multicast=layout.multicast,
         stages=layout.stages,
@@ -165,6 +182,37 @@ def soft_maximum(first: Any, second: Any) -> Any:
     return larger * _eighth_root(1 + _eighth_power(np.minimum(first, second) / np.maximum(larger, 1e-9)))
 
 
+def _slots(f: Features, w: Any, sm_count: int) -> Any:
+    allowed = np.minimum(np.floor(w.sms / f.cluster_size), f.resident_clusters)
+    return np.maximum(np.where(w.sms < sm_count, allowed, f.resident_clusters * f.ctas_per_sm), 1)
+
+
+def narrowed(f: Features, w: Any, sm_count: int, mixed: float) -> Features:
+    """The features at the width that a launch gives an elastic tile: the mean of those of its busiest CTA."""
+    if not np.any(f.elastic):
+        return f
+    along_m, span = f.swap_ab, np.where(f.swap_ab, f.span_m, f.span_n)
+    ctas, spans = span / f.most_width, {}
+    if np.any(f.ragged):
+        width = np.clip(w.m / (waves(f, w, sm_count)[0] * ctas) + f.width_unit / 2, f.least_width, f.most_width)
+    else:
+        strips = w.batch * np.ceil(np.where(along_m, w.n / f.span_n, w.m / f.span_m))
+        slots, widths = _slots(f, w, sm_count), Widths(f.least_width, f.most_width, f.width_unit)
+        count, wide_count, wide, narrow = cut(np.where(along_m, w.m, w.n), ctas, strips, slots, widths)
+        wide_waves = np.ceil(wide_count * strips / slots) / np.ceil(count * strips / slots)
+        width = narrow + (wide - narrow) * (wide_waves + along_m * min(mixed, 1) * (1 - wide_waves))
+        # A little more than the mean, so that rounding cannot add a tile.
+        span = ctas * (narrow + (wide - narrow) * wide_count / count) * (1 + 1e-6 * f.elastic)
+        spans = {"span_m": np.where(along_m, span, f.span_m), "span_n": np.where(along_m, f.span_n, span)}
+    share = width / f.most_width
+    of_a, of_b = np.where(along_m, share, 1), np.where(along_m, 1, share)
+    changed = {name: getattr(f, name) * share for name in _WITH_WIDTH} | spans
+    changed |= {name: getattr(f, name) * of_a for name in ("stage_a_mb", "fetched_a_mb")}
+    changed["stage_mb"] = changed["stage_a_mb"] + (f.stage_mb - f.stage_a_mb) * of_b
+    changed["fetched_b_mb"] = f.fetched_b_mb * of_b
+    return Features(**vars(f) | changed)
+
+
 def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
     """How the tiles and their steps fall on the clusters that can run at once."""
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
@@ -178,10 +226,7 @@ def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
     tiles = rows * columns * w.batch
     whole_steps = np.ceil(w.k / f.tile_k)
     steps = np.ceil(whole_steps / f.split_k)
-    capped = np.minimum(sm_count - w.sms, 1)
-    allowed = np.floor(w.sms / f.cluster_size)
-    slots = np.where(capped, np.minimum(allowed, f.resident_clusters), f.resident_clusters * f.ctas_per_sm)
-    slots = np.maximum(slots, 1)
+    capped, slots = np.minimum(sm_count - w.sms, 1), _slots(f, w, sm_count)
     full_waves = np.ceil(tiles / slots) - 1
     if np.any(f.ragged):  # nobody knows how full the last wave will be, unless each group is one row
         spills = f.ragged * (tiles * (1 + _ROUTED_SURPLUS * f.routed) > slots) * (w.m - 1)
@@ -217,6 +262,7 @@ def microseconds(
     Without `in_service`, this leaves out what a race cannot see. For a convolution, `distinct_a` is the share of `a`
     that is in memory, and `fetching` the time that an SM's TMA takes over a stage.
     """
+    f = narrowed(f, w, sm_count, c.elastic_mixed)
     rows, columns, tiles, whole_steps, steps, capped, slots, full_waves, clusters, last_clusters = waves(f, w, sm_count)
     doubled_up = np.minimum(np.ceil(clusters / f.resident_clusters) - 1, 1)
     ctas, sm_pairs = clusters * f.cluster_size, sm_count / 2
@@ -224,7 +270,7 @@ def microseconds(
     empty_rows = np.maximum(1 - w.m / (rows * f.span_m), 0)
 
     # Bytes for one stage of one CTA: what arrives, its share of what leaves DRAM, and what it fetches with others.
-    stage_mb = f.stage_mb - f.stage_a_mb * empty_rows
+    stage_mb = f.stage_mb + f.stage_a_mb * empty_rows * (2 * f.elastic * f.swap_ab - 1)  # trimmed, or filled with zeros
     dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (distinct_a * w.m + w.n)) + f.out_bytes * (w.m * w.n))
     dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
     if np.any(f.routed):
@@ -234,7 +280,10 @@ def microseconds(
     unshared_mb = f.fetched_a_mb * share_of_a * (1 - 1 / columns) + unshared_b_mb * (1 - share_of_a) * (1 - 1 / rows)
 
     # What that stage costs its SM, its CTA, and the whole chip.
-    tensor = c.tensor_mflop * f.tensor_mflop + c.tensor_narrow_mflop * f.mflop / f.wgmma_columns
+    tensor = (
+        c.tensor_mflop * (1 + c.elastic_stage * f.elastic) * f.tensor_mflop
+        + c.tensor_narrow_mflop * f.mflop / f.wgmma_columns
+    )
     tensor = tensor + in_service * POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
     arriving = c.stage + c.arriving_mb * stage_mb + c.arriving_unshared_mb * unshared_mb
     on_sm = _eighth_power(tensor) + _eighth_power(arriving)
@@ -262,7 +311,7 @@ def microseconds(
     # What a tile costs beyond its stages.
     store = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb
     push = c.push * np.minimum(f.split_k - 1, 1) + c.push_mb * f.pushed_mb
-    finish = store + push + c.zero_filled_mb * stage_mb * (whole_steps - w.k / f.tile_k)
+    finish = store + push + c.elastic_tile * f.elastic + c.zero_filled_mb * stage_mb * (whole_steps - w.k / f.tile_k)
     between = finish - store * (c.held_saving * f.held_chunks + c.staged_saving * f.staged_chunks) / f.chunks
 
     def own_time(clusters: Any) -> Any:

@@ -4,9 +4,11 @@ Everything is computed for illegal configs too, so that the rules can quote the 
 """
 
 import functools
+from math import lcm
 from typing import NamedTuple, Self
 
 from jitgemm.kernels.cluster import receivers_per_cta
+from jitgemm.kernels.elastic import Widths
 from jitgemm.kernels.family import register_limit
 from jitgemm.kernels.tma import OperandTile
 from jitgemm.kernels.wgmma.decoding import Decoding
@@ -33,9 +35,12 @@ MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand
 _LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
 _MOST_LEAD = 3
+_INSTRUCTION_BYTES = 32  # of K
+_WIDTH_UNIT = 16  # each width of an elastic tile has its own instructions, so 8 would double the time to compile them
 _ROWS_FOR_ONE_WARP = 32  # to gather
 _QUANTISING = 56  # registers
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
+_ELASTIC_REGISTERS, _CLIPPING_REGISTERS = 2, 12  # for the width, and with an epilogue that leaves none to store its end
 
 smem_limit = functools.cache(CARDS["h100"].smem_per_cta)  # every Hopper GPU has as much
 
@@ -55,6 +60,13 @@ class Offsets(NamedTuple):
     end: int
 
 
+class Group(NamedTuple):
+    """The wgmma instructions that a warpgroup commits together."""
+
+    products: int
+    instructions: int  # for each product, along K
+
+
 class RegisterSplit(NamedTuple):
     producer: int
     consumer: int
@@ -62,6 +74,13 @@ class RegisterSplit(NamedTuple):
 
 # By consumer warpgroups. A pair that exceeded the CTA's registers would compile, and then hang in setmaxnreg.
 REGISTER_SPLITS = {2: RegisterSplit(40, 232), 3: RegisterSplit(32, 160), 4: RegisterSplit(32, 112)}
+
+
+def may_narrow(traits: Traits, swap_ab: bool) -> bool:
+    """Whether tiles can be elastic. Only the GPU can count groups' tiles, so it fits them to a group's rows."""
+    if traits.window or traits.grouping == "k":
+        return False
+    return traits.layout_a == "row" if swap_ab else traits.layout_b == "col" and not traits.grouping
 
 
 class Layout:
@@ -77,6 +96,7 @@ class Layout:
         swap_ab: bool,
         stages: int | None,
         ctas_per_sm: int = 1,
+        elastic: bool = False,
     ) -> None:
         self.traits, self.tile, self.warp_tile, self.cluster = traits, tile, warp_tile, cluster
         self.split_k, self.swap_ab, self.size = split_k, swap_ab, DTYPES[traits.dtype].bytes
@@ -108,11 +128,12 @@ class Layout:
         self.b = OperandTile.of(
             traits.layout_b == "col", may_trim, tile[1], tile[2], self.size, sharers=cluster[0], offset=self.a.end
         )._replace(gated=traits.gated)
+        self.elastic = self._narrow_the_columns() if elastic else None
         self.packed = packed = traits.blocks
         self.stage_bytes = self.a.end if packed else self.b.end
         self.panels = traits.panels_for(tile[1])
         self.weight_bytes = self.panels * ceil_div(tile[2], BLOCK_K) * packed.bytes if packed else 0
-        self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab)
+        self.promotion = Promotion.of(traits, tile, warp_tile[1], self.blocks, self.columns, swap_ab, self.elastic)
         self.decoding = Decoding.of(traits, self.columns, self.consumers)
         self.loads_scales = traits.scaling == "block"
         self.gather_warps = traits.gathers * (1 + (tile[0] > _ROWS_FOR_ONE_WARP))
@@ -129,7 +150,7 @@ class Layout:
 
         # A row's block of gated results must lie in one CTA, which keeps all its tile's results in shared memory.
         is_one_block = traits.gated and tile[1] == 2 * SCALE_BLOCK and (swap_ab or split_k == 1)
-        self.quantizes = traits.quantize_out and is_one_block and self.row_warpgroups == self.warpgroups
+        self.quantizes = traits.quantize_out and is_one_block and not elastic and self.row_warpgroups == self.warpgroups
         self.staged = staged_operand(traits)
 
         self._share_out_the_sm(stages, ctas_per_sm)
@@ -151,8 +172,16 @@ class Layout:
             cluster=self.cluster,
             split_k=self.split_k,
             stream_k=False,
+            elastic=bool(self.elastic) or None,
             swap_ab=self.swap_ab,
         )
+
+    @property
+    def group(self) -> Group:
+        if self.packed:
+            return Group(1, BLOCK_K * self.size // _INSTRUCTION_BYTES // (1 + self.decoding.overlaps))
+        instructions = self.tile[2] * self.size // _INSTRUCTION_BYTES // (self.promotion.spans or 1)
+        return Group(self.promotion.products_at_once or self.blocks, instructions)
 
     @property
     def tma_store(self) -> bool:
@@ -188,6 +217,14 @@ class Layout:
         staggers = staggers and not (self.traits.promotes or self.packed or (self.quantizes and self.swap_ab))
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
+    def _narrow_the_columns(self) -> Widths:
+        """Below half its width, a tile would have too few bytes in flight."""
+        name = "a" if self.swap_ab else "b"
+        operand = getattr(self, name)._replace(elastic=True, trimmed=False)
+        setattr(self, name, operand)
+        unit = lcm(_WIDTH_UNIT, operand.sharers * (2 * GATE_RUN if operand.gated else 8))
+        return Widths(ceil_div(self.columns, 2 * unit) * unit, self.columns, unit)
+
     def _overlaps_tiles(self) -> bool:
         """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""
         if self.traits.grouping == "k":  # a tile may have few steps, and all warpgroups meet to mask its last one
@@ -197,7 +234,7 @@ class Layout:
 
     def _share_out_the_sm(self, stages: int | None, ctas_per_sm: int) -> None:
         """The ring comes first. Output staging gets its least, and then what the ring and the accumulators leave."""
-        options = staging_options(self.traits, self.swap_ab, self.blocks, self.own_columns)
+        options = staging_options(self.traits, self.swap_ab, self.blocks, self.own_columns, bool(self.elastic))
         if self.quantizes:
             options = tuple(option._replace(buffers=option.chunks) for option in options)
         inbox_bytes = (self.split_k - 1) * self.inbox_slot_bytes
@@ -206,6 +243,7 @@ class Layout:
         warps = 4 * self.consumers + PRODUCER_WARPS + self.loads_scales + (self.gather_warps > 1)
         # A thread keeps these throughout. Beside them, the main loop and the epilogue take turns.
         kept = self.accumulators + _RAGGED_REGISTERS * self.traits.ragged
+        kept += bool(self.elastic) * (_CLIPPING_REGISTERS if self.traits.gated or self.staged else _ELASTIC_REGISTERS)
         looping = BOOKKEEPING_REGISTERS + self.promotion.registers + self.decoding.registers
 
         def smem(staging: Staging, stages: int) -> int:

@@ -79,10 +79,11 @@ def _root_of_squares(first: Any, second: Any) -> Any:
 
 
 def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, in_service: bool = True) -> Any:
+    f = cost.narrowed(f, w, sm_count, cost.FITTED.elastic_mixed)
     rows, columns, tiles, _, steps, capped, slots, full_waves, clusters, last_clusters = cost.waves(f, w, sm_count)
     # A turn is one block for each warpgroup. The end of K may leave a stage part empty.
     turns = np.minimum(steps * f.depth, np.where(f.split_k > 1, np.float32(np.inf), np.ceil(w.k / BLOCK_K / f.slices)))
-    a_mb = f.stage_a_mb * np.minimum(w.m / (rows * f.span_m), 1)
+    a_mb = f.stage_a_mb * np.maximum(np.minimum(w.m / (rows * f.span_m), 1), f.elastic)
     stage_mb, width = a_mb + f.weight_mb, f.wgmma_columns
 
     issue = c.issue * f.instructions + c.issue_block + c.issue_column * width

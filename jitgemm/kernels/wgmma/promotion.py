@@ -3,6 +3,7 @@
 from math import gcd
 from typing import NamedTuple, Self
 
+from jitgemm.kernels.elastic import Widths
 from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import SCALE_BLOCK
 from jitgemm.spec.traits import GATE_RUN, Traits
@@ -27,7 +28,14 @@ class Promotion(NamedTuple):
 
     @classmethod
     def of(
-        cls, traits: Traits, tile: tuple[int, int, int], warp_n: int, blocks: int, columns: int, swap_ab: bool
+        cls,
+        traits: Traits,
+        tile: tuple[int, int, int],
+        warp_n: int,
+        blocks: int,
+        columns: int,
+        swap_ab: bool,
+        elastic: Widths | None,
     ) -> Self:
         if not traits.promotes:
             return cls()
@@ -35,10 +43,10 @@ class Promotion(NamedTuple):
         at_once = spans * blocks if spans * blocks * columns // 2 <= _MOST_AT_ONCE else 1
         if traits.scaling != "block":
             return cls(spans, at_once, at_once * columns // 2)
-        segment = GATE_RUN if traits.gated else gcd(SCALE_BLOCK, warp_n)
+        segment = GATE_RUN if traits.gated else gcd(SCALE_BLOCK, elastic.unit if elastic and not swap_ab else warp_n)
         factors = columns // 4 * (1 + traits.gated) if swap_ab else 2 * ceil_div(columns, segment)
         span_scales = ceil_div(tile[0] + ceil_div(tile[1], segment), 4) * 4
-        unrolled = _UNROLLED_STEPS if tile[0] * tile[1] >= _LEAST_TO_UNROLL and not swap_ab else 1
+        unrolled = _UNROLLED_STEPS if tile[0] * tile[1] >= _LEAST_TO_UNROLL and not (swap_ab or elastic) else 1
         return cls(spans, at_once, at_once * (columns // 2 + factors), segment, span_scales, unrolled)
 
     @property

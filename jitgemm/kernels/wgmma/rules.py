@@ -3,7 +3,7 @@
 from jitgemm.kernels import shared_rules
 from jitgemm.kernels.shared_rules import RuleList
 from jitgemm.kernels.tma import LINE_BYTES
-from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, smem_limit
+from jitgemm.kernels.wgmma.layout import MAX_STAGES, Layout, may_narrow, smem_limit
 from jitgemm.spec.packing import BLOCK_K
 from jitgemm.spec.traits import GATE_RUN
 from jitgemm.text import times
@@ -100,6 +100,28 @@ def _gate_runs(layout: Layout) -> str | None:
 @RULES.add("gathered-rows", "For the first GEMM of an expert layer, whose rows are gathered, the cluster's N is 1")
 def _gathered_rows(layout: Layout) -> str | None:
     return f"it is {layout.cluster[1]}" if layout.traits.gathers and layout.cluster[1] > 1 else None
+
+
+@RULES.add(
+    "elastic-problem",
+    "An `elastic` tile narrows along N, which needs a column-major `b` and no groups, or with `swap_ab` along M, "
+    "which needs a row-major `a`, no groups along K and no convolution",
+)
+def _elastic_problem(layout: Layout) -> str | None:
+    if layout.elastic and not may_narrow(layout.traits, layout.swap_ab):
+        return f"`swap_ab` is {'on' if layout.swap_ab else 'off'}, and this problem is not one of those"
+    return None
+
+
+@RULES.add(
+    "elastic-width",
+    "Along its axis, an `elastic` tile is one warp tile, and is a multiple of 16 and of each sharer's least TMA box",
+)
+def _elastic_width(layout: Layout) -> str | None:
+    extent = layout.tile[not layout.swap_ab]
+    if layout.elastic and (extent != layout.columns or extent % layout.elastic.unit):
+        return f"it is {extent}, the warp tile is {layout.columns}, and the unit is {layout.elastic.unit}"
+    return None
 
 
 RULES.append(shared_rules.stages(MAX_STAGES))

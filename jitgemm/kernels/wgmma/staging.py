@@ -67,13 +67,14 @@ def arrays_along(traits: Traits) -> list[str]:
 
 
 @functools.cache
-def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int) -> tuple[Staging, ...]:
+def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int, elastic: bool) -> tuple[Staging, ...]:
     """Fastest first. The last one needs the least shared memory and registers."""
     size = DTYPES[traits.out_dtype].bytes
     transposed = swap_ab == (traits.layout_out == "row")
     rows = 32 if traits.gated and swap_ab else 64
     sums_per_column = 2 if traits.gated and not swap_ab else 1
     columns = sum_columns // sums_per_column
+    whole = 0 if elastic else columns  # what the boxes must divide; threads store an elastic tile's last chunk
 
     def staging(width: int) -> Staging:
         values = width * sums_per_column // 2
@@ -85,7 +86,7 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
         loaded += 4 * bool(traits.blocks and traits.blocks.known.has_row_factors)
         if traits.scaling == "row":  # with a bias too, a wide chunk has more addresses in flight
             loaded += values // 2 + 2 + 8 * (bool(traits.bias_dtype) and values > 16)
-        line_bytes, box_lines = (min(128, rows * size), gcd(width, columns)) if transposed else (width * size, rows)
+        line_bytes, box_lines = (min(128, rows * size), gcd(width, whole)) if transposed else (width * size, rows)
         chunks, registers = blocks * ceil_div(columns, width), BOOKKEEPING_REGISTERS + values + loaded
         return Staging(
             transposed, chunks, 2 * values, rows, width, rows * width * size, line_bytes, box_lines, registers
@@ -97,7 +98,7 @@ def staging_options(traits: Traits, swap_ab: bool, blocks: int, sum_columns: int
 
     # Transposed, a chunk is any number of lines. Otherwise its width is a line, which a swizzle must span exactly.
     narrow, wide = (line_bytes // size // sums_per_column for line_bytes in (64, 128))
-    widths = range(8, min(columns, wide) + 1, 8) if transposed else {gcd(columns, narrow), gcd(columns, wide)}
+    widths = range(8, min(columns, wide) + 1, 8) if transposed else {gcd(whole, narrow), gcd(whole, wide)}
     options = sorted(map(staging, widths), key=lambda option: (cost(option), option.chunk_columns))
     # A block of K makes a packed kernel's stages deep, and its largest tiles then have little room to spare.
     least = min(narrow, 16) if traits.b_format and transposed else narrow

@@ -1,0 +1,79 @@
+"""How launches cut elastic tiles, and the kernels' own scheduler on those cuts, built for the host."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jitgemm import Config, ConfigError, Problem
+from jitgemm.kernels.arguments import pack_arguments
+from jitgemm.kernels.cluster import roles
+from jitgemm.kernels.elastic import Widths, cut
+from tests.configs import ELASTIC, kernel_for, launches_for
+
+HARNESS = """
+{% include "common/arguments.cuh.j2" %}
+{% include "wgmma/constants.cuh.j2" %}
+{% include "common/scheduler.cuh.j2" %}
+extern "C" void walk(const char* packed, const Seat* seats, int* row) {
+  Arguments arguments;
+  std::memcpy(&arguments, packed, sizeof arguments);
+  for (u32 tile = 0; tile < arguments.tiles; ++tile)
+    for (int rank = 0; rank < CLUSTER_M * CLUSTER_N; ++rank) {
+      const Work w = Scheduler(arguments, seats[rank], tile, 1).work();
+      for (int value : {w.group, w.m0, w.n0, w.width}) *row++ = value;
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("name", ["swapped", "unswapped", "sliced", "two-blocks"])
+@settings(max_examples=40)
+@given(m=st.integers(1, 3000), n=st.integers(1, 3000), batch=st.integers(1, 2), sm_count=st.integers(2, 132))
+def test_every_result_lies_in_one_tile(on_host, name, m, n, batch, sm_count):
+    config = ELASTIC[name]
+    (launch,) = launches_for(Problem(m, n, 64, batch=batch), config=config, sm_count=sm_count, dynamic="mnk")
+    fields = launch.schedule.fields() | {"dynamic_m": m, "dynamic_n": n, "dynamic_k": 64}
+    seats = np.array([role[:3] for role in roles(*config.cluster, 1)], np.int32)
+    tiles = np.zeros((launch.schedule.tiles * len(seats), 4), np.int32)
+    arguments = pack_arguments(launch.kernel.constants["arguments"], fields)
+    on_host(HARNESS, launch.kernel).walk(arguments, seats.ctypes, tiles.ctypes)
+
+    least, most, unit = launch.kernel.elastic.widths
+    assert set(tiles[:, 3]) <= set(range(least, most + 1, unit))
+    covered = np.zeros((batch, -(-m // 16), -(-n // 16)), int)
+    for group, m0, n0, width in tiles.tolist():
+        rows, columns = (width, config.tile[1]) if config.swap_ab else (config.tile[0], width)
+        covered[group, m0 // 16 : (m0 + rows) // 16, n0 // 16 : (n0 + columns) // 16] += 1
+    assert (covered == 1).all()
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(1, 2), st.integers(1, 500), st.integers(1, 132))
+def test_a_cut_adds_no_wave_and_next_to_no_padding(extent, ctas, strips, slots):
+    count, wide_count, wide, narrow = map(int, cut(extent, ctas, strips, slots, Widths(128, 256, 16)))
+    fewest = -(-extent // (256 * ctas))
+    assert -(-count * strips // slots) == -(-fewest * strips // slots)
+    assert 128 <= narrow <= wide <= 256
+    assert 0 <= ctas * (wide_count * wide + (count - wide_count) * narrow) - max(extent, 128 * ctas) < 16 * ctas
+
+
+def test_a_last_wave_that_would_be_nearly_empty_is_shared_out():
+    config = replace(ELASTIC["unswapped"], cluster=(1, 1))
+    fixed, elastic = (
+        launches_for(Problem(1280, 3584, 4096), config=replace(config, elastic=each))[0].schedule
+        for each in (False, True)
+    )
+    assert (fixed.tiles, elastic.tiles) == (140, 260)
+    assert (elastic.cut.wide, elastic.cut.narrow) == (144, 128)
+
+
+def test_a_tile_that_is_named_keeps_its_size():
+    assert not kernel_for(Problem(1280, 3584, 4096), config=Config(tile=(128, 256, 64))).elastic
+
+
+@pytest.mark.parametrize("kernel", ["mma", "simt"])
+def test_only_wgmma_is_elastic(kernel):
+    with pytest.raises(ConfigError, match="fixed-tiles"):
+        kernel_for(Problem(256, 256, 256), config=Config(kernel=kernel, elastic=True))
