@@ -14,6 +14,8 @@ from jitgemm.kernels.elastic import Widths, cut
 from tests.configs import ELASTIC, kernel_for, launches_for
 
 HARNESS = """
+#include <algorithm>
+using std::min;
 {% include "common/arguments.cuh.j2" %}
 {% include "wgmma/constants.cuh.j2" %}
 {% include "common/scheduler.cuh.j2" %}
