@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from jitgemm.testing import timing
 Name = TypeVar("Name")
 
 _SHARE_OF_PEAK = 0.85  # about the most that a GPU sustains
+_LATENCY_US = 3  # which the roofline leaves out, and which is most of a small weight's time
 _GUESSED_US = 100  # on a GPU whose peaks are not known
 
 
@@ -24,28 +25,42 @@ class Rotation(NamedTuple):
 
 
 def rough_us(problem: Problem, target: Target, expected_m: int | None = None, share_of_bytes: float = 1) -> float:
-    roof = roofline(problem, target, target.sm_count, expected_m)
-    return max(roof.memory_us * share_of_bytes, roof.arithmetic_us) / _SHARE_OF_PEAK if roof else _GUESSED_US
+    if not (roof := roofline(problem, target, target.sm_count, expected_m)):
+        return _GUESSED_US
+    return _LATENCY_US + max(roof.memory_us * share_of_bytes, roof.arithmetic_us) / _SHARE_OF_PEAK
 
 
-def times_of(
-    rotations: Mapping[Name, Rotation], rounds: int, conditions: AbstractContextManager[None] | None = None
-) -> dict[Name, float]:
-    """Each one's median microseconds per call."""
-    graphs, calls, stream = {name: torch.cuda.CUDAGraph() for name in rotations}, {}, torch.cuda.Stream()
-    for name, (call, copies, us) in rotations.items():
-        copies = copies[: timing.copies_in_turn(len(copies), us, timing.TURN_US)]
-        calls[name] = timing.calls_per_turn(len(copies), us, timing.TURN_US)
+class Graphs(Generic[Name]):
+    """A turn of each contender, captured once for any number of races."""
+
+    def __init__(self, rotations: Mapping[Name, Rotation], turn_us: float = timing.TURN_US) -> None:
+        self._rotations = rotations  # the graphs point into their memory
+        self._graphs = {name: torch.cuda.CUDAGraph() for name in rotations}
+        self._calls: dict[Name, int] = {}
+        stream = torch.cuda.Stream()
+        for name, (call, copies, us) in rotations.items():
+            copies = copies[: timing.copies_in_turn(len(copies), us, turn_us)]
+            self._calls[name] = timing.calls_per_turn(len(copies), us, turn_us)
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                call(copies[0])
+                self._graphs[name].capture_begin()
+                for index in range(self._calls[name]):
+                    call(copies[index % len(copies)])
+                self._graphs[name].capture_end()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            call(copies[0])
-            graphs[name].capture_begin()
-            for index in range(calls[name]):
-                call(copies[index % len(copies)])
-            graphs[name].capture_end()
-    torch.cuda.synchronize()
-    for graph in graphs.values():
-        graph.replay()  # the first uploads it
-    replays = {name: graph.replay for name, graph in graphs.items()}
-    turns = timing.medians(*timing.timed_turns(replays, 0, 1, rounds, conditions))
-    return {name: us / calls[name] for name, us in turns.items()}
+        for graph in self._graphs.values():
+            graph.replay()  # the first uploads it
+
+    def turns(
+        self, rounds: int, conditions: AbstractContextManager[None] | None = None
+    ) -> tuple[list[Name], list[float]]:
+        """Whose each turn was, and its microseconds per call."""
+        replays = {name: graph.replay for name, graph in self._graphs.items()}
+        names, times = timing.timed_turns(replays, 0, 1, rounds, conditions)
+        return names, [us / self._calls[name] for name, us in zip(names, times, strict=True)]
+
+
+def times_of(rotations: Mapping[Name, Rotation], rounds: int) -> dict[Name, float]:
+    """Each one's median microseconds per call."""
+    return timing.medians(*Graphs(rotations).turns(rounds))

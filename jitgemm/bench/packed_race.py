@@ -30,7 +30,6 @@ _TOLERANCE, _PEER_TOLERANCE = 2**-6, 2**-5
 _MOST_ROUNDING = 0.2  # of a packed weight's norm; 4 bits lose about 0.12
 
 _WEIGHT_DEVIATION = 0.02
-_LATENCY_US = 3  # which the roofline leaves out, and which is most of a small weight's time
 
 
 class PackedRace:
@@ -89,7 +88,7 @@ class PackedRace:
                 for way in ways:
                     _check(way, x, out, own[-1], exact, _PEER_TOLERANCE if isinstance(key[0], str) else _TOLERANCE)
                 share = contender.nbytes / self._weight.nbytes
-                us = graphs.rough_us(plain, self._device.target, share_of_bytes=share) + _LATENCY_US
+                us = graphs.rough_us(plain, self._device.target, share_of_bytes=share)
                 rotations |= {(key, way): graphs.Rotation(functools.partial(way, x, out), own, us) for way in ways}
         fastest: dict[Key, float] = {}
         for (key, _), us in graphs.times_of(rotations, rounds).items():

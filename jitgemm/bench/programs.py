@@ -24,6 +24,9 @@ _ACTIVATION_THREADS = 256
 @contextlib.contextmanager
 def holding(sms: int) -> Iterator[None]:
     """Keeps `sms` SMs from the work that the block queues on the current stream. The block must not synchronise."""
+    if not sms:
+        yield
+        return
     flags = torch.zeros(2, device="cuda", dtype=torch.int32)
     release = functools.partial(flags[:1].fill_, 1)
     release()  # loading its kernel later would wait for the holder

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from jitgemm.bench import graphs, programs
+from jitgemm.bench import autotuned, graphs, programs
+from jitgemm.bench.cublaslt import Refusal
 from jitgemm.bench.fused_peers import plain_call, unfused_peers
 from jitgemm.bench.peers import Call, Tensors, peers_of, why_missing
 from jitgemm.bench.report import Times
@@ -19,6 +20,7 @@ from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import NAMED_EXTRAS, Operands
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
+from jitgemm.testing import timing
 from jitgemm.testing.operands import RandomOperands
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 128  # of every group
@@ -26,12 +28,16 @@ _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 128  # of every group
 # Peers may round partial sums to the result's dtype, or use Winograd's method.
 _PEER_SLACK = 2**-5
 
+# One shape's speed-up is noisy. Below the first of these, it is raced again for this many times the rounds.
+_SUSPECT, _LONGER = 0.98, 3
+
 
 class Race:
     """A case's operands, as tensors for each copy of the rotated one. The device's context must be current."""
 
     def __init__(self, case: Case, problem: Problem, device: int) -> None:
         self._case, self._problem, layer = case, problem, case.convolution
+        self._target = driver.device(device).target
         sample = (case.groups, _SAMPLED_ROWS, _SAMPLED_COLUMNS)
         self._operands = RandomOperands(problem, device, sample, case.vector, case.alignment, rotates_a=bool(layer))
         memories = {name: torch.from_dlpack(array.memory) for name, array in self._operands.arrays.items()}
@@ -74,6 +80,11 @@ class Race:
         """Those that give the right result, and for each of the others, why it is missing."""
         case = self._case
         peers, missing = unfused_peers(case) if case.is_fused else peers_of(case, self._problem, self.copies[0]), {}
+        if autotuned.serves(case, self._problem):
+            try:
+                peers[autotuned.NAME] = [autotuned.fastest(case, self._problem, self.copies, self._target)]
+            except (Refusal, OSError) as refusal:  # the second, if torch has not loaded the library
+                missing[autotuned.NAME] = why_missing(refusal)
         for name, calls in peers.items():
             try:
                 fault = next(filter(None, (self.fault_in(call, _PEER_SLACK) for call in calls)), None)
@@ -82,12 +93,6 @@ class Race:
             if fault:
                 missing[name] = fault
         return {name: calls for name, calls in peers.items() if name not in missing}, missing
-
-    def times(self, contenders: list[Call], rough_us: float, rounds: int) -> dict[Call, float]:
-        """Each one's median microseconds per call."""
-        conditions = programs.holding(self._case.held_sms) if self._case.held_sms else None
-        rotations = {call: graphs.Rotation(call, self.copies, rough_us) for call in contenders}
-        return graphs.times_of(rotations, rounds, conditions)
 
     def _tensor(self, name: str, memory: Any, copy: int) -> Any:
         array, layer = self._operands.arrays[name], self._case.convolution
@@ -120,10 +125,18 @@ def against_peers(case: Case, problem: Problem, options: Options, rounds: int, d
         try:
             peers, missing = race.peers()
             plain = [plain_call(case, race.copies[0])] if case.is_fused else []
-            times = race.times([*(call for calls in peers.values() for call in calls), *ours, *plain], rough_us, rounds)
+            contenders = [*(call for calls in peers.values() for call in calls), *ours, *plain]
+            captured = graphs.Graphs({call: graphs.Rotation(call, race.copies, rough_us) for call in contenders})
         except torch.cuda.OutOfMemoryError:
             raise Error(f"{shape} does not fit in the GPU's free memory") from None
-    fastest = {name: min(times[call] for call in calls) for name, calls in peers.items()}
-    return Times(
-        times[ours[0]], fastest, missing, times[ours[1]] if ours[1:] else None, times[plain[0]] if plain else None
-    )
+
+        def timed(rounds: int) -> Times:
+            times = timing.medians(*captured.turns(rounds, programs.holding(case.held_sms)))
+            fastest = {name: min(times[call] for call in calls) for name, calls in peers.items()}
+            others = (times[calls[0]] if calls else None for calls in (ours[1:], plain))
+            return Times(times[ours[0]], fastest, missing, *others)
+
+        first = timed(rounds)
+        if case.is_raced_again and first.speedup and first.speedup < _SUSPECT:
+            return timed(_LONGER * rounds)._replace(first_speedup=first.speedup)
+        return first

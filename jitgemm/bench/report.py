@@ -1,17 +1,21 @@
 """A benchmark's results, as `jitgemm bench` prints, saves and loads them."""
 
 import json
+import math
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitgemm.bench.suites import Case
+from jitgemm.bench.suites import RANDOM, Case
 from jitgemm.errors import ArgumentError
 from jitgemm.spec import documents
 from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 
 Row = dict[str, Any]
+
+_BANDS = {"decode": (1, 128), "mid": (129, 1500), "prefill": (1501, math.inf)}  # of M
+_WORST_SHAPES = 10
 
 
 class Times(NamedTuple):
@@ -22,6 +26,11 @@ class Times(NamedTuple):
     missing: dict[str, str]  # why each of the other peers did not race
     default: float | None = None  # jitgemm's without batch_invariant, if that was asked for
     plain: float | None = None  # that of the same work with nothing fused
+    first_speedup: float | None = None  # that of a shorter race, whose loss these times were to check
+
+    @property
+    def speedup(self) -> float | None:
+        return min(self.peers.values()) / self.jitgemm if self.peers else None
 
 
 def row(case: Case, config: Config, times: Times) -> Row:
@@ -32,7 +41,8 @@ def row(case: Case, config: Config, times: Times) -> Row:
     for name, us in (("jitgemm", times.jitgemm), ("cublas", times.peers.get("cuBLAS")), ("peer", fastest)):
         found |= {f"{name}_us": us, f"{name}_tflops": None if us is None else case.flops / 1e6 / us}
     also = {f"{name}_us": us for name, us in (("default", times.default), ("plain", times.plain)) if us is not None}
-    return found | {"speedup": fastest and fastest / times.jitgemm} | also | {"config": chosen_fields(config)}
+    also |= {} if times.first_speedup is None else {"first_speedup": float(times.first_speedup)}
+    return found | {"speedup": times.speedup} | also | {"config": chosen_fields(config)}
 
 
 def shape_of(row: Row) -> str:
@@ -63,8 +73,20 @@ def by_m(rows: list[Row]) -> list[Row]:
     ]
 
 
+def bands(rows: list[Row]) -> dict[str, dict[str, float]]:
+    """The random suite's summary for each range of M."""
+    found = {band: [r for r in _random(rows) if least <= r["m"] <= most] for band, (least, most) in _BANDS.items()}
+    return {band: {"shapes": len(of_band), **_summary(of_band)} for band, of_band in found.items() if of_band}
+
+
+def worst(rows: list[Row]) -> list[Row]:
+    """The random suite's lowest speed-ups, from the lowest up."""
+    lowest = sorted(_random(rows), key=lambda each: each["speedup"])[:_WORST_SHAPES]
+    return [{key: each.get(key) for key in ("name", *"mnk", "speedup", "first_speedup", "peer")} for each in lowest]
+
+
 def summed_up(rows: list[Row]) -> dict[str, Any]:
-    return {"shapes": rows, "suites": summaries(rows), "by_m": by_m(rows)}
+    return {"shapes": rows, "suites": summaries(rows), "by_m": by_m(rows), "bands": bands(rows), "worst": worst(rows)}
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -87,10 +109,13 @@ def _again(saved: Row) -> Row:
     case = Case(**{name: value for name, value in saved.items() if name in Case._fields})
     case = case._replace(suite=str(case.suite), name=str(case.name), dtype=str(case.dtype))
     peers = saved["peers_us"] if "peers_us" in saved else {"cuBLAS": saved["cublas_us"]}
-    times = Times(
-        saved["jitgemm_us"], peers, dict(saved.get("missing", {})), saved.get("default_us"), saved.get("plain_us")
-    )
+    optional = (saved.get(name) for name in ("default_us", "plain_us", "first_speedup"))
+    times = Times(saved["jitgemm_us"], peers, dict(saved.get("missing", {})), *optional)
     return row(case, Config(**saved["config"]), times)
+
+
+def _random(rows: list[Row]) -> list[Row]:
+    return [each for each in rows if each["suite"] == RANDOM and each["peer"]]
 
 
 def _summary(rows: list[Row]) -> dict[str, float]:

@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jitgemm.bench import random_shapes
 from jitgemm.spec.epilogues import EPILOGUES
 from jitgemm.spec.formats import SCALINGS
 from jitgemm.spec.packing import PACKED_FORMATS
@@ -16,6 +17,7 @@ from jitgemm.testing.groups import uneven_shares, vector_for
 from jitgemm.workloads.convolutions import Convolution
 
 DEFAULT_SUITES = ("decode", "mid", "prefill")
+RANDOM = "random"
 
 _MASKED_ROWS = 4096
 
@@ -66,6 +68,11 @@ class Case(NamedTuple):
     def is_fused(self) -> bool:
         """Whether it is raced against unfused ways, and against jitgemm's plain GEMM."""
         return self.suite in ("epilogues", "quantize-a", "quantize-out")
+
+    @property
+    def is_raced_again(self) -> bool:
+        """Whether a loss is checked by a longer race. These shapes are judged one by one, and not by their mean."""
+        return self.suite in (RANDOM, "custom") and not self.convolution
 
     @property
     def sizes(self) -> list[int]:
@@ -233,13 +240,24 @@ _CONVOLUTIONS = {
 }
 
 
+def random_cases(seed: int = 0) -> list[Case]:
+    return [Case(RANDOM, name, m, n, k) for m, (name, n, k) in random_shapes.drawn(seed)]
+
+
 def suites() -> dict[str, list[Case]]:
     with Path(__file__).with_name("shapes.csv").open(encoding="utf-8", newline="") as file:
         layers = [
             Case(row["suite"], row["name"], int(row["m"]), int(row["n"]), int(row["k"])) for row in csv.DictReader(file)
         ]
     found: dict[str, list[Case]] = {}
-    for case in (*layers, *_FIXED_DTYPE_CASES, *_SCALED_AND_GROUPED_CASES, *_FUSED_CASES, *_layer_cases()):
+    for case in (
+        *layers,
+        *random_cases(),
+        *_FIXED_DTYPE_CASES,
+        *_SCALED_AND_GROUPED_CASES,
+        *_FUSED_CASES,
+        *_layer_cases(),
+    ):
         found.setdefault(case.suite, []).append(case)
     for suite, named in _CONVOLUTIONS.items():
         found[suite] = [Case.of_convolution(suite, name, layer, "fp16") for name, layer in named.items()]

@@ -11,7 +11,7 @@ from typing import Any
 
 import jitgemm
 from jitgemm.bench import report
-from jitgemm.bench.suites import DEFAULT_SUITES, PACKED_PEERS, Case, suites
+from jitgemm.bench.suites import DEFAULT_SUITES, PACKED_PEERS, RANDOM, Case, random_cases, suites
 from jitgemm.cli import output, parsing
 from jitgemm.gpu import driver
 from jitgemm.jit.parallel import fetch_all, in_parallel
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=[*suites(), _ALL_PACKED],
         help=f"repeatable (default: {', '.join(DEFAULT_SUITES)})",
     )
+    parser.add_argument("--seed", type=int, help=f"which shapes the {RANDOM} suite draws (default: 0)")
     parser.add_argument("--m", action="append", type=int, help="only the suites' shapes with this M; repeatable")
     parser.add_argument(
         "--layer", action="append", metavar="TEXT", help="only the suites' layers whose name holds this; repeatable"
@@ -72,6 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{results['gpu']}. Speed-up is the peer's time over jitgemm's.\n")
         _print_tables(results["shapes"], results["suites"])
         _print_by_m(results["by_m"])
+        _print_random(results)
     _save(results, arguments.save)
     if draw and results["suites"]:
         draw(results, arguments.plot)
@@ -114,6 +116,7 @@ def _race(arguments: argparse.Namespace) -> dict[str, Any]:
     builds = [*(kernel.build for kernel in kernels), *packers.values()]
     list(output.with_progress(fetch_all(builds), len(builds), "compiling"))
     asked = {name: getattr(arguments, name) for name in ("dtype", "constant_b", "batch_invariant")}
+    asked |= {"seed": _seed(arguments)} if RANDOM in (arguments.suite or ()) else {}
     rows: dict[Case, report.Row] = {}
     failures: list[str] = []
 
@@ -167,9 +170,15 @@ def _races(
             yield from races.pop(0).results(rounds)
 
 
+def _seed(arguments: argparse.Namespace) -> int:
+    return checks.integer("--seed", arguments.seed or 0, 0)
+
+
 def _cases(arguments: argparse.Namespace) -> list[Case]:
     names = arguments.suite or (() if arguments.shape or arguments.conv else DEFAULT_SUITES)
-    known = suites()
+    if arguments.seed is not None and RANDOM not in names:
+        raise jitgemm.ArgumentError(f"--seed draws the shapes of the {RANDOM} suite; add --suite {RANDOM}")
+    known = suites() | {RANDOM: random_cases(_seed(arguments))}
     known[_ALL_PACKED] = [case for name in PACKED_PEERS for case in known[name]]
     cases = [
         case
@@ -255,3 +264,24 @@ def _print_by_m(means: list[report.Row]) -> None:
         print("\nGeometric means of the speed-up, and how many weights each covers:\n")
         rows = [(*names, *(cells.get(m, "-") for m in ms)) for names, cells in lines.items()]
         output.print_table(("Suite", "Over", *(f"M = {m}" for m in ms)), rows, range(2, 2 + len(ms)))
+
+
+def _print_random(results: dict[str, Any]) -> None:
+    if not results["bands"]:
+        return
+    print(f"\nThe {RANDOM} suite by band of M, and its worst shapes:\n")
+    bands = [
+        (band, str(summary["shapes"]), *(f"{summary[key]:.3f}" for key in ("geomean", "worst", "best")))
+        for band, summary in results["bands"].items()
+    ]
+    output.print_table(("Band", "Shapes", "Geometric mean", "Worst", "Best"), bands, range(1, 5))
+    print()
+    worst = [
+        (
+            *(shape["name"], report.shape_of(shape)),
+            *(f"{shape[key]:.3f}" if shape[key] else "-" for key in ("speedup", "first_speedup")),
+            shape["peer"],
+        )
+        for shape in results["worst"]
+    ]
+    output.print_table(("Layer", "MxNxK", "Speed-up", "In a first, shorter race", "Peer"), worst, range(1, 4))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from jitgemm import Config
-from jitgemm.bench import report
+from jitgemm.bench import random_shapes, report
 from jitgemm.bench.suites import Case, suites
 from jitgemm.cli import main
 from jitgemm.gpu import driver
@@ -56,6 +56,7 @@ def test_a_bad_destination_is_refused_before_the_race(tmp_path, capsys, flag, na
 
 def test_the_cost_model_is_fitted_to_no_weight_that_it_is_judged_on():
     judged = {(case.n, case.k) for cases in suites().values() for case in cases}
+    judged |= {(weight.n, weight.k) for weight in random_shapes.weights()}
     assert len(suites()["unseen"]) == 30
     assert not judged & set(WEIGHTS)
 
