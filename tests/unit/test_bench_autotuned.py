@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jitgemm.bench.suites import Case
+from jitgemm.bench.suites import Case, suites
 from jitgemm.cli import main
 from jitgemm.testing import timing
 
@@ -144,7 +144,7 @@ def test_a_gated_gemm_beside_held_sms_is_tuned_as_it_is_raced(bench, host_tensor
         out.copy_(host_tensors.nn.functional.silu(gate) * up)
 
     held, case = [], Case("beside", "", 5, 32, 40, "bf16", activation="swiglu", held_sms=20)
-    monkeypatch.setattr(command, "suites", lambda: {"beside": [case]})
+    monkeypatch.setattr(command, "suites", lambda: suites() | {"beside": [case]})
     monkeypatch.setattr(race, "peers_of", lambda *_: {})
     monkeypatch.setattr(programs, "activate", activate)
     monkeypatch.setattr(programs, "holding", held.append)
