@@ -59,6 +59,17 @@ def test_what_tma_cannot_address(torch, dtype):
         assert torch.equal(result, (x.double() @ y.double()).to(dtype_of(RESULTS[dtype])))
 
 
+@pytest.mark.parametrize("layouts", [("row", "col", "row"), ("row", "row", "row"), TRANSPOSED])
+@pytest.mark.parametrize(
+    ("tile", "warp_tile"),
+    [((128, 128, 32), (64, 64, 32)), ((96, 160, 24), (48, 80, 24)), ((64, 128, 32), (32, 64, 16))],
+)
+def test_fp32_outer_products(layouts, tile, warp_tile):
+    options = {"dtype": "fp32", "out_dtype": "fp32", "config": Config(kernel="simt", tile=tile, warp_tile=warp_tile)}
+    check(300, 392, 196, layouts=layouts, **options)
+    check(131, 261, 71, layouts=layouts, in_pad=1, **options)
+
+
 def test_negative_strides():
     cupy = pytest.importorskip("cupy")
     a, b = (cupy.random.randint(-2, 3, shape).astype("float32") for shape in ((70, 90), (90, 50)))

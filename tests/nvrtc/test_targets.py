@@ -60,11 +60,9 @@ def bank_conflicts(code):
     return count
 
 
-@pytest.mark.lengthy
-def test_the_fp32_loop_has_few_bank_conflicts(sass):
-    kernel = kernel_for(Problem(4096, 4096, 4096, "fp32"))
-    compiled = kernel.build.compile()
-    if not compiled.nvrtc_version.startswith(("12.8", "13.0")):
-        pytest.skip("other versions allot registers differently, and have not been timed")
-    code = sass(compiled.code)
-    assert bank_conflicts(code) < code.count("FFMA") / 100
+@pytest.mark.parametrize(("a", "b"), sampled(product(("row", "col"), repeat=2), quick=[("row", "col")]))
+def test_the_fp32_loop_has_few_bank_conflicts_and_computes_no_addresses(sass, a, b):
+    code = sass(flawless(kernel_for(Problem(4096, 4096, 4096, "fp32", layout_a=a, layout_b=b))))
+    loop = max(re.split(r"\n\.L_x_\d+:|BRA", code), key=lambda block: block.count("FFMA"))
+    assert bank_conflicts(loop) < loop.count("FFMA") / 40
+    assert loop.count(";") - loop.count("FFMA") - loop.count("LDS") < 10

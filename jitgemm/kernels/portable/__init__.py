@@ -91,4 +91,5 @@ class Portable:
 _LAYOUT_CONSTANTS = (
     *("tile", "warp_tile", "threads", "substep_k", "stages", "stage_bytes", "ctas_per_sm", "shares_k", "asynchronous"),
     *("reads_ahead", "substeps_unrolled", "staging_pitch", "staging_row_major", "out_vector", "parking", "smem_bytes"),
+    "outer_products",
 )

@@ -16,6 +16,7 @@ from jitgemm.spec.target import Target
 from jitgemm.spec.traits import Traits
 
 MAX_STAGES = 8
+MAX_COPIES = 128  # by one thread, for one stage
 _PARKING_BYTES = 48  # for the piece of work in hand
 _ORIGIN_BYTES = 16  # for each of a convolution's rows
 MAX_PLANNED_THREADS_PER_SM = 1024  # which every architecture allows
@@ -25,9 +26,12 @@ MAX_PLANNED_CTAS_PER_SM = 4
 _BOOKKEEPING_REGISTERS = 48
 _DECODING_REGISTERS = 8  # and as many again with groups, or ptxas spills
 
+_LOOP_MULTIPLY_ADDS = 1024  # a longer loop would outgrow the instruction cache
+_LEAST_OUTER_SUMS = 64  # for each thread; fewer would not pay for copying element by element
+
 
 class OperandTile(NamedTuple):
-    """An operand's part of a stage, which keeps the direction that its lines have in global memory."""
+    """An operand's part of a stage. Its lines run as they do in global memory, unless it has a `pitch`."""
 
     k_major: bool
     offset: int
@@ -38,6 +42,9 @@ class OperandTile(NamedTuple):
     vector: int
     threads_along: int
     copies: int  # by each thread, for each stage
+    bytes: int
+    contiguous: bool  # whether a line's elements are known to be neighbours in global memory
+    pitch: int  # for outer products, the bytes from one K to the next; otherwise 0, and the lines are swizzled
 
 
 class PanelTile(NamedTuple):
@@ -64,22 +71,27 @@ class Layout:
         self.tile, self.warp_tile = config.tile, config.warp_tile
         self.instruction = config.instruction if family == "mma" else None
         self.size, self.sum_bytes = DTYPES[traits.dtype].bytes, DTYPES[traits.sum_dtype].bytes
-        self.substep_k = instructions.substep_k(traits.dtype, self.instruction) if self.instruction else 16 // self.size
         self.shares_k = bool(config.stream_k) or (config.split_k or 1) > 1
         self.asynchronous = target.capability >= 80
 
         tile_m, tile_n, tile_k = self.tile
         self.warps = prod(ceil_div(whole, part) for whole, part in zip(self.tile, self.warp_tile, strict=True))
         self.threads, self.slices = 32 * self.warps, ceil_div(tile_k, self.warp_tile[2])
+        self.accumulators = self.warp_tile[0] * self.warp_tile[1] * self.sum_bytes // 128
+        self.outer_products = self._suits_outer_products()
+        if self.instruction:
+            self.substep_k = instructions.substep_k(traits.dtype, self.instruction)
+        else:
+            self.substep_k = 1 if self.outer_products else 16 // self.size
         self.a = self._operand(traits.layout_a == "row", tile_m, traits.align_a, offset=0, lanes=4)
-        a_bytes = tile_m * tile_k * self.size
+        a_bytes = self.a.bytes
         self.b: OperandTile | PanelTile
         if blocks := traits.blocks:
             self.b = self._panels(blocks, a_bytes)
             self.b_bytes = ceil_div(self.b.panels * self.b.bytes, 128) * 128  # so that every stage starts in bank 0
         else:
             self.b = self._operand(traits.layout_b == "col", tile_n, traits.align_b, a_bytes, 8, traits.halved)
-            self.b_bytes = tile_n * tile_k * self.size
+            self.b_bytes = self.b.bytes
         self.stage_bytes = a_bytes + self.b_bytes
 
         # The padding keeps a warp's fragments in different banks.
@@ -100,6 +112,18 @@ class Layout:
     def config(self) -> Config:
         return replace(self.wanted, kernel=self.family, stages=self.stages)
 
+    def _suits_outer_products(self) -> bool:
+        """Whether stages hold both operands K by K, which takes asynchronous copies of single elements."""
+        tile_m, tile_n, tile_k = self.tile
+        return (
+            self.family == "simt"
+            and self.size == 4
+            and self.asynchronous
+            and not (self.traits.window or self.traits.gathers)
+            and self.accumulators >= _LEAST_OUTER_SUMS
+            and (tile_m + tile_n) * tile_k <= MAX_COPIES // 2 * self.threads  # half, as threads may stand idle
+        )
+
     def _operand(
         self, k_major: bool, extent: int, alignment: int, offset: int, lanes: int, gated: bool = False
     ) -> OperandTile:
@@ -114,11 +138,17 @@ class Layout:
         # A group's range of K may begin at any element.
         by_element = self.traits.grouping == "k" if k_major else gated
         vector = 1 if by_element else max(1, alignment // self.size)
+        contiguous, most_along = vector > 1, 16 if gated and k_major else 32
+        pitch = extent * self.size * self.outer_products
+        if self.outer_products and k_major:
+            # A warp copies a 32-byte sector from each of four lines, and the padding spreads those over all the banks.
+            vector, most_along, pitch = 1, 8, pitch + 16
         vectors = ceil_div(length, vector)
-        threads_along = gcd(vectors, 16 if gated and k_major else 32)
+        threads_along = gcd(vectors, most_along)
         copies = ceil_div(lines, self.threads // threads_along) * vectors // threads_along
+        unit, size = min(unit, panel_bytes), (pitch or extent * self.size) * self.tile[2]
         return OperandTile(
-            k_major, offset, lines, length, panel_bytes, min(unit, panel_bytes), vector, threads_along, copies
+            k_major, offset, lines, length, panel_bytes, unit, vector, threads_along, copies, size, contiguous, pitch
         )
 
     def _panels(self, blocks: Blocks, offset: int) -> PanelTile:
@@ -128,12 +158,12 @@ class Layout:
 
     def _count_registers(self) -> None:
         warp_m, warp_n, warp_k = self.warp_tile
-        self.accumulators = warp_m * warp_n * self.sum_bytes // 128
         if self.family == "mma":
             fragments = (warp_m + warp_n) * self.substep_k * self.size // 128
         else:
-            fragments = (warp_m // 4 + warp_n // 8) * (8 if self.size == 2 else 5)
+            fragments = (warp_m // 4 + warp_n // 8) * (2 if self.outer_products else 8 if self.size == 2 else 5)
         narrow = any(operand.vector * self.size < 16 for operand in (self.a, self.b)) or not self.asynchronous
+        narrow &= not self.outer_products
         # What ldmatrix cannot transpose is gathered through several addresses, and for int8 byte by byte.
         gathered = sum(not operand.k_major for operand in (self.a, self.b)) * (self.family == "mma")
         gathering = gathered * {1: 32, 2: 0, 4: 16, 8: 32}[self.size]
@@ -147,10 +177,10 @@ class Layout:
         self.reads_ahead = self.family == "mma" and has_room and not blocks
         self._registers_wanted = self.registers_needed + fragments * self.reads_ahead
 
-        # A loop of more than some 1,000 multiply-adds would outgrow the instruction cache.
         substeps = ceil_div(warp_k, self.substep_k)
         per_substep = max(1, warp_m * warp_n * self.substep_k // 32)
-        self.substeps_unrolled = substeps if self.family == "mma" else max(1, min(substeps, 1024 // per_substep))
+        most = substeps if self.family == "mma" else max(1, min(substeps, _LOOP_MULTIPLY_ADDS // per_substep))
+        self.substeps_unrolled = gcd(substeps, 1 << most.bit_length() - 1) if self.outer_products else most
 
     def _fit_stages(self, stages: int | None) -> None:
         most, enough = (4 if self.stage_bytes <= 32768 else 3, 3) if self.asynchronous else (2, 2)

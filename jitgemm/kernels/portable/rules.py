@@ -2,13 +2,12 @@
 
 from jitgemm.kernels import shared_rules
 from jitgemm.kernels.portable import instructions
-from jitgemm.kernels.portable.layout import MAX_STAGES, Layout
+from jitgemm.kernels.portable.layout import MAX_COPIES, MAX_STAGES, Layout
 from jitgemm.kernels.shared_rules import Rule, RuleList
 from jitgemm.spec.packing import BLOCK_K, PANEL_ROWS
 from jitgemm.text import times
 
 _MAX_THREADS = 1024
-_MAX_COPIES = 128
 
 _rules = RuleList[Layout]()
 
@@ -69,10 +68,10 @@ def _threads(layout: Layout) -> str | None:
     return f"{times(layout.tile)} / {times(layout.warp_tile)} is {layout.warps} warps, or {layout.threads} threads"
 
 
-@_rules.add("loads-per-thread", f"A thread makes at most {_MAX_COPIES} copies for a stage; spare threads stand idle")
+@_rules.add("loads-per-thread", f"A thread makes at most {MAX_COPIES} copies for a stage; spare threads stand idle")
 def _loads_per_thread(layout: Layout) -> str | None:
     a, b = layout.a, layout.b
-    if a.copies + b.copies <= _MAX_COPIES:
+    if a.copies + b.copies <= MAX_COPIES:
         return None
     copies = (f"{x.copies} of {x.vector * layout.size} bytes for {name}" for name, x in (("a", a), ("b", b)))
     return f"each of {layout.threads} threads makes {' and '.join(copies)}"
