@@ -15,7 +15,7 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import EXTRAS, Images, Matrix, Operands
 
-KNOB = [10]
+KNOB = [int(__import__("os").environ.get("KNOB", 37))]
 _MATRICES = Operands._fields[: -len(EXTRAS)]
 
 

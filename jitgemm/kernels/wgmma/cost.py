@@ -90,7 +90,7 @@ class Coefficients(NamedTuple):
     held_saving: float = 0.244  # ratio: what holding a chunk saves of the time to store it
     staged_saving: float = 0.46  # ratio: and what having a buffer for it does
     between_tiles: float = 0.192  # ratio: how much of the time between tiles the loads do not hide
-    elastic_stage: float = 0.005  # ratio: of the tensor cores' time, to branch on the width
+    elastic_stage: float = 0.002  # ratio: of the tensor cores' time, to branch on the width
     elastic_tile: float = 0.1  # the last chunk, which threads store
     elastic_mixed: float = 0.5  # ratio: how little narrow tiles help when they lie among wide ones in every wave
     push: float = 0.214  # split-K's exchange

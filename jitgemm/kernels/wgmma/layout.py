@@ -35,6 +35,7 @@ MAX_STAGES = 32
 PRODUCER_WARPS = 2  # one for each operand
 _LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
 _MOST_LEAD = 3
+_MOST_WIDTHS, _FEW_WIDTHS = 5, 3
 _INSTRUCTION_BYTES = 32  # of K
 _WIDTH_UNIT = 16  # each width of an elastic tile has its own instructions, so 8 would double the time to compile them
 _ROWS_FOR_ONE_WARP = 32  # to gather
@@ -218,12 +219,14 @@ class Layout:
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
     def _narrow_the_columns(self) -> Widths:
-        """Below half its width, a tile would have too few bytes in flight."""
+        """Below half its width, a tile would have too few bytes in flight. Long main loops get fewer copies."""
         name = "a" if self.swap_ab else "b"
         operand = getattr(self, name)._replace(elastic=True, trimmed=False)
         setattr(self, name, operand)
         unit = lcm(_WIDTH_UNIT, operand.sharers * (2 * GATE_RUN if operand.gated else 8))
-        return Widths(ceil_div(self.columns, 2 * unit) * unit, self.columns, unit)
+        count = _FEW_WIDTHS if self.traits.promotes or self.traits.b_format else _MOST_WIDTHS
+        least = max(ceil_div(self.columns, 2 * unit) * unit, self.columns - (count - 1) * unit)
+        return Widths(least, self.columns, unit)
 
     def _overlaps_tiles(self) -> bool:
         """Small tiles have little to store, and a second CTA on the SM already fills the gap between tiles."""

@@ -46,7 +46,7 @@ class Promotion(NamedTuple):
         segment = GATE_RUN if traits.gated else gcd(SCALE_BLOCK, elastic.unit if elastic and not swap_ab else warp_n)
         factors = columns // 4 * (1 + traits.gated) if swap_ab else 2 * ceil_div(columns, segment)
         span_scales = ceil_div(tile[0] + ceil_div(tile[1], segment), 4) * 4
-        unrolled = _UNROLLED_STEPS if tile[0] * tile[1] >= _LEAST_TO_UNROLL and not (swap_ab or elastic) else 1
+        unrolled = _UNROLLED_STEPS if tile[0] * tile[1] >= _LEAST_TO_UNROLL and not swap_ab else 1
         return cls(spans, at_once, at_once * (columns // 2 + factors), segment, span_scales, unrolled)
 
     @property
