@@ -15,7 +15,6 @@ from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.operands import EXTRAS, Images, Matrix, Operands
 
-KNOB = [int(__import__("os").environ.get("KNOB", 37))]
 _MATRICES = Operands._fields[: -len(EXTRAS)]
 
 
@@ -43,7 +42,7 @@ class GemmFrame(Frame):
                     maps[index].append(offset // 8)
                 else:
                     self.is_reusable = False
-        # An operand that has a map is reached through it alone, but the ends of groups and of elastic tiles are stored through a pointer.
+        # An operand that has a map is reached through it alone, but a group's or an elastic tile's end needs a pointer.
         for index, words in enumerate(maps):
             if not words or (_MATRICES[index] == "out" and (launcher.kernel.traits.ragged or launcher.cut)):
                 words.append(maps_bytes // 8 + index)
@@ -72,7 +71,7 @@ class GemmLauncher(Launcher):
             "b_read_once": schedule.rows == 1 and (b.batch == 1 or b.batch_stride != 0),
             "constant_b": launch.constant_b,
             "overlap_next": overlaps and launch.hands_over,
-            "max_utilization": (launch.max_utilization or 0) % 100 or KNOB[0],
+            "max_utilization": (launch.max_utilization or 0) % 100,
         }
         of_images = image_fields(self.images, self.kernel.patch) if self.images else {}
         fields = (

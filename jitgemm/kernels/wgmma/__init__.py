@@ -68,9 +68,6 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "quantizes": quantising_constants(RESULT_CODES, "block", is_fused=True) if layout.quantizes else None,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
-        "release": 0
-        if layout.packed or traits.promotes
-        else int(__import__("os").environ.get("RELEASE", "00")[layout.warpgroups > 1]),
         "reads_routes_early": traits.routing == "down",
         "operands": {"a": layout.a} if layout.packed else {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
