@@ -40,6 +40,7 @@ _ROUTED_SURPLUS, _REREAD = 0.15, 0.5
 _STEP_MOST_M, _STEP_ONE_WAVE_US = 64, 0.8
 _STEP_EMPTY_ROW, _STEP_SHALLOW, _STEP_LARGE_CLUSTER, _STEP_WIDE = 0.00023, 0.011, 0.011, 0.024
 
+_STEPS_TO_DRIFT = 48
 _GATHERED_LINE_US = 0.004  # for the producers to copy 128 bytes of a token
 _OVERLAPPED_LAUNCH_US = 0.9
 
@@ -49,58 +50,64 @@ _WITH_WIDTH = ("wgmma_columns", "mflop", "tensor_mflop", "stored_mb", "store_box
 class Coefficients(NamedTuple):
     """Microseconds for each event, MFLOP or MB, but for those marked as ratios."""
 
-    launch: float = 1.49
-    launch_alone: float = 0.408  # extra, under a cap, where launches do not overlap
-    launch_cluster: float = 0.299  # extra for clusters, under a cap
-    launch_multicast: float = 0.0309  # the cluster meets before its first load
-    launch_crowded: float = 0.248  # when the previous kernel's CTAs must leave first
-    launch_uneven_mb: float = 1.23  # CTAs that share a TPC finish late, the more so the deeper the rings
-    first_stage_mb: float = 3.95
-    empty_rows: float = 0.212  # when M leaves wgmma's 64 rows part empty
-    doubled_up: float = 0.336  # when some SMs get two CTAs, and the next kernel's settle unevenly
-    stage: float = 0.0506  # its barriers
-    tensor_mflop: float = 0.155  # one SM's tensor cores
-    tensor_narrow_mflop: float = 0.438  # extra, over wgmma's columns: its rows are read again by every instruction
-    arriving_mb: float = 5.7  # one SM's port from the L2
-    arriving_unshared_mb: float = 6.04  # extra, for lines that another cluster is also fetching from DRAM
-    zero_filled_mb: float = 9.63  # what TMA makes up beyond the end of K
-    drain: float = 0.0717  # a wait for the tensor cores, and the promotion after it
-    factor: float = 0.0032  # reading and multiplying a pair of block scales
-    factor_shared: float = 0.00201  # what that takes from the other warpgroups
-    scale_span: float = 0.107  # the scale warp's copies
-    neighbour: float = 0.252  # ratio: the risk of sharing an SM while others stand idle
-    latency_mb: float = 18.8  # of a load, spread over the stages in flight
-    latency_multicast: float = 0.252
-    latency_dram: float = 0.883
-    power_mflop: float = 0.000934  # the whole chip's
-    dram_mb: float = 0.309
-    dram_shallow_mb: float = 0.00291  # extra, for stages that read only 128 bytes of each row
-    dram_uneven_mb: float = 0.00738  # extra, when some SMs share their pair's bandwidth and others do not
-    dram_doubled_up_mb: float = 0.0442
-    dram_in_step_mb: float = 0.015  # extra, when all CTAs read at one offset in K, which can favour some channels
-    dram_idle_sms_mb: float = 0.0135
-    unshared_mb: float = 0.0895
-    refetched_mb: float = 0.00296  # of a, from the L2
-    refetched_split_mb: float = 0.00254  # extra, when neighbouring SMs are at different places in K
-    ragged_fetched_mb: float = 0.0104  # uneven groups keep SMs out of step, so the L2 merges fewer of their requests
-    unshared_alone: float = 0.361  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
-    store_chunk: float = 0.0722
-    store_box: float = 0.0117
-    store_mb: float = 26.6
-    held_saving: float = 0.244  # ratio: what holding a chunk saves of the time to store it
-    staged_saving: float = 0.46  # ratio: and what having a buffer for it does
-    between_tiles: float = 0.192  # ratio: how much of the time between tiles the loads do not hide
-    elastic_stage: float = 0.002  # ratio: of the tensor cores' time, to branch on the width
-    elastic_tile: float = 0.1  # the last chunk, which threads store
-    elastic_mixed: float = 0.5  # ratio: how little narrow tiles help when they lie among wide ones in every wave
-    push: float = 0.214  # split-K's exchange
-    push_mb: float = 39.0  # its sums, through one SM's port
+    launch: float = 1.51
+    launch_alone: float = 0.441  # extra, under a cap, where launches do not overlap
+    launch_cluster: float = 0.231  # extra for clusters, under a cap
+    launch_multicast: float = 0.0231  # the cluster meets before its first load
+    launch_crowded: float = 0.00449  # when the previous kernel's CTAs must leave first
+    launch_uneven_mb: float = 2.58  # CTAs that share a TPC finish late, the more so the deeper the rings
+    first_stage_mb: float = 0.475
+    empty_rows: float = 0.363  # when M leaves wgmma's 64 rows part empty
+    doubled_up: float = 0.705  # when some SMs get two CTAs, and the next kernel's settle unevenly
+    stage: float = 0.126  # its barriers
+    tensor_mflop: float = 0.153  # one SM's tensor cores
+    tensor_narrow_mflop: float = 0.661  # extra, over wgmma's columns: its rows are read again by every instruction
+    arriving_mb: float = 0.38  # one SM's port from the L2
+    arriving_unshared_mb: float = 0.614  # extra, for lines that another cluster is also fetching from DRAM
+    zero_filled_mb: float = 14.7  # what TMA makes up beyond the end of K
+    drain: float = 0.0996  # a wait for the tensor cores, and the promotion after it
+    factor: float = 0.00274  # reading and multiplying a pair of block scales
+    factor_shared: float = 0.00174  # what that takes from the other warpgroups
+    scale_span: float = 0.105  # the scale warp's copies
+    neighbour: float = 0.00566  # ratio: the risk of sharing an SM while others stand idle
+    latency_mb: float = 13.8  # of a load, spread over the stages in flight
+    latency_multicast: float = 0.376
+    latency_dram: float = 1.16
+    power_mflop: float = 0.0011  # the whole chip's
+    dram_mb: float = 0.291
+    dram_shallow_mb: float = 0.00494  # extra, for stages that read only 128 bytes of each row
+    dram_uneven_mb: float = 0.000948  # extra, when some SMs share their pair's bandwidth and others do not
+    dram_doubled_up_mb: float = 0.0421
+    dram_in_step_mb: float = 0.0143  # extra, when all CTAs read at one offset in K, which can favour some channels
+    dram_idle_sms_mb: float = 0.0378
+    unshared_mb: float = 0.117
+    refetched_mb: float = 0.00315  # of a, from the L2
+    refetched_split_mb: float = 0.0021  # extra, when neighbouring SMs are at different places in K
+    ragged_fetched_mb: float = 5.06e-05  # uneven groups keep SMs out of step, so the L2 merges fewer of their requests
+    unshared_alone: float = 0.497  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
+    crossbar_mb: float = 0.0689  # all that arrives in the SMs, also by multicast
+    crossbar_rows_mb: float = 0.00809  # extra, when tiles in several rows fetch b, and drift apart over a long K
+    crossbar_split: float = 0.253  # ratio: extra, when neighbouring SMs are at different places in K
+    last_wave: float = 0.0192  # ratio: the clock does not rise in time for a part-empty last wave
+    store_chunk: float = 0.129
+    store_box: float = 0.00794
+    store_mb: float = 16.3
+    held_saving: float = 0.29  # ratio: what holding a chunk saves of the time to store it
+    staged_saving: float = 0.239  # ratio: and what having a buffer for it does
+    between_tiles: float = 0.187  # ratio: how much of the time between tiles the loads do not hide
+    elastic_stage: float = 0.0086  # ratio: of the tensor cores' time, to branch on the width
+    elastic_tile: float = 0.264  # the last chunk, which threads store
+    elastic_mixed: float = 0.341  # ratio: how little narrow tiles help when they lie among wide ones in every wave
+    push: float = 0.135  # split-K's exchange
+    push_mb: float = 28.5  # its sums, through one SM's port
     # With constant weights, one kernel's loads run on into the next one's.
     early_launch: float = 1.86
-    early_chip: float = 0.913  # ratio
-    early_finish: float = 0.871  # ratio
-    early_one_wave: float = 0.479  # all its CTAs end at once, and leave the DRAM idle
-    early_idle_mb: float = 79.6  # a part-empty last wave starts the next kernel unevenly
+    early_chip: float = 0.966  # ratio
+    early_finish: float = 0.923  # ratio
+    early_large_cluster: float = 0.238  # the next kernel's must wait until all their SMs are free
+    early_shallow: float = 0.149  # ratio: a short ring is soon full
+    early_one_wave: float = 0.387  # all its CTAs end at once, and leave the DRAM idle
+    early_idle_mb: float = 115.0  # a part-empty last wave starts the next kernel unevenly
 
 
 FITTED = Coefficients()
@@ -191,19 +198,19 @@ def narrowed(f: Features, w: Any, sm_count: int, mixed: float) -> Features:
     """The features at the width that a launch gives an elastic tile: the mean of those of its busiest CTA."""
     if not np.any(f.elastic):
         return f
-    along_m, span = f.swap_ab, np.where(f.swap_ab, f.span_m, f.span_n)
-    ctas, spans = span / f.most_width, {}
-    if np.any(f.ragged):
-        width = np.clip(w.m / (waves(f, w, sm_count)[0] * ctas) + f.width_unit / 2, f.least_width, f.most_width)
-    else:
-        strips = w.batch * np.ceil(np.where(along_m, w.n / f.span_n, w.m / f.span_m))
-        slots, widths = _slots(f, w, sm_count), Widths(f.least_width, f.most_width, f.width_unit)
-        count, wide_count, wide, narrow = cut(np.where(along_m, w.m, w.n), ctas, strips, slots, widths)
-        wide_waves = np.ceil(wide_count * strips / slots) / np.ceil(count * strips / slots)
-        width = narrow + (wide - narrow) * (wide_waves + along_m * min(mixed, 1) * (1 - wide_waves))
-        # A little more than the mean, so that rounding cannot add a tile.
-        span = ctas * (narrow + (wide - narrow) * wide_count / count) * (1 + 1e-6 * f.elastic)
-        spans = {"span_m": np.where(along_m, span, f.span_m), "span_n": np.where(along_m, f.span_n, span)}
+    along_m, slots = f.swap_ab, _slots(f, w, sm_count)
+    ctas = np.where(along_m, f.span_m, f.span_n) / f.most_width
+    strips = w.batch * np.ceil(np.where(along_m, w.n / f.span_n, w.m / f.span_m))
+    widths = Widths(f.least_width, f.most_width, f.width_unit)
+    count, wide_count, wide, narrow = cut(np.where(along_m, w.m, w.n), ctas, strips, slots, widths)
+    wide_waves = np.ceil(wide_count * strips / slots) / np.ceil(count * strips / slots)
+    width = narrow + (wide - narrow) * (wide_waves + along_m * min(mixed, 1) * (1 - wide_waves))
+    # A little more than the mean, so that rounding cannot add a tile.
+    span = ctas * (narrow + (wide - narrow) * wide_count / count) * (1 + 1e-6 * f.elastic)
+    if np.any(f.ragged):  # each group's rows are shared evenly among as many tiles as the widest would take
+        of_groups = np.clip(w.m / (waves(f, w, sm_count)[0] * ctas) + f.width_unit / 2, f.least_width, f.most_width)
+        width, span = np.where(f.ragged, of_groups, width), np.where(f.ragged, ctas * f.most_width, span)
+    spans = {"span_m": np.where(along_m, span, f.span_m), "span_n": np.where(along_m, f.span_n, span)}
     share = width / f.most_width
     of_a, of_b = np.where(along_m, share, 1), np.where(along_m, 1, share)
     changed = {name: getattr(f, name) * share for name in _WITH_WIDTH} | spans
@@ -265,12 +272,14 @@ def microseconds(
     f = narrowed(f, w, sm_count, c.elastic_mixed)
     rows, columns, tiles, whole_steps, steps, capped, slots, full_waves, clusters, last_clusters = waves(f, w, sm_count)
     doubled_up = np.minimum(np.ceil(clusters / f.resident_clusters) - 1, 1)
+    splits = np.minimum(f.split_k - 1, 1)
     ctas, sm_pairs = clusters * f.cluster_size, sm_count / 2
     uneven = np.ceil(ctas / sm_pairs) * sm_pairs / np.maximum(ctas, sm_pairs) - 1
     empty_rows = np.maximum(1 - w.m / (rows * f.span_m), 0)
 
     # Bytes for one stage of one CTA: what arrives, its share of what leaves DRAM, and what it fetches with others.
-    stage_mb = f.stage_mb + f.stage_a_mb * empty_rows * (2 * f.elastic * f.swap_ab - 1)  # trimmed, or filled with zeros
+    # Empty rows are trimmed, but in an elastic operand they are filled with zeros, which is slow.
+    stage_mb = f.stage_mb + f.stage_a_mb * empty_rows * (2 * f.elastic * f.swap_ab - 1)
     dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (distinct_a * w.m + w.n)) + f.out_bytes * (w.m * w.n))
     dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
     if np.any(f.routed):
@@ -304,13 +313,15 @@ def microseconds(
     per_dram_mb += c.dram_idle_sms_mb * (1 - ctas / (sm_count * f.ctas_per_sm))
     refetched_mb = f.fetched_a_mb * (1 - empty_rows) * (1 - 1 / columns)
     dram = per_dram_mb * dram_mb + c.unshared_mb * unshared_mb
-    dram += (c.refetched_mb + c.refetched_split_mb * np.minimum(f.split_k - 1, 1)) * refetched_mb
+    dram += (c.refetched_mb + c.refetched_split_mb * splits) * refetched_mb
     dram += c.ragged_fetched_mb * f.ragged * (f.fetched_a_mb + f.fetched_b_mb) * (1 - 1 / rows)
-    on_chip = steps * f.cluster_size * soft_maximum(c.power_mflop * f.mflop, dram)
+    crossbar = c.crossbar_mb + c.crossbar_rows_mb * (1 - 1 / rows) * steps / (steps + _STEPS_TO_DRIFT)
+    crossbar = crossbar * (1 + c.crossbar_split * splits) * stage_mb * (sm_count / w.sms)
+    on_chip = steps * f.cluster_size * soft_maximum(soft_maximum(c.power_mflop * f.mflop, dram), crossbar)
 
     # What a tile costs beyond its stages.
     store = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb
-    push = c.push * np.minimum(f.split_k - 1, 1) + c.push_mb * f.pushed_mb
+    push = c.push * splits + c.push_mb * f.pushed_mb
     finish = store + push + c.elastic_tile * f.elastic + c.zero_filled_mb * stage_mb * (whole_steps - w.k / f.tile_k)
     between = finish - store * (c.held_saving * f.held_chunks + c.staged_saving * f.staged_chunks) / f.chunks
 
@@ -321,6 +332,7 @@ def microseconds(
         return steps * _eighth_root(on_sm * _eighth_power(per_sm) + on_cta)
 
     full_wave, last_wave = own_time(slots) + between, own_time(last_clusters)
+    last_wave = last_wave * (1 + c.last_wave * np.minimum(full_waves, 1))
     start = c.launch + c.launch_multicast * f.multicast + c.first_stage_mb * stage_mb + c.doubled_up * doubled_up
     start += capped * (c.launch_alone + c.launch_cluster * np.minimum(f.cluster_size - 1, 1))
     start += (1 - capped) * c.launch_crowded * (2 - f.ctas_per_sm) * (ctas > sm_pairs)
@@ -332,6 +344,7 @@ def microseconds(
         early = soft_maximum(c.early_launch + full_waves * full_wave + last_wave, c.early_chip * on_chip * tiles)
         idle_mb = (1 - last_clusters / slots) * (f.stage_mb - f.stage_a_mb) * 128 / (f.tile_k * f.in_bytes)
         early += np.where(full_waves > 0, c.early_idle_mb * idle_mb, c.early_one_wave)
+        early += c.early_large_cluster * (f.cluster_size > 4) + c.early_shallow / f.stages * early
         if np.any(w.in_step):
             share = _STEP_EMPTY_ROW * f.swap_ab * (rows * f.span_m - w.m) + _STEP_WIDE * (f.tile_n > 64)
             share += _STEP_SHALLOW * (f.tile_k * f.in_bytes <= LINE_BYTES) + _STEP_LARGE_CLUSTER * (f.split_k > 2)
