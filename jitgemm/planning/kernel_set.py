@@ -20,22 +20,27 @@ MAX_KERNELS = 32
 
 # Regret is counted in whole parts of this, so that every machine adds it up alike and chooses the same set.
 _UNIT = 4096
-_WORST_LOSS = 8
+_WORST_LOSS = 2  # which keeps the sums within 32 bits
 
 # One large loss is worse than several small ones, which are within the cost model's error.
-_STEEPNESS = 20
+_STEEPNESS = 50
 
-# Another kernel is worth its compile if it takes this much off the probes' regret in all.
-_LEAST_GAIN = _UNIT * 11 // 100
+# Another kernel is worth its compile if it takes this much off the regret, for each distinct probe.
+_LEAST_GAIN = 7
 
 # Few rows are what a weight is packed for, so those probes are counted this many more times.
 _PACKED_EMPHASIS = 5
 _ONE_TOKEN_EMPHASIS = 6
 
-# Sizes for a dynamic dimension: the round ones that servers pad to, and a series of ragged ones 3% apart.
+# Sizes for a dynamic dimension: the round ones that servers pad to, and ragged ones 3% apart, then 7%.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
-_RAGGED_SIZES = (*(265 * 103**step // 100**step for step in range(84)), 5000, 6500, 11000, 16384, 65536)
+_RAGGED_SIZES = (
+    *(265 * 103**step // 100**step for step in range(84)),
+    *(3300 * 107**step // 100**step for step in range(24)),
+    65536,
+)
 _OVERHANGING_SIZES = tuple(range(129, 2050, 128))  # one row into another tile, which is the worst case for most
+_BETWEEN_SIZES = (40, 72, 100, 140, 150, 168, 180, 200, 212, 240)  # where the round ones lie far apart
 _DECODE_SIZES = (1, 16, 32, 64, 128, 256)
 _GRAPH_SIZES, _GRAPH_EMPHASIS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512), 2
 _COARSE_SIZES = (16, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -70,7 +75,7 @@ class KernelSet:
             probes += _routed_probes(sizes, target.sm_count)
         if traits.b_format:
             probes += [each for each in others if each.m <= 256 and each.sms == target.sm_count] * _PACKED_EMPHASIS
-        self._members = space.subset(_choose(space.microseconds(probes), most))
+        self._members = space.subset(_choose(space.microseconds(probes), most, _LEAST_GAIN * len(set(probes))))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -132,12 +137,20 @@ def _probes(sizes: Sizes, fewest_sms: int, sm_count: int, in_step: bool) -> list
         return [
             *at((512,), 1, fewest_sms),
             *in_graphs * _GRAPH_EMPHASIS,
-            *at(_DECODE_SIZES + _COARSE_SIZES[4:] + _OVERHANGING_SIZES[3:] + _RAGGED_SIZES[22::2], 1, sm_count),
+            *at(
+                _DECODE_SIZES
+                + _COARSE_SIZES[4:]
+                + _OVERHANGING_SIZES[3:]
+                + _RAGGED_SIZES[22:84:2]
+                + _RAGGED_SIZES[84::6],
+                1,
+                sm_count,
+            ),
             *at(_COARSE_SIZES, 1, sm_count * _SERVER_CAPS[1] // 132),
         ]
     return [
         *at((512,), 1, fewest_sms),
-        *at(_ROUND_SIZES + _OVERHANGING_SIZES + _RAGGED_SIZES, 1, sm_count),
+        *at(_ROUND_SIZES + _BETWEEN_SIZES + _OVERHANGING_SIZES + _RAGGED_SIZES, 1, sm_count),
         *(probe._replace(constant_b=True) for probe in at(_DECODE_SIZES, 1, sm_count)),
         *(
             probe
@@ -173,7 +186,7 @@ def _image_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload
     return [Workload(m, n, k, 1, sms) for values, sms in settings for m in values]
 
 
-def _choose(times: Floats, most: int) -> list[int]:
+def _choose(times: Floats, most: int, least_gain: int) -> list[int]:
     """Greedily, the rows of [config, probe] that leave the least regret: time lost against each probe's best row."""
     times = times[:, np.isfinite(times).any(axis=0)]
     lost = np.minimum(times / times.min(axis=0) - 1, _WORST_LOSS)
@@ -188,7 +201,7 @@ def _choose(times: Floats, most: int) -> list[int]:
     while len(chosen) < most:
         totals = np.minimum(by_probe, left[:, None]).sum(axis=0, dtype=np.int32)
         best = int(totals.argmin())
-        if total - totals[best] < _LEAST_GAIN:
+        if total - totals[best] < least_gain:
             break
         chosen.append(int(contenders[best]))
         left, total = np.minimum(left, by_probe[:, best]), int(totals[best])

@@ -42,8 +42,8 @@ def _usual_shapes(size: int, promotes: bool) -> Iterator[Shape]:
         yield from (_shape(warpgroups, blocks, tile_m, True, depth * 2 // size) for tile_m in tile_ms)
     # Unswapped, it is N that a tile can fit. The narrowest fill the GPU without splitting K.
     for warpgroups, blocks, depth, tile_ns in (
-        (1, 1, 256, (16, 32)),
-        (1, 1, 128, (16, 24, 32, 40, 48, 64)),
+        (1, 1, 256, (16,)),
+        (1, 1, 128, (16, 32, 40, 48, 64)),
         (1, 1, 64, (48, 96, 128)),
         (2, 1, 64, (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
         (2, 2, 64, (144, 160)),
@@ -54,16 +54,14 @@ def _usual_shapes(size: int, promotes: bool) -> Iterator[Shape]:
 
 
 def _elastic_shapes(traits: Traits) -> Iterator[Shape]:
-    """A smaller one covers widths that a larger one has too, but with more stages."""
+    """Their ranges of widths overlap, since a smaller tile has more stages."""
     depth = BLOCK_K if traits.b_format else 128 // DTYPES[traits.dtype].bytes
-    for warpgroups, blocks, widths in (
-        (2, 1, (96, 128, 160, 192, 208, 256)),
-        (3, 1, (96, 144, 192)),
-        (2, 2, (112, 160)),
-    ):
-        for width, swap_ab in product(widths, (True, False)):
-            if may_narrow(traits, swap_ab) and (not traits.b_format or (swap_ab and blocks == 1)):
-                yield _shape(warpgroups, blocks, width, swap_ab, depth)._replace(elastic=True)
+    shapes = [(2, 1, width) for width in (96, 128, 160, 192, 208, 256)] + [(3, 1, 144), (3, 1, 192), (2, 2, 160)]
+    if traits.b_format or traits.promotes:
+        shapes = [(2, 1, width) for width in ((128, 192, 256) if traits.b_format else (96, 128, 160))]
+    for shape, swap_ab in product(shapes, (True,) if traits.b_format else (True, False)):
+        if may_narrow(traits, swap_ab):
+            yield _shape(*shape, swap_ab, depth)._replace(elastic=True)
 
 
 def _image_shapes(size: int) -> Iterator[Shape]:
@@ -147,6 +145,10 @@ def _clusters(tile: Triple, wanted: Config, is_packed: bool) -> list[tuple[tuple
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
     for tile, warp_tile, swap_ab, elastic in _shapes(traits, wanted):
         for cluster, split_k in _clusters(tile, wanted, bool(traits.b_format)):
+            # Most experts see few rows, too few for two tiles of the least width. Decoding leaves no registers to split.
+            needless = (traits.routing and cluster[0] > 1) or (traits.b_format and split_k > 1)
+            if elastic and needless and not wanted.elastic:
+                continue
             yield (whole := Layout(traits, tile, warp_tile, cluster, split_k, swap_ab, wanted.stages, elastic=elastic))
             # A stage less can make room to stage a whole tile.
             stalls = traits.promotes and whole.held_chunks * 2 <= whole.staging.chunks and not whole.stages_whole_tile

@@ -293,7 +293,8 @@ def microseconds(
         c.tensor_mflop * (1 + c.elastic_stage * f.elastic) * f.tensor_mflop
         + c.tensor_narrow_mflop * f.mflop / f.wgmma_columns
     )
-    tensor = tensor + in_service * POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
+    throttled = in_service * POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
+    tensor = tensor + throttled
     arriving = c.stage + c.arriving_mb * stage_mb + c.arriving_unshared_mb * unshared_mb
     on_sm = _eighth_power(tensor) + _eighth_power(arriving)
     if np.any(f.gathered_lines):
@@ -317,7 +318,8 @@ def microseconds(
     dram += c.ragged_fetched_mb * f.ragged * (f.fetched_a_mb + f.fetched_b_mb) * (1 - 1 / rows)
     crossbar = c.crossbar_mb + c.crossbar_rows_mb * (1 - 1 / rows) * steps / (steps + _STEPS_TO_DRIFT)
     crossbar = crossbar * (1 + c.crossbar_split * splits) * stage_mb * (sm_count / w.sms)
-    on_chip = steps * f.cluster_size * soft_maximum(soft_maximum(c.power_mflop * f.mflop, dram), crossbar)
+    power = c.power_mflop * f.mflop + throttled / H100_SMS
+    on_chip = steps * f.cluster_size * soft_maximum(soft_maximum(power, dram), crossbar)
 
     # What a tile costs beyond its stages.
     store = c.store_chunk * f.chunks + c.store_box * f.store_boxes + c.store_mb * f.stored_mb

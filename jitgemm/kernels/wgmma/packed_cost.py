@@ -126,5 +126,6 @@ def microseconds(f: Features, w: Any, sm_count: int, c: Coefficients = FITTED, i
     moving += c.dram_latency * weights_mb / in_flight_mb + c.refetched_mb * refetched_mb
     on_chip = soft_maximum(moving, c.power_mflop * f.mflop * tiles * w.k / f.tile_k)
     on_chip = on_chip + c.dram_start + crowded * c.dram_crowded
+    chain = chain * (1 + cost.FITTED.elastic_stage * f.elastic)
     time = soft_maximum(chain, on_chip) + c.unhidden * np.minimum(chain - start, moving)
     return cost.in_practice(time, f, w, clusters, sm_count, in_service)
