@@ -10,6 +10,7 @@ from jitgemm.explaining.occupancy import ctas_by_resource
 from jitgemm.jit.cache.fetch import fetch
 from jitgemm.jit.launcher import clusters_to_launch
 from jitgemm.kernels.cluster import Role, roles
+from jitgemm.kernels.elastic import Cut, Elastic
 from jitgemm.kernels.epilogue import instructions_of
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.launch import Launch, multiplying, workspace_of
@@ -244,6 +245,8 @@ def _workspace_line(problem: Problem, launches: Sequence[Launch]) -> str:
 def _work_line(launch: Launch) -> str:
     schedule = launch.schedule
     line = f"{counted(schedule.tiles, 'tile')} of {times(launch.kernel.cluster_tile)}"
+    if (cut := schedule.cut) and (elastic := launch.kernel.elastic):
+        line += _widths(cut, elastic, launch.kernel.traits.ragged)
     if launch.kernel.patch:
         line += f", each a patch of {times(launch.kernel.patch)} pixels"
     if launch.kernel.traits.ragged:
@@ -251,6 +254,14 @@ def _work_line(launch: Launch) -> str:
     if schedule.parts:
         line += f"; the K of {schedule.shared_tiles:,} of them is cut into {schedule.parts:,} parts in all"
     return line
+
+
+def _widths(cut: Cut, elastic: Elastic, is_ragged: bool) -> str:
+    if is_ragged:
+        return ", narrowed to fit each group"
+    counts = {cut.narrow: cut.count - cut.wide_count, cut.wide: cut.wide_count}
+    parts = (f"{count:,} of {width * elastic.ctas}" for width, count in reversed(counts.items()) if count)
+    return f" at most, with {'MN'[elastic.axis]} cut into {' and '.join(parts)}"
 
 
 def _multicast_roles(kernel: Kernel) -> tuple[Role, ...]:

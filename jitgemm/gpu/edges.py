@@ -54,7 +54,7 @@ def _overlapping(node: int) -> set[int]:
     count = ctypes.c_size_t(_MOST_DEPENDENTS)
     pointers = ctypes.c_void_p(node), nodes, edges, ctypes.byref(count)
     driver.call_directly("cuGraphNodeGetDependentNodes", _FIRST_WITH_EDGE_DATA, *pointers)
-    return {each for each, edge in zip(nodes[: count.value], edges, strict=False) if edge[0] == _PROGRAMMATIC}
+    return {each or 0 for each, edge in zip(nodes[: count.value], edges, strict=False) if edge[0] == _PROGRAMMATIC}
 
 
 def _fire_at_launch(graph: Any, first: int, then: int) -> None:

@@ -113,5 +113,5 @@ def _completions(families: list[Family], traits: Traits, target: Target, wanted:
             space = family.search_space(traits, target, wanted)
         except ConfigError:
             continue
-        return [space.config(index) for index in range(len(space))]
+        return [each for each in map(space.config, range(len(space))) if wanted.elastic or not each.elastic]
     return []

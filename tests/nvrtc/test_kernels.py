@@ -8,7 +8,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Problem
-from tests.configs import SPREAD, flawless, kernel_for, kernel_set, sample, sampled
+from tests.configs import ELASTIC, SPREAD, flawless, kernel_for, kernel_set, sample, sampled
 from tests.processes import CHECKOUT
 
 LAYER = Problem(4096, 4096, 4096)
@@ -35,6 +35,14 @@ def test_the_machine_code_is_what_the_config_says(sass, config):
     assert ("STAS" in code) == (config.split_k > 1)
     assert ("USETMAXREG" in code) == bool(constants["registers"])
     assert "MEMBAR.ALL.GPU" not in code
+
+
+@pytest.mark.parametrize("config", sampled(ELASTIC, quick=["swapped", "split-unswapped"]))
+def test_an_elastic_kernel_has_a_loop_for_each_width(sass, config):
+    kernel = kernel_for(LAYER, config=config)
+    code, (least, most, unit) = sass(flawless(kernel)), kernel.elastic.widths
+    assert set(map(int, re.findall(r"HGMMA\.64x(\d+)x16", code))) == set(range(least, most + 1, unit))
+    assert code.count("WARPGROUP.DEPBAR") == (most - least) // unit + 2
 
 
 def test_loads_of_c_and_bias_cannot_move_above_the_wait_for_the_previous_kernel(sass):
@@ -70,9 +78,7 @@ def test_the_debug_build_and_k_of_zero():
 
 def test_a_flaw_would_be_noticed(cache_dir, caplog):
     kernel = kernel_for(LAYER, config=SPREAD["wide"])
-    with_a_call = kernel.build.render().replace(
-        "    wgmma_commit();\n", '    printf("serialises");\n    wgmma_commit();\n'
-    )
+    with_a_call = kernel.build.render().replace("  wgmma_wait<1>();", '  printf("serialises"); wgmma_wait<1>();')
     jitgemm.Program("{% raw %}" + with_a_call + "{% endraw %}", kernel.name).compile("h100")
     assert re.search("may be slow: .*C75", caplog.text)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jitgemm import Config, ConfigError, Problem
+from jitgemm import Config, ConfigError, Problem, explain
 from jitgemm.kernels.arguments import pack_arguments
 from jitgemm.kernels.cluster import roles
 from jitgemm.kernels.elastic import Widths, cut
@@ -61,14 +61,20 @@ def test_a_cut_adds_no_wave_and_next_to_no_padding(extent, ctas, strips, slots):
     assert 0 <= ctas * (wide_count * wide + (count - wide_count) * narrow) - max(extent, 128 * ctas) < 16 * ctas
 
 
-def test_a_last_wave_that_would_be_nearly_empty_is_shared_out():
+def test_a_last_wave_that_would_be_part_empty_is_shared_out():
     config = replace(ELASTIC["unswapped"], cluster=(1, 1))
     fixed, elastic = (
-        launches_for(Problem(1280, 3584, 4096), config=replace(config, elastic=each))[0].schedule
+        launches_for(Problem(1280, 5376, 4096), config=replace(config, elastic=each))[0].schedule
         for each in (False, True)
     )
-    assert (fixed.tiles, elastic.tiles) == (140, 260)
-    assert (elastic.cut.wide, elastic.cut.narrow) == (144, 128)
+    assert (fixed.tiles, elastic.tiles) == (210, 260)
+    assert (elastic.cut.wide, elastic.cut.narrow) == (208, 192)
+
+
+def test_explain_gives_the_widths():
+    config = replace(ELASTIC["unswapped"], cluster=(1, 1))
+    text = str(explain(Problem(1280, 5376, 4096), target="h100", config=config))
+    assert "260 tiles of 128x256 at most, with N cut into 24 of 208 and 2 of 192" in text
 
 
 def test_a_tile_that_is_named_keeps_its_size():

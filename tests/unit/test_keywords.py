@@ -65,6 +65,7 @@ SETTINGS = [
     {"sm_count": 7, "constant_b": True, "in_step": True, "batch_invariant": True, "dynamic": "mk"},
     {"kernel": "mma", "tile": "64x64x32", "warp_tile": "32x32x32", "instruction": "16x8x16", "stream_k": True},
     {"stages": 3, "cluster": "2x1", "split_k": 2, "swizzle": 4, "swap_ab": True, "max_utilization": 50},
+    {"elastic": True},
 ]
 
 

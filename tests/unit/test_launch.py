@@ -70,10 +70,11 @@ def test_a_portable_kernel_lets_the_next_start_only_where_it_cannot_crowd(gpu, t
 
 
 def test_constant_b_is_never_inferred_and_needs_no_other_kernel(gpu, wide):
-    jitgemm.gemm(*wide)
+    config = Config(tile=(128, 128, 64), warp_tile=(64, 128, 64), cluster=(1, 1), split_k=1, swap_ab=False)
+    jitgemm.gemm(*wide, config=config)
     compiles = jitgemm.stats().compiles
-    jitgemm.gemm(*wide, constant_b=True)
-    jitgemm.gemm(*wide)
+    jitgemm.gemm(*wide, config=config, constant_b=True)
+    jitgemm.gemm(*wide, config=config)
     assert [launch.fields.constant_b for launch in gpu.launches] == [False, True, False]
     assert jitgemm.stats().compiles == compiles
 

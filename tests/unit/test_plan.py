@@ -14,7 +14,8 @@ ORDERS = {"row": (0, 1, 2), "col": (0, 2, 1)}
 def test_planning_for_a_named_target_needs_no_gpu_and_compiles_nothing():
     before = jitgemm.stats()
     plan = jitgemm.plan(Problem(16, 4096, 4096), target="h100")
-    assert [name for name, value in vars(plan.config).items() if value is None] == ["instruction", "max_utilization"]
+    unset = [name for name, value in vars(plan.config).items() if value is None]
+    assert unset == ["instruction", "elastic", "max_utilization"]
     assert (plan.workspace_bytes, jitgemm.stats()) == (0, before)
 
 

@@ -30,6 +30,8 @@ BROKEN = {
     "multicast-slices": (Config(tile=(200, 128, 64), cluster=(1, 2)), "200 lines of a / 2 is 100"),
     "gate-runs": (Config(tile=(64, 24, 64), swap_ab=False), "they are 24 and 24"),
     "gathered-rows": (Config(tile=(128, 128, 64), cluster=(1, 2)), "it is 2"),
+    "elastic-problem": (Config(tile=(128, 128, 64), swap_ab=False, elastic=True), "`swap_ab` is off"),
+    "elastic-width": (Config(tile=(128, 72, 64), swap_ab=False, elastic=True), "it is 72, .* the unit is 16"),
     "stages": (Config(stages=1), "there are 1"),
     "shared-memory": (Config(tile=(128, 256, 64), stages=5), r"5 x 49,152 \+ 16,384 \+ 0 \+ 96 is 262,240"),
     "registers": (Config(tile=(256, 256, 64), warp_tile=(128, 256, 64), stages=2), r"256 \+ 40 exceeds the 232"),
@@ -37,6 +39,7 @@ BROKEN = {
 }
 # What a problem needs for a rule to apply.
 FIELDS = {
+    "elastic-problem": {"layout_b": "row"},
     "mn-major-panels": {"layout_b": "row"},
     "gate-runs": {"activation": "swiglu"},
     "gathered-rows": {"top_k": 2, "batch": 4},
@@ -105,6 +108,7 @@ BROKEN_PORTABLE = {
     "shared-memory": ({"tile": (128, 128, 128), "stages": 3}, "3 x 65,536 is 196,608 bytes.* sm_80 has 166,912"),
     "registers": ({"tile": (128, 128, 32), "warp_tile": (128, 64, 32)}, r"256 \+ 96 exceeds the 255"),
     "no-slices-if-invariant": ({"tile": (64, 64, 32), "warp_tile": (32, 32, 16)}, "it makes 2 slices"),
+    "fixed-tiles": (TILE | {"elastic": True}, "it is on"),
     "no-cluster": (TILE | {"cluster": (2, 1)}, r"they are \(2, 1\) and False"),
     "no-sharing-if-grouped": (TILE | {"split_k": 2}, "they are 2 and"),
     "one-way-to-share-k": (TILE | {"split_k": 2, "stream_k": True}, "split_k is 2 with stream_k on"),

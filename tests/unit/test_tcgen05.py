@@ -75,6 +75,7 @@ BROKEN = {
     "tensor-memory": (Config(tile=(128, 272, 64)), "2 x 272 is 544"),
     "pair": (Config(cluster=(1, 2), swap_ab=False), "it is 1x2 with swap_ab off"),
     "whole-tile": (Config(tile=(128, 128, 64), warp_tile=(64, 128, 64)), "the warp tile 64x128x64"),
+    "fixed-tiles": (Config(elastic=True), "it is on"),
     "whole-k": (Config(split_k=2), "they are 2 and False"),
     "stages": (Config(stages=1), "there are 1"),
     "shared-memory": (Config(tile=(128, 256, 64), cluster=(1, 1), stages=5), r"5 x 49,152 \+ 32,768 \+ 128 is 278,656"),

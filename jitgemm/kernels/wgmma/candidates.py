@@ -145,7 +145,7 @@ def _clusters(tile: Triple, wanted: Config, is_packed: bool) -> list[tuple[tuple
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
     for tile, warp_tile, swap_ab, elastic in _shapes(traits, wanted):
         for cluster, split_k in _clusters(tile, wanted, bool(traits.b_format)):
-            # Most experts see few rows, too few for two tiles of the least width. Decoding leaves no registers to split.
+            # Most experts see few rows, too few for two tiles. And decoding leaves no registers for split-K.
             needless = (traits.routing and cluster[0] > 1) or (traits.b_format and split_k > 1)
             if elastic and needless and not wanted.elastic:
                 continue
