@@ -28,6 +28,8 @@ _SHAPES = (
     ((64, 16, 256), (16, 16, 256)),
     ((32, 32, 128), (16, 16, 128)),
 )
+# The CUDA cores' largest warp tile takes the shape whose speed is the same with every NVRTC.
+_SIMT_WARPS = {(64, 64): (32, 128)}
 
 # For packed weights, with K in elements. Every warp decodes its own weights, so warps are tall and never stacked in M.
 _PACKED_SHAPES = (
@@ -71,7 +73,7 @@ def layouts(family: str, traits: Traits, target: Target, wanted: Config) -> Iter
     instruction = wanted.instruction or (instructions.available(traits.dtype, target)[0] if family == "mma" else None)
     # Stream-K cuts K only as far as the problem leaves SMs idle, so the planner needs no fixed splits.
     streams = (False,) if wanted.split_k else (False, True)
-    tiles = _tiles(traits, wanted)
+    tiles = _tiles(family, traits, wanted)
     for (tile, warp_tile), stream_k in product(tiles, streams if wanted.stream_k is None else [wanted.stream_k]):
         config = completed(wanted, tile=tile, warp_tile=warp_tile, instruction=instruction, stream_k=stream_k)
         layout = Layout(family, traits, target, config)
@@ -90,7 +92,7 @@ def _depths(layout: Layout) -> list[Layout]:
     return list(deepest.values())
 
 
-def _tiles(traits: Traits, wanted: Config) -> list[tuple[Triple, Triple]]:
+def _tiles(family: str, traits: Traits, wanted: Config) -> list[tuple[Triple, Triple]]:
     if wanted.tile and wanted.warp_tile:
         return [(wanted.tile, wanted.warp_tile)]
     if wanted.tile:
@@ -106,8 +108,9 @@ def _tiles(traits: Traits, wanted: Config) -> list[tuple[Triple, Triple]]:
     if traits.b_format:
         return list(_PACKED_SHAPES)
     size = DTYPES[traits.dtype].bytes
+    others = _SIMT_WARPS if family == "simt" else {}
     return [
-        ((m, n, k // size), (x, y, z // size))
+        ((m, n, k // size), (*others.get((x, y), (x, y)), z // size))
         for (m, n, k), (x, y, z) in _SHAPES
         if not traits.promotes or x * y <= _MOST_PROMOTED_SUMS
     ]

@@ -27,7 +27,7 @@ _BOOKKEEPING_REGISTERS = 48
 _DECODING_REGISTERS = 8  # and as many again with groups, or ptxas spills
 
 _LOOP_MULTIPLY_ADDS = 1024  # a longer loop would outgrow the instruction cache
-_LEAST_OUTER_SUMS = 64  # for each thread; fewer would not pay for copying element by element
+_FEW_SUMS = 64  # for each thread; outer products of no more do not pay for copying element by element
 
 
 class OperandTile(NamedTuple):
@@ -120,7 +120,7 @@ class Layout:
             and self.size == 4
             and self.asynchronous
             and not (self.traits.window or self.traits.gathers)
-            and self.accumulators >= _LEAST_OUTER_SUMS
+            and self.accumulators > _FEW_SUMS
             and (tile_m + tile_n) * tile_k <= MAX_COPIES // 2 * self.threads  # half, as threads may stand idle
         )
 
