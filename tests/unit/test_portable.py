@@ -88,6 +88,12 @@ def test_the_planner_shares_k_only_where_sms_would_idle():
     assert planned(deep.problem, batch_invariant=True).workspace_bytes == 0
 
 
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (3000, 3080, 2052), (256, 4096, 4096), (1024, 1024, 1024)])
+def test_fp32_takes_the_tile_that_was_fastest_on_an_h100(shape):
+    config = planned(Problem(*shape, "fp32")).config
+    assert (config.tile, config.warp_tile, config.stages) == ((128, 128, 32), (32, 128, 32), 3)
+
+
 def test_both_launches_get_one_workspace_and_keep_to_the_cap(gpu):
     a, b = integers(200, 2048), integers(2048, 200)
     result = jitgemm.gemm(gpu.array(a), gpu.array(b), config=SPLIT, sm_count=5, out_dtype="fp32")

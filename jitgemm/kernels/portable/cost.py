@@ -61,10 +61,11 @@ def features(layout: Layout) -> Features:
     # Beside a packed weight, only the rows of `a` that exist are loaded, so the L2's share depends on M.
     issuing = _issuing(layout, blocks.known.instructions) if blocks else 0
     units = (multiplying, shared, copying, issuing if blocks else layout.stage_bytes / _L2_BYTES_PER_CYCLE)
-    # On the CUDA cores, loads compete with arithmetic for issue slots.
-    busy = max(units) + (0.05 if layout.instruction else 0.3) * (sum(units) - max(units)) + _BARRIER_CYCLES / 2
+    # On the CUDA cores, loads compete with arithmetic for issue slots. Outer products make the fewest.
+    competing = 0.05 if layout.instruction else 0.1 if layout.outer_products else 0.3
+    busy = max(units) + competing * (sum(units) - max(units)) + _BARRIER_CYCLES / 2
     blocking = any(not layout.asynchronous or operand.vector * size < 4 for operand in (layout.a, layout.b))
-    stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead else 1.4) / layout.warps
+    stalls = _BARRIER_CYCLES + busy * (0.4 if layout.reads_ahead or layout.outer_products else 1.4) / layout.warps
     # A packed weight's stages are few and deep, so the time that DRAM takes to deliver one counts too.
     arrival = _LATENCY_CYCLES + (layout.b_bytes / chip.dram_bytes if blocks else 0)
     return Features(
