@@ -1,6 +1,5 @@
 """The tcgen05 kernels' own source, run on the host. Every element is compared, and the poison round the output too."""
 
-import json
 import shutil
 from dataclasses import replace
 from math import ceil
@@ -13,10 +12,8 @@ import jitgemm
 from jitgemm import Config, Problem
 from jitgemm.gpu import driver
 from jitgemm.jit.build import Build
-from jitgemm.jit.nvrtc import Compiled
 from jitgemm.kernels.tcgen05.layout import ACCUMULATORS
 from jitgemm.selftest.cases import Placement, Subject, cases_of
-from jitgemm.selftest.check import fault_in
 from jitgemm.selftest.trial import trial_cases, trial_subjects
 from jitgemm.spec.target import CARDS
 from tests.epilogues import assert_agrees, random_function, traced
@@ -33,22 +30,10 @@ def builder(tmp_path_factory):
 
 @pytest.fixture
 def b200(builder, gpu, monkeypatch):
-    def describe(build):
-        emulated.kernels[build.key] = build
-        return Compiled(json.dumps({"key": build.key}).encode(), "13.0")
-
     emulated = EmulatedB200(builder)
     monkeypatch.setattr(driver, "bindings", lambda: emulated)
-    monkeypatch.setattr(Build, "compile", describe)
+    monkeypatch.setattr(Build, "compile", lambda build: emulated.compile(build))
     return emulated
-
-
-def fault_of(b200, case):
-    try:
-        with driver.on_device(0):
-            return fault_in(case, 0)
-    except jitgemm.DriverError:
-        return b200.faults[-1]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +43,7 @@ def fault_of(b200, case):
 def test_the_self_tests_kernels_are_exact(b200, request, subject, drawn):
     cases = trial_cases(subject, 148, Random(request.node.name))
     for case in (cases[0], *cases[drawn]):
-        assert fault_of(b200, case) is None, case
+        assert b200.fault_of(case) is None, case
 
 
 def test_the_self_test_takes_each_kernel_round_both_rings_twice():
@@ -85,13 +70,13 @@ def pair_case(m=300, n=296, k=200, **fields):
 
 def test_groups_along_k_that_are_empty_or_within_one_step(b200):
     case = pair_case(130, 8, 200, batch=6, grouping="k")
-    assert fault_of(b200, case._replace(groups=(0, 3, 3, 64, 199, 199))) is None
+    assert b200.fault_of(case._replace(groups=(0, 3, 3, 64, 199, 199))) is None
 
 
 def test_a_cap_on_utilisation_spaces_the_stages_out_with_the_same_kernel(b200):
     case, gaps = pair_case(100, 128), {}
     for percent in (None, 100, 50, 10):
-        assert fault_of(b200, case._replace(config=replace(case.config, max_utilization=percent))) is None
+        assert b200.fault_of(case._replace(config=replace(case.config, max_utilization=percent))) is None
         gaps[percent] = b200.shortest_stage
     full_rate = 128 * 128 * 64 // 4096
     assert max(gaps[None], gaps[100]) < 2 * full_rate <= gaps[50] < 10 * full_rate <= gaps[10]
@@ -123,7 +108,7 @@ def test_a_cap_on_utilisation_spaces_the_stages_out_with_the_same_kernel(b200):
 )
 def test_a_planted_fault_is_caught(b200, right, wrong, complaint):
     b200.edit = lambda source: source.replace(right, wrong)
-    assert complaint in fault_of(b200, pair_case())
+    assert complaint in b200.fault_of(pair_case())
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.lengthy) for seed in (1, 2, 3))])

@@ -9,7 +9,7 @@
 #define __launch_bounds__(...)
 
 struct Index { unsigned x; };
-extern Index threadIdx, blockIdx, gridDim;
+extern Index threadIdx, blockIdx, gridDim, blockDim;
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 struct Instruction;

@@ -5,12 +5,13 @@ import re
 _STRING = r'"[^"]*"'
 _ASM = re.compile(rf"\basm(?: volatile)?\(\s*((?:{_STRING}\s*)+)((?:{_STRING}|[^;\"])*)\);")
 _OPERAND = re.compile(r'"(=?)[a-z]"\((.*?)\)\s*(?=,\s*"|:\s|:$|$)', re.DOTALL)
-_SHARED = "extern __shared__ __align__(1024) unsigned char shared_memory[];"
+_SHARED = re.compile(r"extern __shared__ __align__\(\d+\) unsigned char shared_memory\[\];")
 
 
 def host_source(source, name):
-    source = _ASM.sub(_calls, source).replace(_SHARED, "unsigned char* const shared_memory = dynamic_shared_memory();")
-    entry = f"void run_thread(const void* parameters) {{ {name}(*static_cast<const Parameters*>(parameters)); }}"
+    source = _SHARED.sub("unsigned char* const shared_memory = dynamic_shared_memory();", _ASM.sub(_calls, source))
+    kind = "Parameters" if "struct Parameters" in source else "Arguments"
+    entry = f"void run_thread(const void* parameters) {{ {name}(*static_cast<const {kind}*>(parameters)); }}"
     return f'#include "cuda.h"\n{source}\n{entry}\n'
 
 
