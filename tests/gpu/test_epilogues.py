@@ -109,6 +109,7 @@ def test_random_expressions_on_the_planners_choice(m, gated):
         ("bf16", "bf16", Config(kernel="mma")),
         ("fp16", "fp16", Config(kernel="mma", split_k=3)),
         ("fp32", "fp32", Config(kernel="simt")),
+        ("fp32", "fp32", Config(kernel="simt", tile=(128, 128, 32), warp_tile=(32, 128, 32))),
         ("fp64", "fp64", None),
         ("e4m3", "bf16", None),
     ],

@@ -26,6 +26,7 @@ KERNELS = {
     "mma": BF16 | {"config": Config(kernel="mma", tile=(64, 64, 32))},
     "mma-row": {"scaling": "row", "config": Config(kernel="mma", tile=(64, 64, 64))},
     "simt": {"dtype": "fp32", "config": Config(kernel="simt", tile=(64, 64, 16))},
+    "simt-outer": {"dtype": "fp32", "config": Config(kernel="simt", tile=(128, 128, 32), warp_tile=(32, 128, 32))},
 }
 SOME = ["cluster-2x1", "block-swapped", "mma"]
 GROUPINGS = ["offsets", "counts", "indices", "k"]

@@ -61,13 +61,20 @@ def test_what_tma_cannot_address(torch, dtype):
 
 @pytest.mark.parametrize("layouts", [("row", "col", "row"), ("row", "row", "row"), TRANSPOSED])
 @pytest.mark.parametrize(
-    ("tile", "warp_tile"),
-    [((128, 128, 32), (64, 64, 32)), ((96, 160, 24), (48, 80, 24)), ((64, 128, 32), (32, 64, 16))],
+    ("tile", "warp_tile", "more"),
+    [
+        ((128, 128, 32), (32, 128, 32), {"stream_k": True}),
+        ((96, 160, 24), (48, 80, 24), {"stream_k": False}),
+        ((64, 128, 32), (32, 128, 16), {"split_k": 2, "stages": 2}),
+    ],
+    ids=["planned", "uneven", "sliced"],
 )
-def test_fp32_outer_products(layouts, tile, warp_tile):
-    options = {"dtype": "fp32", "out_dtype": "fp32", "config": Config(kernel="simt", tile=tile, warp_tile=warp_tile)}
-    check(300, 392, 196, layouts=layouts, **options)
-    check(131, 261, 71, layouts=layouts, in_pad=1, **options)
+def test_fp32_outer_products(layouts, tile, warp_tile, more):
+    config = Config(kernel="simt", tile=tile, warp_tile=warp_tile, **more)
+    options = {"dtype": "fp32", "out_dtype": "fp32", "layouts": layouts, "config": config}
+    check(300, 392, 768, sm_count=5, **options)
+    for k in (3, 71, 197):
+        check(131, 261, k, batch=2, in_pad=1, dynamic="mnk", **options)
 
 
 def test_negative_strides():
