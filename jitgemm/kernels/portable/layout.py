@@ -27,7 +27,7 @@ _BOOKKEEPING_REGISTERS = 48
 _DECODING_REGISTERS = 8  # and as many again with groups, or ptxas spills
 
 _LOOP_MULTIPLY_ADDS = 1024  # a longer loop would outgrow the instruction cache
-_FEW_SUMS = 64  # for each thread; outer products of no more do not pay for copying element by element
+_FEW_SUMS = 64  # for each thread; with no more, outer products do not repay transposing as they copy
 
 
 class OperandTile(NamedTuple):
