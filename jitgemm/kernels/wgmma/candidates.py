@@ -55,6 +55,8 @@ def _usual_shapes(size: int, promotes: bool) -> Iterator[Shape]:
 
 def _elastic_shapes(traits: Traits) -> Iterator[Shape]:
     """Their ranges of widths overlap, since a smaller tile has more stages."""
+    if traits.b_format and traits.grouping:  # which leave no registers for it, and are seldom bound by the tensor cores
+        return
     depth = BLOCK_K if traits.b_format else 128 // DTYPES[traits.dtype].bytes
     shapes = [(2, 1, width) for width in (96, 128, 160, 192, 208, 256)] + [(3, 1, 144), (3, 1, 192), (2, 2, 160)]
     if traits.b_format or traits.promotes:
