@@ -161,6 +161,11 @@ class SearchSpace:
     def __len__(self) -> int:
         return len(self._layouts)
 
+    @property
+    def elastic(self) -> Floats:
+        """1 for each config that is, and 0 for the others."""
+        return getattr(self._columns, "elastic", np.zeros(len(self), np.float32))
+
     def config(self, index: int) -> Config:
         config: Config = self._layouts[index].config
         return config

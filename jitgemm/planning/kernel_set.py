@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jitgemm import process
 from jitgemm.errors import ConfigError
@@ -27,6 +28,7 @@ _STEEPNESS = 50
 
 # Another kernel is worth its compile if it takes this much off the regret, for each distinct probe.
 _LEAST_GAIN = 7
+_ELASTIC_SURCHARGE = 1  # it takes about twice as long
 
 # Few rows are what a weight is packed for, so those probes are counted this many more times.
 _PACKED_EMPHASIS = 5
@@ -75,7 +77,8 @@ class KernelSet:
             probes += _routed_probes(sizes, target.sm_count)
         if traits.b_format:
             probes += [each for each in others if each.m <= 256 and each.sms == target.sm_count] * _PACKED_EMPHASIS
-        self._members = space.subset(_choose(space.microseconds(probes), most, _LEAST_GAIN * len(set(probes))))
+        least_gain = _LEAST_GAIN * len(set(probes)) * (1 + _ELASTIC_SURCHARGE * space.elastic)
+        self._members = space.subset(_choose(space.microseconds(probes), most, least_gain.astype(np.int32)))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -186,7 +189,7 @@ def _image_probes(sizes: Sizes, fewest_sms: int, sm_count: int) -> list[Workload
     return [Workload(m, n, k, 1, sms) for values, sms in settings for m in values]
 
 
-def _choose(times: Floats, most: int, least_gain: int) -> list[int]:
+def _choose(times: Floats, most: int, least_gain: NDArray[np.int32]) -> list[int]:
     """Greedily, the rows of [config, probe] that leave the least regret: time lost against each probe's best row."""
     times = times[:, np.isfinite(times).any(axis=0)]
     lost = np.minimum(times / times.min(axis=0) - 1, _WORST_LOSS)
@@ -197,17 +200,20 @@ def _choose(times: Floats, most: int, least_gain: int) -> list[int]:
     left = regret[chosen[0]]
     contenders = np.flatnonzero(lost.min(axis=1) < 0.06)
     by_probe = regret[contenders].T.copy()  # NumPy adds rows far faster than it sums along one
-    total = int(left.sum())
+    prices = least_gain[contenders]
+
+    def totals_beside(others: NDArray[np.int32]) -> NDArray[np.int32]:
+        return np.minimum(by_probe, others[:, None]).sum(axis=0, dtype=np.int32) + prices
+
     while len(chosen) < most:
-        totals = np.minimum(by_probe, left[:, None]).sum(axis=0, dtype=np.int32)
-        best = int(totals.argmin())
-        if total - totals[best] < least_gain:
+        totals = totals_beside(left)
+        if totals[best := int(totals.argmin())] > left.sum():
             break
         chosen.append(int(contenders[best]))
-        left, total = np.minimum(left, by_probe[:, best]), int(totals[best])
+        left = np.minimum(left, by_probe[:, best])
 
     # The early picks were compromises, which the later ones have made needless. Each gets a second thought.
     for place in range(1, len(chosen)):
         without = regret[chosen[:place] + chosen[place + 1 :]].min(axis=0)
-        chosen[place] = int(contenders[np.minimum(by_probe, without[:, None]).sum(axis=0, dtype=np.int32).argmin()])
+        chosen[place] = int(contenders[totals_beside(without).argmin()])
     return list(dict.fromkeys(chosen))

@@ -22,8 +22,8 @@ H100_SMS = 132
 
 
 # Sustained work runs at the power limit, where every byte fetched slows the clock. Contenders that take short turns
-# share one clock, so a fit cannot see this. It is set so that multicast gains 2% on a 128 x 256 tile.
-POWER_PER_FETCHED_MB = 0.7
+# share one clock, so a fit cannot see this. It is set so that multicast gains 3% on a 128 x 256 tile.
+POWER_PER_FETCHED_MB = 1.2
 
 # A race on an idle GPU cannot see this either. It is a share of the whole time.
 _LATE_CLUSTER = 0.5
