@@ -108,14 +108,14 @@ def main() -> int:
     arguments = parser.parse_args()
     arguments.logs.mkdir(parents=True, exist_ok=True)
     results = []
-    for pairs in arguments.races:
+    for number, pairs in enumerate(arguments.races):
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
             children = []
             for pair in pairs:
                 children.append(child := Child(*pair, arguments.batch, Path(scratch), arguments.logs))
                 running.callback(child.process.wait)
                 running.callback(child.process.kill)
-            results += (found := race(children, arguments.rounds))
+            results += (found := [each | {"race": number} for each in race(children, arguments.rounds)])
         print(*map(json.dumps, found), sep="\n", flush=True)
         if arguments.save:
             arguments.save.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")

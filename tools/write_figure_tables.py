@@ -23,6 +23,7 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 # Each file in FIGURES, with the flags of `jitgemm bench` that measure it.
 RUNS = {
     "bf16": "",
+    "random": "--suite random --seed 0 --rounds 15",
     "constant-b": "--suite decode --constant-b",
     "batch-invariant": "--batch-invariant",
     "packed": "--suite packed --rounds 10",
@@ -45,7 +46,7 @@ HEADLINES = {
 }
 
 _REGION = re.compile(r"^(<!-- figures: (\S+) -->\n).*?^(<!-- end -->)$", re.MULTILINE | re.DOTALL)
-_LOSS = 0.99
+_LOSS, _CLEAR_LOSS = 0.99, 0.97
 _TOKENS = (1, 16, 256, 4096)
 _SUMMARY = ("Geometric mean", "Worst", "Best")
 _STEPS = {"decode 1": "Batch 1", "decode 32": "Batch 32", "decode 128": "Batch 128", "prefill": "Prefill"}
@@ -67,13 +68,13 @@ def filled(page: str) -> str:
 def compacted(path: Path) -> str:
     """One line for each shape, without what `jitgemm bench --load` works out again. No time is rounded."""
     saved = json.loads(path.read_text(encoding="utf-8"))
-    kept = (*Case._fields, "jitgemm_us", "default_us", "plain_us", "peers_us", "missing", "config")
+    kept = (*Case._fields, "jitgemm_us", "default_us", "plain_us", "first_speedup", "peers_us", "missing", "config")
     defaults = [*Case._field_defaults.items(), ("missing", {})]
     shapes = (
         {name: value for name, value in shape.items() if name in kept and (name, value) not in defaults}
         for shape in saved["shapes"]
     )
-    head = json.dumps({name: value for name, value in saved.items() if name not in ("shapes", "suites", "by_m")})
+    head = json.dumps({name: value for name, value in saved.items() if name not in report.summed_up([])})
     lines = ",\n".join(json.dumps(shape, separators=(",", ":")) for shape in shapes)
     return f'{head[:-1]}, "shapes": [\n{lines}\n]}}\n'
 
@@ -140,6 +141,18 @@ def _bf16() -> str:
     listed = ", ".join(f"{report.shape_of(row)} ({row['speedup']:.2f})" for row in losses) or "none"
     sentence = textwrap.fill(f"Shapes (MxNxK) that lose by more than {1 - _LOSS:.0%}: {listed}.", 120)
     return _section(("bf16", "constant-b"), _table(("Suite", "M", "Shapes", *_SUMMARY), lines), sentence)
+
+
+def _random() -> str:
+    rows = _rows("random")
+    lines = [
+        (band, each["shapes"], *(f"{each[name]:.2f}" for name in ("geomean", "worst", "best")))
+        for band, each in report.bands(rows).items()
+    ]
+    listed = ", ".join(f"{report.shape_of(row)} ({row['speedup']:.2f})" for row in report.worst(rows)[:5])
+    losses = sum(row["speedup"] < _CLEAR_LOSS for row in rows)
+    sentence = f"{losses} of the {len(rows)} shapes lose by more than {1 - _CLEAR_LOSS:.0%}. The worst are {listed}."
+    return _section(["random"], _table(("Band", "Shapes", *_SUMMARY), lines), textwrap.fill(sentence, 120))
 
 
 def _batch_invariant() -> str:
@@ -239,7 +252,8 @@ def _served() -> list[Row]:
 def _serving_summary() -> str:
     lines = []
     for row in (row for row in _served() if row["taken"]):
-        peers = [each for each in _served() if each["model"] == row["model"] and not each["taken"]]
+        rivals = (each for each in _served() if (each["model"], each["race"]) == (row["model"], row["race"]))
+        peers = [each for each in rivals if not each["taken"]]
         name = _SERVED[row["model"]] + ", packed without loss" * (row["contender"] == "lossless")
         lines.append((name, *(f"{min(each[step] for each in peers) / row[step]:.2f}x" for step in _STEPS)))
     return _table(("Speed-up over stock vLLM", *_STEPS.values()), lines)
@@ -271,6 +285,7 @@ _REGIONS: dict[str, Callable[[], str]] = {
     "packed-formats": _packed_formats,
     "packed": _packed,
     "bf16": _bf16,
+    "random": _random,
     "batch-invariant": _batch_invariant,
     "beside": lambda: _by_shape("beside"),
     "swiglu": lambda: _by_shape("swiglu"),
