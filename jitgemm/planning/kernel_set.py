@@ -203,7 +203,8 @@ def _choose(times: Floats, most: int, least_gain: NDArray[np.int32]) -> list[int
     prices = least_gain[contenders]
 
     def totals_beside(others: NDArray[np.int32]) -> NDArray[np.int32]:
-        return np.minimum(by_probe, others[:, None]).sum(axis=0, dtype=np.int32) + prices
+        regrets: NDArray[np.int32] = np.minimum(by_probe, others[:, None]).sum(axis=0, dtype=np.int32)
+        return regrets + prices
 
     while len(chosen) < most:
         totals = totals_beside(left)
