@@ -48,6 +48,9 @@ _CONVOLVED_PAIRS = _PAIRS[:4]
 _WIDE_LAYER = Problem.conv2d((1, 8, 8, 64), (72, 3, 3, 64), "fp16", padding=1)
 _CONVOLUTIONS_SHARE = 0.2
 
+# Elastic configs are few in a search space, but they serve most large problems.
+_ELASTIC_SHARE = 0.4
+
 _MOST_DRAWS = 1000
 
 # These have every kind of operand.
@@ -258,6 +261,8 @@ def _random_gemm(activation: str | None, random: Random, inputs: Sequence[tuple[
 def _random_space(family: Family, problem: Problem, target: Target, random: Random) -> SearchSpace:
     """The family's search space or, more often, what it makes of one of its tiles with something else forced."""
     space = search_space_of(family, problem.traits, target, Config())
+    if space.elastic.any() and random.random() < _ELASTIC_SHARE:
+        space = space.subset(space.elastic.nonzero()[0].tolist())
     if random.random() < 0.3:
         return space
     base = space.config(random.randrange(len(space)))

@@ -7,6 +7,8 @@ import jitgemm
 from jitgemm.cli import main
 from jitgemm.gpu import driver
 from jitgemm.kernels import EVERY_FAMILY
+from jitgemm.planning.launch import multiplying
+from jitgemm.planning.resolve import resolve
 from jitgemm.selftest import check, runner
 from jitgemm.selftest import sample as sampling
 from jitgemm.selftest.sample import sample
@@ -93,6 +95,14 @@ def test_the_sample_reaches_the_awkward_cases():
     assert any(case.out.offset == 1 and max(case.out.strides[1:]) % 2 for case in cases)
     assert any(case.problem.c_dtype and not case.c for case in cases)
     assert any((case.config.split_k or 1) > 1 and case.config.swizzle and case.sm_count for case in cases)
+
+
+def test_the_sample_has_elastic_tiles_of_mixed_widths_and_in_groups():
+    cases = [case for case in gemms_of(H100, 2000) if case.config.elastic]
+    cuts = [multiplying(resolve(case.problem, H100, case.options)).schedule.cut for case in cases]
+    assert len({case.problem.traits for case in cases}) >= 8
+    assert any(cut.wide_count < cut.count for cut in cuts)
+    assert any(case.problem.grouping for case in cases)
 
 
 def test_the_default_sample_has_every_packed_format():
