@@ -2,12 +2,15 @@
 
 import random
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 
 from jitgemm import Config, ConfigError, Problem, Program
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.planning.resolve import kernels_for, resolve
+from jitgemm.selftest.cases import cases_of
+from jitgemm.selftest.sample import _random_subjects
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import parse_target
 
@@ -80,6 +83,13 @@ def sample(seed, gated=False):
             return problem, legal_layouts(problem.traits, config)[0].config
         except ConfigError:
             continue
+
+
+def elastic_cases(seed, target):
+    """The self-test's cases for a seeded elastic kernel, with any dtypes, layouts, groups, scales and epilogue."""
+    subjects = _random_subjects(target, rng := random.Random(seed))
+    subject = next(each for each in islice(subjects, seed % 24, None) if each.config.elastic)
+    return cases_of(subject, target.sm_count, rng)
 
 
 def sampled(cases, quick):

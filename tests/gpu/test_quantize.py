@@ -174,6 +174,7 @@ FUSING = {
     "swapped": Config(tile=(80, 256, 64), swap_ab=True, split_k=1, cluster=(1, 2)),
     "split": Config(tile=(48, 256, 64), swap_ab=True, split_k=3, cluster=(1, 1)),
     "apart": Config(tile=(128, 128, 64), swap_ab=False, split_k=2, cluster=(1, 1)),
+    "elastic": Config(elastic=True, split_k=1),
     "mma": Config(kernel="mma", split_k=2),
 }
 

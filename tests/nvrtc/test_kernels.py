@@ -43,6 +43,8 @@ def test_an_elastic_kernel_has_a_loop_for_each_width(sass, config):
     code, (least, most, unit) = sass(flawless(kernel)), kernel.elastic.widths
     assert set(map(int, re.findall(r"HGMMA\.64x(\d+)x16", code))) == set(range(least, most + 1, unit))
     assert code.count("WARPGROUP.DEPBAR") == (most - least) // unit + 2
+    # ptxas 13.0 folds `max(0, min(x, y)) == y` into this form, and then gets it wrong.
+    assert not re.search(r"MNMX\.RELU R\d+, P", code)
 
 
 def test_loads_of_c_and_bias_cannot_move_above_the_wait_for_the_previous_kernel(sass):

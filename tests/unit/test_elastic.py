@@ -8,10 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitgemm import Config, ConfigError, Problem, explain
+from jitgemm.gpu import driver
 from jitgemm.kernels.arguments import pack_arguments
 from jitgemm.kernels.cluster import roles
 from jitgemm.kernels.elastic import Widths, cut
-from tests.configs import ELASTIC, kernel_for, launches_for
+from jitgemm.selftest.check import fault_in
+from tests.configs import ELASTIC, elastic_cases, kernel_for, launches_for, sampled
+from tests.unit import fake_packing
 
 HARNESS = """
 #include <algorithm>
@@ -85,3 +88,10 @@ def test_a_tile_that_is_named_keeps_its_size():
 def test_only_wgmma_is_elastic(kernel):
     with pytest.raises(ConfigError, match="fixed-tiles"):
         kernel_for(Problem(256, 256, 256), config=Config(kernel=kernel, elastic=True))
+
+
+@pytest.mark.parametrize("seed", sampled(range(40), quick=[0, 26]))
+def test_seeded_problems_reach_the_driver_with_valid_maps(gpu, monkeypatch, seed):
+    fake_packing.install(gpu, monkeypatch.setattr)
+    with driver.on_device(0):
+        assert [fault for case in elastic_cases(seed, driver.device(0).target) if (fault := fault_in(case, 0))] == []
