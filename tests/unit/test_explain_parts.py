@@ -25,7 +25,7 @@ class Splitter:
     smallest_cluster = 1
 
     def __init__(self, splits=()):
-        self.splits = splits
+        self.splits, self.elastic = splits, np.zeros(len(splits))
 
     def refusal(self, traits, target):
         return None
