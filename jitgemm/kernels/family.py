@@ -155,7 +155,6 @@ class SearchSpace:
 
     def __init__(self, layouts: Sequence[Any], columns: Features, model: Callable[[Features, Any], Floats]) -> None:
         self._layouts, self._columns, self._model = layouts, columns, model
-        self._by_config = Features(**{name: column[:, None] for name, column in vars(columns).items()})
         self.smallest_cluster: int = min(layout.cluster_size for layout in layouts)
 
     def __len__(self) -> int:
@@ -172,7 +171,20 @@ class SearchSpace:
 
     def microseconds(self, workloads: Sequence[Workload]) -> Floats:
         """Estimates as [config, workload]; infinite where the cluster is larger than the SMs allowed."""
-        return self._model(self._by_config, Workload(*np.array(workloads, np.float32).T.copy()))
+        table = np.array(workloads, np.float32).T
+        if len(workloads) == 1:  # arrays of one shape take NumPy half the time of those that it must broadcast
+            return self._model(self._columns, Workload(*table.repeat(len(self), axis=1)))[:, None]
+        times = np.empty((len(self), len(workloads)), np.float32)
+        for rows, features in self._parts:
+            times[rows] = self._model(features, Workload(*table.copy()))
+        return times
+
+    @cached_property
+    def _parts(self) -> list[tuple[Any, Features]]:
+        """Elastic configs are estimated apart, since their features vary with the workload."""
+        kinds = filter(len, map(np.flatnonzero, (self.elastic == 0, self.elastic)))
+        columns = vars(self._columns).items()
+        return [(rows, Features(**{name: column[rows, None] for name, column in columns})) for rows in kinds]
 
     def subset(self, indices: list[int]) -> "SearchSpace":
         columns = Features(**{name: column[indices] for name, column in vars(self._columns).items()})

@@ -54,22 +54,18 @@ class Coefficients(NamedTuple):
     launch_alone: float = 0.441  # extra, under a cap, where launches do not overlap
     launch_cluster: float = 0.231  # extra for clusters, under a cap
     launch_multicast: float = 0.0231  # the cluster meets before its first load
-    launch_crowded: float = 0.00449  # when the previous kernel's CTAs must leave first
     launch_uneven_mb: float = 2.58  # CTAs that share a TPC finish late, the more so the deeper the rings
     first_stage_mb: float = 0.475
     empty_rows: float = 0.363  # when M leaves wgmma's 64 rows part empty
     doubled_up: float = 0.705  # when some SMs get two CTAs, and the next kernel's settle unevenly
-    stage: float = 0.126  # its barriers
+    stage: float = 0.126  # the least, for its barriers and its loads' instructions
     tensor_mflop: float = 0.153  # one SM's tensor cores
     tensor_narrow_mflop: float = 0.661  # extra, over wgmma's columns: its rows are read again by every instruction
-    arriving_mb: float = 0.38  # one SM's port from the L2
-    arriving_unshared_mb: float = 0.614  # extra, for lines that another cluster is also fetching from DRAM
     zero_filled_mb: float = 14.7  # what TMA makes up beyond the end of K
     drain: float = 0.0996  # a wait for the tensor cores, and the promotion after it
     factor: float = 0.00274  # reading and multiplying a pair of block scales
     factor_shared: float = 0.00174  # what that takes from the other warpgroups
     scale_span: float = 0.105  # the scale warp's copies
-    neighbour: float = 0.00566  # ratio: the risk of sharing an SM while others stand idle
     latency_mb: float = 13.8  # of a load, spread over the stages in flight
     latency_multicast: float = 0.376
     latency_dram: float = 1.16
@@ -83,7 +79,6 @@ class Coefficients(NamedTuple):
     unshared_mb: float = 0.117
     refetched_mb: float = 0.00315  # of a, from the L2
     refetched_split_mb: float = 0.0021  # extra, when neighbouring SMs are at different places in K
-    ragged_fetched_mb: float = 5.06e-05  # uneven groups keep SMs out of step, so the L2 merges fewer of their requests
     unshared_alone: float = 0.497  # ratio: without clusters, neighbouring SMs ask for the same lines of b together
     crossbar_mb: float = 0.0689  # all that arrives in the SMs, also by multicast
     crossbar_rows_mb: float = 0.00809  # extra, when tiles in several rows fetch b, and drift apart over a long K
@@ -95,7 +90,7 @@ class Coefficients(NamedTuple):
     held_saving: float = 0.29  # ratio: what holding a chunk saves of the time to store it
     staged_saving: float = 0.239  # ratio: and what having a buffer for it does
     between_tiles: float = 0.187  # ratio: how much of the time between tiles the loads do not hide
-    elastic_stage: float = 0.0086  # ratio: of the tensor cores' time, to branch on the width
+    elastic_stage: float = 0.0086  # ratio: extra, of the tensor cores' time
     elastic_tile: float = 0.264  # the last chunk, which threads store
     elastic_mixed: float = 0.341  # ratio: how little narrow tiles help when they lie among wide ones in every wave
     push: float = 0.135  # split-K's exchange
@@ -196,7 +191,7 @@ def _slots(f: Features, w: Any, sm_count: int) -> Any:
 
 def narrowed(f: Features, w: Any, sm_count: int, mixed: float) -> Features:
     """The features at the width that a launch gives an elastic tile: the mean of those of its busiest CTA."""
-    if not np.any(f.elastic):
+    if not f.elastic.any():
         return f
     along_m, slots = f.swap_ab, _slots(f, w, sm_count)
     ctas = np.where(along_m, f.span_m, f.span_n) / f.most_width
@@ -207,7 +202,7 @@ def narrowed(f: Features, w: Any, sm_count: int, mixed: float) -> Features:
     width = narrow + (wide - narrow) * (wide_waves + along_m * min(mixed, 1) * (1 - wide_waves))
     # A little more than the mean, so that rounding cannot add a tile.
     span = ctas * (narrow + (wide - narrow) * wide_count / count) * (1 + 1e-6 * f.elastic)
-    if np.any(f.ragged):  # each group's rows are shared evenly among as many tiles as the widest would take
+    if f.ragged.any():  # each group's rows are shared evenly among as many tiles as the widest would take
         of_groups = np.clip(w.m / (waves(f, w, sm_count)[0] * ctas) + f.width_unit / 2, f.least_width, f.most_width)
         width, span = np.where(f.ragged, of_groups, width), np.where(f.ragged, ctas * f.most_width, span)
     spans = {"span_m": np.where(along_m, span, f.span_m), "span_n": np.where(along_m, f.span_n, span)}
@@ -223,11 +218,11 @@ def narrowed(f: Features, w: Any, sm_count: int, mixed: float) -> Features:
 def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
     """How the tiles and their steps fall on the clusters that can run at once."""
     rows, columns = np.ceil(w.m / f.span_m), np.ceil(w.n / f.span_n)
-    if np.any(f.routed):  # as likely to be even, but for the luck of routing, as to be spread exponentially
+    if f.routed.any():  # as likely to be even, but for the luck of routing, as to be spread exponentially
         spread = np.minimum(np.sqrt(w.m), w.m - 0.5)
         even = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1.4, -0.7, -0.2, 0.2, 0.7, 1.4)) / 6
         rows = np.where(w.m > 1, (np.maximum(even, 1) + soft_maximum(w.m / f.span_m + 0.5, np.float32(1))) / 2, rows)
-    elif np.any(f.ragged):
+    elif f.ragged.any():
         spread = np.minimum(_GROUP_SPREAD * w.m + np.sqrt(w.m), w.m - 0.5) * f.ragged
         rows = sum(np.ceil((w.m + spread * step) / f.span_m) for step in (-1, -0.6, -0.2, 0.2, 0.6, 1)) / 6
     tiles = rows * columns * w.batch
@@ -235,7 +230,7 @@ def waves(f: Features, w: Any, sm_count: int) -> tuple[Any, ...]:
     steps = np.ceil(whole_steps / f.split_k)
     capped, slots = np.minimum(sm_count - w.sms, 1), _slots(f, w, sm_count)
     full_waves = np.ceil(tiles / slots) - 1
-    if np.any(f.ragged):  # nobody knows how full the last wave will be, unless each group is one row
+    if f.ragged.any():  # nobody knows how full the last wave will be, unless each group is one row
         spills = f.ragged * (tiles * (1 + _ROUTED_SURPLUS * f.routed) > slots) * (w.m - 1)
         full_waves = np.where(spills > 0, tiles / slots - 0.5, full_waves)
     clusters, last_clusters = np.minimum(tiles, slots), np.maximum(tiles - full_waves * slots, 1)
@@ -282,7 +277,7 @@ def microseconds(
     stage_mb = f.stage_mb + f.stage_a_mb * empty_rows * (2 * f.elastic * f.swap_ab - 1)
     dram_mb = 1e-6 * w.batch * (f.in_bytes * (w.k * (distinct_a * w.m + w.n)) + f.out_bytes * (w.m * w.n))
     dram_mb = dram_mb / (tiles * f.cluster_size * np.maximum(steps, 1))
-    if np.any(f.routed):
+    if f.routed.any():
         dram_mb *= 1 + _REREAD * np.minimum(rows - 1, _ROUTED_SURPLUS)
     share_of_a = w.m / (w.m + w.n)
     unshared_b_mb = f.fetched_b_mb * np.where(f.cluster_size == 1, c.unshared_alone, 1).astype(rows.dtype)
@@ -295,15 +290,14 @@ def microseconds(
     )
     throttled = in_service * POWER_PER_FETCHED_MB * (f.fetched_a_mb + f.fetched_b_mb)
     tensor = tensor + throttled
-    arriving = c.stage + c.arriving_mb * stage_mb + c.arriving_unshared_mb * unshared_mb
-    on_sm = _eighth_power(tensor) + _eighth_power(arriving)
-    if np.any(f.gathered_lines):
+    on_sm = _eighth_power(tensor) + _eighth_power(c.stage)
+    if f.gathered_lines.any():
         fetching = _GATHERED_LINE_US * f.gathered_lines * (1 - empty_rows)
     if fetching is not None:
         on_sm = on_sm + _eighth_power(fetching)
     latency = c.latency_mb * stage_mb + c.latency_multicast * f.multicast + c.latency_dram / f.stage_mb * dram_mb
     on_cta = _eighth_power(latency / (f.stages - 1))
-    if np.any(f.drains):  # a warpgroup multiplies, waits and promotes in turn; only the others can fill the gap
+    if f.drains.any():  # a warpgroup multiplies, waits and promotes in turn; only the others can fill the gap
         promoting = c.drain * f.drains + c.factor * f.factors
         on_cta = on_cta + _eighth_power(tensor / f.warpgroups + promoting) * np.minimum(f.drains, 1)
         unhidden = c.factor_shared * f.factors * f.warpgroups
@@ -315,7 +309,6 @@ def microseconds(
     refetched_mb = f.fetched_a_mb * (1 - empty_rows) * (1 - 1 / columns)
     dram = per_dram_mb * dram_mb + c.unshared_mb * unshared_mb
     dram += (c.refetched_mb + c.refetched_split_mb * splits) * refetched_mb
-    dram += c.ragged_fetched_mb * f.ragged * (f.fetched_a_mb + f.fetched_b_mb) * (1 - 1 / rows)
     crossbar = c.crossbar_mb + c.crossbar_rows_mb * (1 - 1 / rows) * steps / (steps + _STEPS_TO_DRIFT)
     crossbar = crossbar * (1 + c.crossbar_split * splits) * stage_mb * (sm_count / w.sms)
     power = c.power_mflop * f.mflop + throttled / H100_SMS
@@ -328,26 +321,23 @@ def microseconds(
     between = finish - store * (c.held_saving * f.held_chunks + c.staged_saving * f.staged_chunks) / f.chunks
 
     def own_time(clusters: Any) -> Any:
-        load = clusters / f.resident_clusters
-        per_sm = np.ceil(load)
-        per_sm += c.neighbour * (f.ctas_per_sm - per_sm) * load
+        per_sm = np.ceil(clusters / f.resident_clusters)
         return steps * _eighth_root(on_sm * _eighth_power(per_sm) + on_cta)
 
     full_wave, last_wave = own_time(slots) + between, own_time(last_clusters)
     last_wave = last_wave * (1 + c.last_wave * np.minimum(full_waves, 1))
     start = c.launch + c.launch_multicast * f.multicast + c.first_stage_mb * stage_mb + c.doubled_up * doubled_up
     start += capped * (c.launch_alone + c.launch_cluster * np.minimum(f.cluster_size - 1, 1))
-    start += (1 - capped) * c.launch_crowded * (2 - f.ctas_per_sm) * (ctas > sm_pairs)
     start += (1 - capped) * uneven * c.launch_uneven_mb * stage_mb * f.stages
     time = start + full_waves * (soft_maximum(full_wave, on_chip * slots) + c.between_tiles * between)
     time += soft_maximum(last_wave, on_chip * last_clusters) + finish
 
-    if np.any(w.constant_b):
+    if w.constant_b.any():
         early = soft_maximum(c.early_launch + full_waves * full_wave + last_wave, c.early_chip * on_chip * tiles)
         idle_mb = (1 - last_clusters / slots) * (f.stage_mb - f.stage_a_mb) * 128 / (f.tile_k * f.in_bytes)
         early += np.where(full_waves > 0, c.early_idle_mb * idle_mb, c.early_one_wave)
         early += c.early_large_cluster * (f.cluster_size > 4) + c.early_shallow / f.stages * early
-        if np.any(w.in_step):
+        if w.in_step.any():
             share = _STEP_EMPTY_ROW * f.swap_ab * (rows * f.span_m - w.m) + _STEP_WIDE * (f.tile_n > 64)
             share += _STEP_SHALLOW * (f.tile_k * f.in_bytes <= LINE_BYTES) + _STEP_LARGE_CLUSTER * (f.split_k > 2)
             one_wave = _STEP_ONE_WAVE_US * (full_waves == 0) * (4 * ctas > 3 * sm_count)
