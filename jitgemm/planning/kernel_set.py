@@ -34,13 +34,10 @@ _ELASTIC_SURCHARGE = 1  # it takes about twice as long
 _PACKED_EMPHASIS = 5
 _ONE_TOKEN_EMPHASIS = 6
 
-# Sizes for a dynamic dimension: the round ones that servers pad to, and ragged ones 3% apart, then 7%.
+# Sizes for a dynamic dimension: the round ones that servers pad to, ragged ones 3% apart, and large ones 7%.
 _ROUND_SIZES = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
-_RAGGED_SIZES = (
-    *(265 * 103**step // 100**step for step in range(84)),
-    *(3300 * 107**step // 100**step for step in range(24)),
-    65536,
-)
+_RAGGED_SIZES = tuple(265 * 103**step // 100**step for step in range(84))
+_LARGE_SIZES = (*(3300 * 107**step // 100**step for step in range(24)), 65536)
 _OVERHANGING_SIZES = tuple(range(129, 2050, 128))  # one row into another tile, which is the worst case for most
 _BETWEEN_SIZES = (40, 72, 100, 140, 150, 168, 180, 200, 212, 240)  # where the round ones lie far apart
 _DECODE_SIZES = (1, 16, 32, 64, 128, 256)
@@ -137,23 +134,16 @@ def _probes(sizes: Sizes, fewest_sms: int, sm_count: int, in_step: bool) -> list
 
     if in_step:  # which has no batches and seldom a cap, and whose small sizes run in graphs
         in_graphs = [probe._replace(constant_b=True, in_step=True) for probe in at(_GRAPH_SIZES, 1, sm_count)]
+        prompts = _COARSE_SIZES[4:] + _OVERHANGING_SIZES[3:] + _RAGGED_SIZES[22::2] + _LARGE_SIZES[::6]
         return [
             *at((512,), 1, fewest_sms),
             *in_graphs * _GRAPH_EMPHASIS,
-            *at(
-                _DECODE_SIZES
-                + _COARSE_SIZES[4:]
-                + _OVERHANGING_SIZES[3:]
-                + _RAGGED_SIZES[22:84:2]
-                + _RAGGED_SIZES[84::6],
-                1,
-                sm_count,
-            ),
+            *at(_DECODE_SIZES + prompts, 1, sm_count),
             *at(_COARSE_SIZES, 1, sm_count * _SERVER_CAPS[1] // 132),
         ]
     return [
         *at((512,), 1, fewest_sms),
-        *at(_ROUND_SIZES + _BETWEEN_SIZES + _OVERHANGING_SIZES + _RAGGED_SIZES, 1, sm_count),
+        *at(_ROUND_SIZES + _BETWEEN_SIZES + _OVERHANGING_SIZES + _RAGGED_SIZES + _LARGE_SIZES, 1, sm_count),
         *(probe._replace(constant_b=True) for probe in at(_DECODE_SIZES, 1, sm_count)),
         *(
             probe

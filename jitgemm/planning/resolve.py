@@ -45,15 +45,16 @@ def resolve(problem: Problem, target: Target, options: Options, shares_b: bool =
     kernel = kernels.best(workload)
     clusters = workload.sms // kernel.cluster_size * (1 if sm_cap else kernel.ctas_per_sm)
     swizzle, max_utilization = launch_fields(options.config).values()
-    schedule = grid.schedule(workload.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
+    if (elastic := kernel.elastic) and not kernel.traits.ragged:
+        slots = min(clusters, elastic.resident_clusters * kernel.ctas_per_sm)
+        schedule = grid.narrowed(problem.m, problem.n, problem.batch, kernel.cluster_tile, elastic, slots, swizzle)
+    else:
+        schedule = grid.schedule(workload.m, problem.n, problem.batch, kernel.cluster_tile, clusters, swizzle)
     if kernel.patch:
         schedule = grid.patches(schedule, problem, kernel.patch, swizzle)
     if kernel.traits.ragged:
         schedule = grid.ragged(schedule, problem, kernel.cluster_tile, clusters, swizzle)
-        schedule = schedule._replace(cut=kernel.elastic and grid.boxes_for_groups(workload.m, kernel.elastic))
-    elif elastic := kernel.elastic:
-        slots = min(clusters, elastic.resident_clusters * kernel.ctas_per_sm)
-        schedule = grid.narrowed(problem.m, problem.n, problem.batch, kernel.cluster_tile, elastic, slots, swizzle)
+        schedule = schedule._replace(cut=elastic and grid.boxes_for_groups(workload.m, elastic))
     if kernel.summing and kernel.config.tile:
         steps = ceil_div(workload.k, kernel.config.tile[2])
         if kernel.config.stream_k:

@@ -13,7 +13,7 @@ from jitgemm.kernels.quantiser import quantising_constants
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
 from jitgemm.kernels.wgmma import cost, im2col, packed_cost
 from jitgemm.kernels.wgmma.candidates import legal_layouts
-from jitgemm.kernels.wgmma.layout import Layout
+from jitgemm.kernels.wgmma.layout import INSTRUCTION_BYTES, Layout
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, FORMATS
@@ -61,9 +61,10 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     rows, columns = (traits.b_dtype, traits.dtype) if layout.swap_ab else (traits.dtype, traits.b_dtype)
     shapes = f"{times(layout.tile)}_cluster{times(cluster)}_stages{layout.stages}{'_swapped' * layout.swap_ab}"
     shapes += "_elastic" * bool(layout.elastic)
+    instruction_k = INSTRUCTION_BYTES // layout.size
     constants = {
         "sizes": im2col.padded(traits, sizes)._asdict(),
-        "ptx_types": f"k{32 // layout.size}.{DTYPES[traits.sum_dtype].ptx}.{FORMATS[rows].ptx}.{FORMATS[columns].ptx}",
+        "ptx_types": f"k{instruction_k}.{DTYPES[traits.sum_dtype].ptx}.{FORMATS[rows].ptx}.{FORMATS[columns].ptx}",
         "sum_kind": "r" if traits.dtype == "int8" else "f",
         "quantizes": quantising_constants(RESULT_CODES, "block", is_fused=True) if layout.quantizes else None,
         "overwrites": layout.may_overwrite and bool(sizes.k),
@@ -85,7 +86,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
     )
     fields: dict[str, Any] = {"arch": target.arch, "template": "wgmma/kernel.cu.j2", "tensor_maps": maps}
     if layout.elastic:
-        axis = int(not layout.swap_ab)
+        axis = layout.column_axis
         fields["elastic"] = Elastic(axis, layout.elastic, layout.cluster[axis], cost.resident_clusters(layout, target))
     name = "_".join(filter(None, ("jitgemm_wgmma", traits.dtype, traits.b_format, shapes)))
     return Kernel.of(layout, sizes, name, _LAYOUT_CONSTANTS, constants, quantizes=layout.quantizes, **fields)

@@ -122,7 +122,7 @@ def features(layout: Layout, target: Target) -> Features:
     promotion, products = layout.promotion, layout.promotion.spans * layout.blocks
     # What a thread reads from shared memory and multiplies, for each product.
     factors = products and promotion.registers / promotion.products_at_once - layout.columns / 2
-    extent = layout.tile[not layout.swap_ab]
+    extent = layout.tile[layout.column_axis]
     least, most, unit = layout.elastic or (extent, extent, extent)
     return Features(
         least_width=least,

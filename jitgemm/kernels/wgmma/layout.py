@@ -32,11 +32,11 @@ from jitgemm.spec.target import CARDS
 from jitgemm.spec.traits import GATE_RUN, Traits
 
 MAX_STAGES = 32
+INSTRUCTION_BYTES = 32  # of K
 PRODUCER_WARPS = 2  # one for each operand
 _LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
 _MOST_LEAD = 3
 _MOST_WIDTHS, _FEW_WIDTHS = 5, 3
-_INSTRUCTION_BYTES = 32  # of K
 _WIDTH_UNIT = 16  # each width of an elastic tile has its own instructions, so 8 would double the time to compile them
 _ROWS_FOR_ONE_WARP = 32  # to gather
 _QUANTISING = 56  # registers
@@ -104,11 +104,11 @@ class Layout:
         self.cluster_size = cluster[0] * cluster[1] * split_k
         self.multicast = cluster != (1, 1)
 
-        row_axis, column_axis = (1, 0) if swap_ab else (0, 1)
-        self.warpgroup_rows, self.columns = warp_tile[row_axis], warp_tile[column_axis]
+        row_axis, self.column_axis = (1, 0) if swap_ab else (0, 1)
+        self.warpgroup_rows, self.columns = warp_tile[row_axis], warp_tile[self.column_axis]
         self.blocks = ceil_div(self.warpgroup_rows, 64)
         self.row_warpgroups = ceil_div(tile[row_axis], self.warpgroup_rows)
-        self.warpgroups = self.row_warpgroups * ceil_div(tile[column_axis], self.columns)
+        self.warpgroups = self.row_warpgroups * ceil_div(tile[self.column_axis], self.columns)
         self.slices = ceil_div(tile[2], warp_tile[2])
         self.consumers = self.warpgroups * self.slices
         self.accumulators = self.blocks * self.columns // 2
@@ -116,20 +116,26 @@ class Layout:
         # A CTA that expects no bytes from a neighbour could run a lap ahead of it. In a single row or column of CTAs
         # the empty barriers hold everyone together, but in a grid they do not.
         # And an edge map holds only the last box of a grid that starts at row 0.
-        may_trim = 1 in cluster
+        may_trim, narrows_a, narrows_b = 1 in cluster, elastic and swap_ab, elastic and not swap_ab
         self.a = OperandTile.of(
             traits.layout_a == "row",
-            may_trim and not traits.stacked,
+            may_trim and not (narrows_a or traits.stacked),
             tile[0],
             tile[2],
             self.size,
             sharers=cluster[1],
             offset=0,
-        )
+        )._replace(elastic=narrows_a)
         self.b = OperandTile.of(
-            traits.layout_b == "col", may_trim, tile[1], tile[2], self.size, sharers=cluster[0], offset=self.a.end
-        )._replace(gated=traits.gated)
-        self.elastic = self._narrow_the_columns() if elastic else None
+            traits.layout_b == "col",
+            may_trim and not narrows_b,
+            tile[1],
+            tile[2],
+            self.size,
+            sharers=cluster[0],
+            offset=self.a.end,
+        )._replace(gated=traits.gated, elastic=narrows_b)
+        self.elastic = self._widths(self.a if swap_ab else self.b) if elastic else None
         self.packed = packed = traits.blocks
         self.stage_bytes = self.a.end if packed else self.b.end
         self.panels = traits.panels_for(tile[1])
@@ -180,8 +186,8 @@ class Layout:
     @property
     def group(self) -> Group:
         if self.packed:
-            return Group(1, BLOCK_K * self.size // _INSTRUCTION_BYTES // (1 + self.decoding.overlaps))
-        instructions = self.tile[2] * self.size // _INSTRUCTION_BYTES // (self.promotion.spans or 1)
+            return Group(1, BLOCK_K * self.size // INSTRUCTION_BYTES // (1 + self.decoding.overlaps))
+        instructions = self.tile[2] * self.size // INSTRUCTION_BYTES // (self.promotion.spans or 1)
         return Group(self.promotion.products_at_once or self.blocks, instructions)
 
     @property
@@ -218,11 +224,8 @@ class Layout:
         staggers = staggers and not (self.traits.promotes or self.packed or (self.quantizes and self.swap_ab))
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
-    def _narrow_the_columns(self) -> Widths:
+    def _widths(self, operand: OperandTile) -> Widths:
         """Below half its width, a tile would have too few bytes in flight. Long main loops get fewer copies."""
-        name = "a" if self.swap_ab else "b"
-        operand = getattr(self, name)._replace(elastic=True, trimmed=False)
-        setattr(self, name, operand)
         unit = lcm(_WIDTH_UNIT, operand.sharers * (2 * GATE_RUN if operand.gated else 8))
         count = _FEW_WIDTHS if self.traits.promotes or self.traits.b_format else _MOST_WIDTHS
         least = max(ceil_div(self.columns, 2 * unit) * unit, self.columns - (count - 1) * unit)

@@ -118,7 +118,7 @@ def _elastic_problem(layout: Layout) -> str | None:
     "Along its axis, an `elastic` tile is one warp tile, and is a multiple of 16 and of each sharer's least TMA box",
 )
 def _elastic_width(layout: Layout) -> str | None:
-    extent = layout.tile[not layout.swap_ab]
+    extent = layout.tile[layout.column_axis]
     if layout.elastic and (extent != layout.columns or extent % layout.elastic.unit):
         return f"it is {extent}, the warp tile is {layout.columns}, and the unit is {layout.elastic.unit}"
     return None
