@@ -16,7 +16,7 @@ from jitgemm.cli import output
 from jitgemm.kernels import wgmma
 from jitgemm.planning.families import search_space_of
 from jitgemm.planning.resolve import kernels_for, workload_of
-from jitgemm.planning.roofline import roofline
+from jitgemm.planning.roofline import LATENCY_US, SHARE_OF_PEAK, roofline
 from jitgemm.spec.config import Config
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
@@ -27,9 +27,6 @@ TARGET = CARDS["h100"]
 # Time rises in steps, where M needs another row of tiles. So a cliff is worst one row past a multiple of a tile.
 PAST_TILES = (*range(1, 513, 8), *range(513, 2049, 16), *range(2049, MOST_ROWS, 64))
 
-# What the best kernels reach: a share of the nominal peaks, after a fixed time for the launch and the first loads.
-_SHARE_OF_PEAK = 0.85
-_FIXED_US = 3
 _WORKLOADS_AT_A_TIME = 64  # whose estimates for every config then stay in the CPU's cache
 
 
@@ -55,7 +52,7 @@ def smooth_us(problem: Problem) -> float:
     """The corner is rounded, since no kernel reaches both peaks at once."""
     roof = roofline(problem, TARGET, TARGET.sm_count)
     assert roof
-    return _FIXED_US + math.sqrt(math.hypot(roof.memory_us**2, roof.arithmetic_us**2)) / _SHARE_OF_PEAK
+    return LATENCY_US + math.sqrt(math.hypot(roof.memory_us**2, roof.arithmetic_us**2)) / SHARE_OF_PEAK
 
 
 def estimates(weight: Weight, ms: Iterable[int]) -> list[Estimate]:

@@ -6,15 +6,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from jitgemm.planning.roofline import roofline
+from jitgemm.planning.roofline import LATENCY_US, SHARE_OF_PEAK, roofline
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 from jitgemm.testing import timing
 
 Name = TypeVar("Name")
 
-_SHARE_OF_PEAK = 0.85  # about the most that a GPU sustains
-_LATENCY_US = 3  # which the roofline leaves out, and which is most of a small weight's time
 _GUESSED_US = 100  # on a GPU whose peaks are not known
 
 
@@ -27,7 +25,7 @@ class Rotation(NamedTuple):
 def rough_us(problem: Problem, target: Target, expected_m: int | None = None, share_of_bytes: float = 1) -> float:
     if not (roof := roofline(problem, target, target.sm_count, expected_m)):
         return _GUESSED_US
-    return _LATENCY_US + max(roof.memory_us * share_of_bytes, roof.arithmetic_us) / _SHARE_OF_PEAK
+    return LATENCY_US + max(roof.memory_us * share_of_bytes, roof.arithmetic_us) / SHARE_OF_PEAK
 
 
 class Graphs(Generic[Name]):

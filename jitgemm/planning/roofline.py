@@ -9,6 +9,10 @@ from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
 from jitgemm.spec.target import Target
 
+# What the best kernels reach: a share of the nominal peaks, after a fixed time for the launch and the first loads.
+SHARE_OF_PEAK = 0.85
+LATENCY_US = 3
+
 
 class _Card(NamedTuple):
     name: str
