@@ -84,11 +84,13 @@ using u32 = unsigned; using u64 = unsigned long long; using i64 = long long; usi
 
 
 @pytest.fixture(scope="session")
-def on_host(tmp_path_factory):
+def host_compiler():
+    return shutil.which("c++") or pytest.skip("needs a C++ compiler, to run kernels' code on the host")
+
+
+@pytest.fixture(scope="session")
+def on_host(host_compiler, tmp_path_factory):
     """Builds a harness round some of a kernel's templates as a host library."""
-    compiler = shutil.which("c++")
-    if not compiler:
-        pytest.skip("needs a C++ compiler, to run the scheduler on the host")
 
     @functools.cache
     def library(harness, kernel):
@@ -97,7 +99,7 @@ def on_host(tmp_path_factory):
             HOST_PRELUDE + harness.replace('include "', f'include "{TEMPLATES}/')
         )
         source = jitgemm.Program(file, "harness", constants=kernel.constants).render()
-        command = [compiler, "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", path]
+        command = [host_compiler, "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", path]
         subprocess.run(command, input=source.encode(), check=True)
         return ctypes.CDLL(str(path))
 

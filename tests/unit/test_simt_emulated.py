@@ -1,6 +1,5 @@
 """The source of the fp32 kernels that multiply outer products, run on the host."""
 
-import shutil
 from dataclasses import replace
 from random import Random
 
@@ -9,8 +8,6 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from jitgemm.gpu import driver
-from jitgemm.jit.build import Build
 from jitgemm.selftest.cases import Subject, aligned_problem, case_of, cases_of
 from tests.configs import sampled
 from tests.unit.emulator import Builder, Emulated
@@ -35,18 +32,13 @@ KERNELS = {
 
 
 @pytest.fixture(scope="module")
-def builder(tmp_path_factory):
-    if not (compiler := shutil.which("c++")):
-        pytest.skip("needs a C++ compiler, to run the kernels on the host")
-    return Builder(compiler, tmp_path_factory.mktemp("emulated"), "simt.cpp")
+def builder(host_compiler, tmp_path_factory):
+    return Builder(host_compiler, tmp_path_factory.mktemp("emulated"), "simt.cpp")
 
 
 @pytest.fixture
 def h100(builder, gpu, monkeypatch):
-    emulated = Emulated(builder)
-    monkeypatch.setattr(driver, "bindings", lambda: emulated)
-    monkeypatch.setattr(Build, "compile", lambda build: emulated.compile(build))
-    return emulated
+    return Emulated(builder).installed(monkeypatch)
 
 
 def subject_of(config, fields):

@@ -1,6 +1,5 @@
 """The tcgen05 kernels' own source, run on the host. Every element is compared, and the poison round the output too."""
 
-import shutil
 from dataclasses import replace
 from math import ceil
 from random import Random
@@ -10,8 +9,6 @@ import pytest
 
 import jitgemm
 from jitgemm import Config, Problem
-from jitgemm.gpu import driver
-from jitgemm.jit.build import Build
 from jitgemm.kernels.tcgen05.layout import ACCUMULATORS
 from jitgemm.selftest.cases import Placement, Subject, cases_of
 from jitgemm.selftest.trial import trial_cases, trial_subjects
@@ -22,18 +19,13 @@ from tests.unit.emulator import Builder, EmulatedB200
 
 
 @pytest.fixture(scope="module")
-def builder(tmp_path_factory):
-    if not (compiler := shutil.which("c++")):
-        pytest.skip("needs a C++ compiler, to run the kernels on the host")
-    return Builder(compiler, tmp_path_factory.mktemp("emulated"))
+def builder(host_compiler, tmp_path_factory):
+    return Builder(host_compiler, tmp_path_factory.mktemp("emulated"))
 
 
 @pytest.fixture
 def b200(builder, gpu, monkeypatch):
-    emulated = EmulatedB200(builder)
-    monkeypatch.setattr(driver, "bindings", lambda: emulated)
-    monkeypatch.setattr(Build, "compile", lambda build: emulated.compile(build))
-    return emulated
+    return EmulatedB200(builder).installed(monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from jitgemm import DriverError
 from jitgemm.gpu import driver
+from jitgemm.jit.build import Build
 from jitgemm.jit.nvrtc import Compiled
 from jitgemm.selftest.check import fault_in
 from tests.unit.emulator.translate import host_source
@@ -58,6 +59,11 @@ class Emulated(FakeDriver):
         super().__init__()
         self.faults, self.edit, self.kernels = [], lambda source: source, {}
         self._builder, self._functions, self._seed = builder, {}, 0
+
+    def installed(self, monkeypatch):
+        monkeypatch.setattr(driver, "bindings", lambda: self)
+        monkeypatch.setattr(Build, "compile", lambda build: self.compile(build))
+        return self
 
     def cuLibraryGetKernel(self, library, name):
         status, handle = super().cuLibraryGetKernel(library, name)
