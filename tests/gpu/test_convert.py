@@ -8,6 +8,7 @@ from tests.torch_models import assert_as_close_as_stock, calls, tokens
 from tests.torch_samples import NAMES, check_samples
 from tests.unit import test_torch_convert as modules
 from tests.unit import test_torch_models as models
+from tests.unit import test_torch_norms as norms
 from tests.unit import test_torch_quantised as quantised
 
 test_decoding = models.test_a_llama_layer_is_four_gemms_and_generates_the_same_text
@@ -20,6 +21,7 @@ test_convolution = modules.test_a_convolution_is_taken_for_inference_in_channels
 test_fp8_layer = quantised.test_an_fp8_layer
 test_fp8_experts = quantised.test_fp8_experts
 test_mxfp4_experts = quantised.test_mxfp4_experts
+test_norms, fused = norms.test_each_form_keeps_its_roundings, norms.fused
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from jitgemm.integrations.torch.converting.change import Change
 from jitgemm.integrations.torch.converting.checkpoints import Compressed
 from jitgemm.integrations.torch.converting.coverage import coverage_of, last_reasons
 from jitgemm.integrations.torch.converting.fusion import Fused
+from jitgemm.integrations.torch.converting.norms import Norm
 from jitgemm.integrations.torch.converting.stacking import is_pinned
 from jitgemm.integrations.torch.converting.survey import Survey, survey
 from jitgemm.integrations.torch.layer import Linear
@@ -47,6 +48,7 @@ def convert(
         pack: A format of `jitgemm.pack`. The weights are packed, freed and frozen, but for tied ones.
         group_size: As for `jitgemm.pack`.
         fuse: Runs projections that share an input as one GEMM, and moves their weights side by side for that.
+            Also runs RMSNorm modules through torch's fused `rms_norm`.
         constant_b: Promises that no queued work will write a weight while the model runs.
         sm_count: The most SMs that a layer may use. Without it, the kernels for every cap are made ready.
         batch_invariant: Makes a row's bits independent of the other rows.
@@ -146,12 +148,13 @@ def _leave(found: Survey, changes: Iterable[Change], reason: str) -> None:
 
 def _apply(found: Survey, options: dict[str, Any]) -> None:
     changes = found.changes
+    changes.update(found.norms)
     if any(change.adapter is Compressed for change in changes.values()):
         for module in found.names:
             if (hook := vars(module).pop("ct_decompress_hook", None)) is not None:
                 hook.remove()
     for module in found.names:
-        if isinstance(module, Fused) and module not in changes:  # from an earlier call
+        if isinstance(module, (Fused, Norm)) and module not in changes:  # from an earlier call
             module._unfuse()
     for module in list(changes):
         changes.pop(module).apply(options)

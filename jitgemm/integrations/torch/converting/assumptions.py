@@ -18,12 +18,17 @@ _SETTINGS = (int, float, str, type(None))
 
 def is_fixed(forward: Any, module: Any) -> bool:
     """Whether it has no branch, and reads nothing but its input, submodules and torch. Then one run shows them all."""
-    if not inspect.isfunction(forward) or forward.__closure__ or forward.__code__.co_argcount != 2:
+    return is_straight(forward) and reads_only(forward, module, module._modules)
+
+
+def is_straight(method: Any) -> bool:
+    """Whether it takes one input, has no branch or handler, and stores only to its own variables."""
+    if not inspect.isfunction(method) or method.__closure__ or method.__code__.co_argcount != 2:
         return False
-    for step in dis.get_instructions(forward):
+    for step in dis.get_instructions(method):
         if "JUMP" in step.opname or step.opname in ("FOR_ITER", "STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
             return False
-    return reads_only(forward, module, module._modules)
+    return not method.__code__.co_exceptiontable
 
 
 def reads_only(forward: Any, module: Any, members: Collection[str]) -> bool:

@@ -132,6 +132,11 @@ def check_untouched(module: Any, has_own_forward: bool = False) -> None:
         raise Left("its class's forward has been replaced")
 
 
+def is_overlaid(module: Any) -> bool:
+    """Whether it has a forward of its own, or a class that was put over ours. Either may go on calling our forward."""
+    return "forward" in vars(module) or (isinstance(module, Adapter) and stock_class(module) is type(module))
+
+
 def is_intercepted(module: Any) -> bool:
     """Whether a call of this module runs more than its class's forward."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)

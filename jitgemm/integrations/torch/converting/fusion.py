@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jitgemm.integrations.torch import eager
 from jitgemm.integrations.torch.converting.assumptions import Assumed, assumed_of, is_fixed, still_holds
-from jitgemm.integrations.torch.converting.change import Adapter, Change, Context, stock_class
+from jitgemm.integrations.torch.converting.change import Adapter, Change, Context, is_overlaid, stock_class
 from jitgemm.integrations.torch.converting.source import shared_projections
 from jitgemm.integrations.torch.converting.stacking import has_hooks, owns_its_memory, stack, stack_of
 from jitgemm.integrations.torch.converting.symbols import Pair, Symbol, activation_of
@@ -33,7 +33,7 @@ class Fused(Adapter):
             stack(self._layers())
 
     def _unfuse(self) -> None:
-        if stock_class(self) is type(self) or "forward" in vars(self):  # what lies over our forward still calls it
+        if is_overlaid(self):
             self._fused = ()
             return
         for name in (*Fused.__annotations__, *Gated.__annotations__):
@@ -119,9 +119,7 @@ def change_of(module: Any, changes: Mapping[Any, Change], context: Context) -> C
     """`changes` has those of the module's layers."""
     layers = {name: changes[each] for name, each in module._modules.items() if each in changes}
     layers = {name: each for name, each in layers.items() if each.adapter is Linear}
-    if len(layers) < 2 or "forward" in vars(module) or (isinstance(module, Adapter) and not isinstance(module, Fused)):
-        return None
-    if isinstance(module, Fused) and stock_class(module) is type(module):  # another class has been put over ours
+    if len(layers) < 2 or is_overlaid(module) or (isinstance(module, Adapter) and not isinstance(module, Fused)):
         return None
     attributes = _gated(module, set(layers))
     if not attributes:

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from jitgemm.integrations.torch.converting import (
     fp8,
     fusion,
     mxfp4,
+    norms,
 )
 from jitgemm.integrations.torch.converting.change import Change, Context, Left, class_name
 from jitgemm.integrations.torch.functional import autocast_dtype
@@ -40,6 +41,7 @@ class Survey(NamedTuple):
     changes: dict[Any, Change]  # by module; a module's fusion comes after its layers
     left: dict[Any, str]  # the reason, for each other module that multiplies by weights
     names: dict[Any, str]
+    norms: dict[Any, Change]  # apart from the others, since they need none of our kernels
 
     @property
     def problems(self) -> list[Problem]:
@@ -61,7 +63,9 @@ def survey(
     names = {module: name for name, module in model.named_modules()}
     parents = {child: module for module in names for child in module.children()}
     context = Context(options or {}, format, _activations_dtype(model), _tied(names), parents)
-    found, skipped = Survey({}, {}, names), _skipped(model, skip)
+    fusable = {module: each for module in names if (each := norms.change_of(module))}
+    skipped = _skipped(model, skip, fusable)
+    found = Survey({}, {}, names, {module: each for module, each in fusable.items() if fuse and module not in skipped})
     for module in filter(weight_count, names):
         if is_part_of_attention(module, parents):
             continue
@@ -121,9 +125,10 @@ def weight_count(module: Any) -> int:
     )
 
 
-def _skipped(model: Any, patterns: Iterable[str]) -> set[Any]:
+def _skipped(model: Any, patterns: Iterable[str], fusable: Container[Any]) -> set[Any]:
     # A layer that is used in several places has several names, and any of them may be skipped.
-    named = {name: each for name, each in model.named_modules(remove_duplicate=False) if weight_count(each)}
+    modules = model.named_modules(remove_duplicate=False)
+    named = {name: each for name, each in modules if weight_count(each) or each in fusable}
     skipped = set()
     for pattern in patterns:
         if not (matches := fnmatch.filter(named, pattern)):
