@@ -128,6 +128,11 @@ def test_gemmas_gate_is_the_tanh_gelu_whatever_its_first_configs_say():
     assert problems(config)["gate_up_proj"][0].activation == "geglu_tanh"
 
 
+def test_sglang_gives_only_the_first_gemma_the_exact_gelu():
+    configs = (MODELS["gemma"]["config"] | {"model_type": each} for each in ("gemma", "gemma2"))
+    assert [problems(each, "sglang")["gate_up_proj"][0].activation for each in configs] == ["geglu", "geglu_tanh"]
+
+
 def test_sglangs_experts_have_the_exact_gelu():
     config = QWEN | {"hidden_act": "gelu_pytorch_tanh"}
     assert [problems(config, each)["moe"][0].activation for each in ("vllm", "sglang")] == ["geglu_tanh", "geglu"]

@@ -118,7 +118,9 @@ def _as_held(
     elif layer.gate == "fused" and not scope.lora:  # whose adapters add to the projection's result
         # An MLP that SGLang keeps whole on every rank may branch on its number of tokens, and so cannot be traced.
         may_stay_apart = not model.architecture or (scope.engine == "sglang" and is_replicated)
-        activations = [activation_after(layer), *[None] * may_stay_apart]
+        # SGLang runs the first Gemma with the exact GELU, whatever its config says.
+        is_exact = (scope.engine, model.config.get("model_type")) == ("sglang", "gemma")
+        activations = ["geglu" if is_exact else activation_after(layer), *[None] * may_stay_apart]
     for shaped, may_pack, activation in product(shapes, _may_pack(layer, model, scope), activations):
         yield ServedLayer(shaped.n, shaped.k, dtype, fields, may_pack, activation)
 
