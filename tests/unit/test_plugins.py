@@ -50,6 +50,13 @@ def test_any_other_is_refused_by_name(version):
         Server("vLLM", version, SUPPORTED)
 
 
+def test_a_hook_that_cannot_be_imported_is_refused_with_the_cause(tmp_path, monkeypatch):
+    (tmp_path / "broken_server.py").write_text("import absent_kernels")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(jitgemm.UnsupportedError, match="No module named 'absent_kernels'"):
+        Server("vLLM", "0.26.0", SUPPORTED).find("broken_server:load")
+
+
 def test_hooks_reach_copies_that_were_imported_by_name_and_come_all_or_none(monkeypatch):
     home, user = (types.ModuleType(name) for name in ("server", "server.user"))
     home.load = user.load = lambda x: x + 1

@@ -34,7 +34,7 @@ class Server:
         try:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError) as error:
-            raise self._refusal(f", which lacks {path}") from error
+            raise self._refusal(f", which lacks {path} ({error})") from error
 
     def wrap(self, wrappers: Mapping[str, Wrapper]) -> None:
         """All of them, or none."""
