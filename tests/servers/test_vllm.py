@@ -170,6 +170,21 @@ def test_lossless_packing_frees_the_plain_weights(tmp_path, monkeypatch, config,
     check(model, exact)
 
 
+def test_weights_that_a_trainer_patches_in_place_are_not_packed(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")
+    patched = {"weight_transfer_config": {"backend": "sparse_nccl"}}
+    exact, name = tiny_models.write(tmp_path / "plain"), "model.layers.0.self_attn.o_proj.weight"
+    model, indices = load(tmp_path / "plain", **patched), torch.arange(0, HIDDEN**2, 2)
+    exact[name].view(-1)[indices] *= -1
+    values = exact[name].view(-1)[indices].to(DEVICE, torch.bfloat16)
+    model.get_parameter(name).data.view(-1).index_copy_(0, indices.to(DEVICE), values)
+    check_dense(model, exact)
+
+    tiny_models.write(tmp_path / "quantised", "w4a16", SPARSE)
+    found = outcomes(load(tmp_path / "quantised", **patched))
+    assert found["qkv_proj"] == found["routed_experts"] == ("left", "a trainer patches its weights in place")
+
+
 @pytest.mark.parametrize("is_stored_twice", [False, True])
 def test_a_tied_head_stays_plain(tmp_path, monkeypatch, is_stored_twice):
     monkeypatch.setenv("JITGEMM_PLUGIN_PACK", "lossless")

@@ -69,9 +69,7 @@ class _Offers:
         self.takeover = Takeover(model, bool(envs.VLLM_BATCH_INVARIANT))
         self.language_model = model.get_language_model() if self.kinds.is_multimodal(model) else model
         self._language = {*self.language_model.modules(), getattr(model, "lm_head", None)}
-        # Another process then maps this one's tensors, or the other way round.
-        is_pre_processed = self._release.pre_processed and server.find(self._release.pre_processed)()
-        self._shares_weights = bool(is_pre_processed or getattr(self.config, "model_share_config", None))
+        self._keeps_weights = _why_weights_stay(server, self.config)
         speculative = self.config.speculative_config
         self._is_draft = bool(speculative and model_config is not speculative.target_model_config)
 
@@ -93,7 +91,7 @@ class _Offers:
             n, k, adds_bias = layer.num_embeddings_per_partition, layer.embedding_dim, True
             may_pack = type(layer) is kinds.head and not (config.speculative_config or config.lora_config)
         bias = getattr(layer, "bias", None) if adds_bias else None
-        self.takeover.take_linear(layer, form, (n, k), dtype, bias, may_pack and not self._shares_weights)
+        self.takeover.take_linear(layer, form, (n, k), dtype, bias, may_pack and not self._keeps_weights)
         route(layer, methods.LinearMethod)
         methods.ask_for_plain_input(layer)
 
@@ -141,8 +139,18 @@ class _Offers:
             raise Left("it is outside the language model")
         if backend != "auto":
             raise Left(f"vLLM was told to use {backend}")
-        if needs_checkpoint_form and self._shares_weights:
-            raise Left("its weights are shared with another process")
+        if needs_checkpoint_form and self._keeps_weights:
+            raise Left(self._keeps_weights)
+
+
+def _why_weights_stay(server: Server, config: Any) -> str:
+    """In the form of vLLM's kernels, because something that the plugin does not see reads or writes them."""
+    is_pre_processed = server.release.pre_processed and server.find(server.release.pre_processed)()
+    if is_pre_processed or getattr(config, "model_share_config", None):
+        return "its weights are shared with another process"
+    if config.weight_transfer_config and config.weight_transfer_config.backend == "sparse_nccl":
+        return "a trainer patches its weights in place"
+    return ""
 
 
 def _expert_activation(layer: Any) -> tuple[str, dict[str, float]]:
