@@ -1,6 +1,6 @@
 """`moe`: an expert layer's call, from its arrays to its launches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jitgemm import process
@@ -21,7 +21,7 @@ from jitgemm.kernels.arguments import ROUTES, terms_of
 from jitgemm.planning.experts import Layer, resolve_layer
 from jitgemm.planning.launch import workspace_of
 from jitgemm.spec import checks
-from jitgemm.spec.operands import EXTRAS, SLOTS
+from jitgemm.spec.operands import SLOTS, Operands
 from jitgemm.spec.options import OPTIONS, Options, options_from
 from jitgemm.spec.packing import Packed, Packing
 
@@ -30,8 +30,8 @@ KEYWORDS = frozenset((*OPTIONAL, *FIELDS, *OPTIONS, "operands", "stream")) - {"c
 # For each part of a layer, the caller's arrays that it takes beside x and out.
 _TAKES = {
     "sort": {},
-    "gate_up": {"bias": "gate_up_bias", "scale_b": "gate_up_scale", **{slot: slot for slot in SLOTS}},
-    "down": {"bias": "down_bias", "scale_b": "down_scale"},
+    "gate_up": {"b": "gate_up", "bias": "gate_up_bias", "scale_b": "gate_up_scale", **{slot: slot for slot in SLOTS}},
+    "down": {"b": "down", "bias": "down_bias", "scale_b": "down_scale"},
     "combine": {"c": "addend"},
 }
 
@@ -43,13 +43,20 @@ def layer_result(given: dict[str, Any], keywords: dict[str, Any]) -> Any:
     stream = None if (stream := keywords.pop("stream", None)) is None else stream_handle(stream)
     if keywords.get("sm_count") is not None:
         keywords["sm_count"] = checks.integer("sm_count", keywords["sm_count"], 1)
-    optional = {name: keywords.pop(name, None) for name in OPTIONAL} | {"out": out}
-    operands = by_slot(activation, keywords.pop("operands", None))
-    numbers = {slot: operands.pop(slot) for slot, value in list(operands.items()) if is_number(value)}
-    numbers = {slot: scalar(name_of(slot, activation), value, "fp32") for slot, value in numbers.items()}
-    packings = {name: given[name].packing for name in WEIGHTS if isinstance(given[name], Packed)}
-    arrays = given | {name: given[name].storage for name in packings} | operands
-    arrays |= {name: each for name, each in optional.items() if each is not None}
+    arrays, numbers, packings = dict(given), {}, {}
+    for slot, value in by_slot(activation, keywords.pop("operands", None)).items():
+        if is_number(value):
+            numbers[slot] = scalar(name_of(slot, activation), value, "fp32")
+        else:
+            arrays[slot] = value
+    for name in WEIGHTS:
+        if isinstance(weight := given[name], Packed):
+            arrays[name], packings[name] = weight.storage, weight.packing
+    for name in OPTIONAL:
+        if (array := keywords.pop(name, None)) is not None:
+            arrays[name] = array
+    if out is not None:
+        arrays["out"] = out
     return (_on_copies if library.on_host else _on_gpu)(arrays, numbers, packings, keywords, stream)
 
 
@@ -60,12 +67,11 @@ def _on_gpu(
     keywords: dict[str, Any],
     stream: int | None,
 ) -> Any:
-    library, addresses, signatures = library_of(arrays["x"]), dict[str, Any](numbers), {}
+    library, addresses, signatures = library_of(arrays["x"]), {**numbers}, {}
     loans: list[Loan] = []
     for name, array in arrays.items():
-        addresses[name], signatures[name] = library.describe(
-            array, name_of(name, keywords["activation"]), stream, loans
-        )
+        label = name_of(name, keywords["activation"]) if name in SLOTS else name
+        addresses[name], signatures[name] = library.describe(array, label, stream, loans)
     key = (PreparedLayer, *signatures.items(), *packings.items(), *keywords.items())
     prepared: Any = process.current.calls.get(key, _prepare, signatures, packings, keywords)
     arguments = (addresses["x"], 0, addresses.get("out", 0), addresses, ONE, ONE, stream)
@@ -118,32 +124,39 @@ class PreparedLayer:
             name: overlap.danger_zone(self.out, view) for name, view in arrays.views.items() if name not in ("x", "out")
         }
         self._pack_terms, self._workspace_bytes = terms_of(arrays.problem.slots).pack, workspace_of(self._launches)
-        self._launchers: dict[str, list[GemmLauncher]] | None = None
+        self._is_foreign = bool((arrays.views["x"].flags | self.out.flags) & FOREIGN)
+        # Each launch, with the index in `Operands` and the name of each array or number that it takes from the call.
+        self._steps: list[tuple[GemmLauncher, list[tuple[int, str]]]] | None = None
 
     def run(self, library: Library, x: int, _: int, out: int, addresses: dict[str, Any], *rest: Any) -> int | None:
         """`addresses` has the epilogue's numbers too. Returns the stream on which `out` is being written."""
         if not self._launches:
             return None
-        (problem, views, matrices, fields), device, stream = self._arrays, self.out.device, rest[-1]
+        device, stream = self.out.device, rest[-1]
         self._check_addresses(addresses | {"out": out})
-        if (launchers := self._launchers) is None:
-            first_use.load_kernels(problem, self._options, self._launches, device)
-            launchers = self._launchers = {
-                part: [launcher_for(launch, matrices[part], device, None, **fields) for launch in launches]
-                for part, launches in self._layer._asdict().items()
-            }
+        if (steps := self._steps) is None:
+            steps = self._steps = list(self._loaded())
         routes = ROUTES.pack(addresses["expert_ids"], addresses["expert_weights"], addresses.get("expert_map", 0))
         handle = library.stream_for(device, stream)
         with library.scratch(self._workspace_bytes, device, stream) as workspace:
-            for part, taken in _TAKES.items():
-                extras = list(NO_EXTRAS)
-                for operand, name in taken.items():
-                    if name in addresses:
-                        extras[EXTRAS.index(operand)] = addresses[name]
-                terms = self._pack_terms(workspace, ONE, ONE, *extras) + routes
-                for launcher in launchers[part]:
-                    launcher.launch(x, addresses.get(part, 0), out, terms, handle)
-        return handed_over(bool((views["x"].flags | self.out.flags) & FOREIGN), device, stream, handle)
+            for launcher, taken in steps:
+                at = [x, 0, out, *NO_EXTRAS]
+                for index, name in taken:
+                    at[index] = addresses[name]
+                for index, offset in launcher.offsets:
+                    at[index] = workspace + offset
+                terms = self._pack_terms(workspace, ONE, ONE, *at[3:]) + routes
+                launcher.launch_placed(at[0], at[1], at[2], terms[: launcher.terms_bytes], handle)
+        return handed_over(self._is_foreign, device, stream, handle)
+
+    def _loaded(self) -> Iterator[tuple[GemmLauncher, list[tuple[int, str]]]]:
+        (problem, views, matrices, fields), device = self._arrays, self.out.device
+        first_use.load_kernels(problem, self._options, self._launches, device)
+        given = {*views, *problem.slots}
+        for part, takes in _TAKES.items():
+            taken = [(Operands._fields.index(operand), name) for operand, name in takes.items() if name in given]
+            for launch in getattr(self._layer, part):
+                yield launcher_for(launch, matrices[part], device, None, **fields), taken
 
     def _check_addresses(self, addresses: Mapping[str, int]) -> None:
         views, out = self._arrays.views, addresses["out"]

@@ -1,5 +1,6 @@
 """A GEMM's launch, with everything settled but its addresses, scalars and stream. This is the warm path."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jitgemm import process, settings
@@ -51,6 +52,8 @@ class GemmFrame(Frame):
 
 
 class GemmLauncher(Launcher):
+    offsets: Sequence[tuple[int, int]] = ()  # for each operand in the workspace, its index in `Operands` and its offset
+
     def __init__(
         self, launch: Launch, matrices: Operands[Matrix], device: int, images: Images | None = None, **fields: int
     ) -> None:
@@ -105,6 +108,8 @@ class GemmLauncher(Launcher):
         if frame.is_reusable:
             frames.append(frame)
 
+    launch_placed = launch  # for a caller that has applied the `offsets` itself
+
 
 def _function_of(launch: Launch, device: int) -> Function:
     """Started under another kind of kernel, CTAs that fit two to an SM would pair up on the first SMs that it leaves.
@@ -129,16 +134,16 @@ class CopyLauncher(GemmLauncher):
             copies["b"] = copies["b"]._replace(batch_stride=0)
         if "out" in copies:
             fields["zeroes_unowned"] = False
-        self._offsets = [(Operands._fields.index(copy.operand), copy.offset) for copy in launch.copies]
+        self.offsets = [(Operands._fields.index(copy.operand), copy.offset) for copy in launch.copies]
         super().__init__(launch, matrices._replace(**copies), device, None, **fields)
 
     def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
         workspace, alpha, beta, *extras = TERMS.unpack_from(terms)
         addresses = [a, b, out, *extras]
-        for index, offset in self._offsets:
+        for index, offset in self.offsets:
             addresses[index] = workspace + offset
         a, b, out, *extras = addresses
-        super().launch(
+        self.launch_placed(
             a, b, out, TERMS.pack(workspace, alpha, beta, *extras) + terms[TERMS.size : self.terms_bytes], stream
         )
 

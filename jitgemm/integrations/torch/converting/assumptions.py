@@ -59,7 +59,8 @@ def still_holds(module: Any, assumed: Assumed) -> bool:
             holds = getattr(module, name) == value
         else:
             holds = module._modules.get(name) is value and not is_intercepted(value)
-            holds = holds and all(getattr(value, key) == each for key, each in settings.items())
+            for key, each in settings.items():
+                holds = holds and getattr(value, key) == each
         if not holds:
             return False
     return True

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import jitgemm
 from jitgemm.integrations.torch.converting.assumptions import Assumed, assumed_of, still_holds
 from jitgemm.integrations.torch.converting.change import (
     Adapter,
@@ -28,7 +29,8 @@ from jitgemm.integrations.torch.converting.symbols import activation_of, gate_of
 from jitgemm.integrations.torch.eager import needs_grad
 from jitgemm.integrations.torch.experts import moe
 from jitgemm.integrations.torch.functional import autocast_dtype
-from jitgemm.integrations.torch.layer import are_dense
+from jitgemm.integrations.torch.layer import are_dense, is_usual
+from jitgemm.integrations.torch.operator import is_watched
 from jitgemm.integrations.torch.served import HALVES, Served, operand_of
 from jitgemm.spec.experts import MAX_TOP_K
 from jitgemm.spec.formats import SCALE_BLOCK
@@ -51,14 +53,18 @@ class Routed(Served, Adapter):
     def _moe_for(self, x: Tensor, *routing: Tensor) -> Callable[..., Tensor] | None:
         """Takes the ids and their weights, which come from `routing`. None if the module's own forward should run."""
         (first, is_transposed), (second, _) = self._matrices.items()
-        gate_up, down = (operand_of(getattr(self, name), is_transposed) for name in (first, second))
-        biases = [getattr(self, f"{name}_bias", None) for name in (first, second)]
+        gate_up, down = (
+            operand_of(getattr(self, first), is_transposed),
+            operand_of(getattr(self, second), is_transposed),
+        )
+        biases = getattr(self, f"{first}_bias", None), getattr(self, f"{second}_bias", None)
         if isinstance(x, torch.fx.Proxy) or not (x.is_cuda and are_dense(x, *routing, gate_up, down, *biases)):
             return None
-        if autocast_dtype(x.dtype) not in HALVES or not still_holds(self, self._assumed):
+        if (dtype := autocast_dtype(x.dtype)) not in HALVES or not still_holds(self, self._assumed):
             return None
         keywords: dict[str, Any] = {"gate_up_bias": biases[0], "down_bias": biases[1], "activation": self._activation}
-        keywords |= {name: value for name, value in self._options().items() if name != "constant_b"}
+        keywords |= self._options()
+        keywords.pop("constant_b", None)
         if self._is_fp8:
             if needs_grad(x, *routing) or gate_up.dtype is not torch.float8_e4m3fn:
                 return None
@@ -68,12 +74,14 @@ class Routed(Served, Adapter):
         elif not (isinstance(gate_up, Packed) and isinstance(down, Packed)):
             if isinstance(gate_up, Packed) or isinstance(down, Packed):
                 return None
-            if autocast_dtype(gate_up.dtype) != autocast_dtype(x.dtype):
+            if autocast_dtype(gate_up.dtype) != dtype:
                 return None
             # Our backward pass computes the first GEMM again, to save memory that transformers' spends.
             if needs_grad(x, *routing, gate_up, down, *biases) and not makes_promises(keywords):
                 return None
-        return functools.partial(moe, x, gate_up, down, **keywords)
+        # With nothing to cast, trace or differentiate, the operator would only pass the call on.
+        is_direct = not (is_watched() or torch.is_grad_enabled()) and is_usual(x)
+        return functools.partial(jitgemm.moe if is_direct else moe, x, gate_up, down, **keywords)
 
 
 def fits(x: Tensor, ids: Tensor, weights: Tensor) -> bool:
@@ -87,7 +95,8 @@ class Experts(Routed):
         if len(arguments) + len(keywords) == len(_ARGUMENTS) and all(name in keywords for name in named):
             x, ids, weights = *arguments, *(keywords[name] for name in named)
             if (call := self._moe_for(x, ids, weights)) is not None and fits(x, ids, weights):
-                return call(ids, weights).to(x.dtype)
+                result = call(ids, weights)
+                return result if result.dtype is x.dtype else result.to(x.dtype)
         return super().forward(*arguments, **keywords)
 
 

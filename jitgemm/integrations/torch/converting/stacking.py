@@ -39,9 +39,10 @@ def stack(layers: Sequence[Any]) -> None:
     with torch.no_grad():
         weights, biases = [operand_of(layer.weight) for layer in layers], [layer.bias for layer in layers]
     if all(isinstance(each, Packed) for each in weights):
-        if _stacked_packing(weights) and _lay_end_to_end(storages := [each.storage for each in weights]):
+        if (packing := _stacked_packing(weights)) and _lay_end_to_end(storages := [each.storage for each in weights]):
+            (whole := _whole_of(storages)).jitgemm_packing = packing
             # A graph keeps only the memory, which may point into these.
-            _whole_of(storages).untyped_storage().jitgemm_overflow = [each._overflow for each in weights]
+            whole.untyped_storage().jitgemm_overflow = [each._overflow for each in weights]
     else:
         _lay_end_to_end(weights)
     _lay_end_to_end(biases)
@@ -93,10 +94,10 @@ def has_hooks(module: Any) -> bool:
 
 
 def _packed_whole(weights: list[Any]) -> Packed | None:
-    if not all(isinstance(each, Packed) for each in weights) or not (packing := _stacked_packing(weights)):
-        return None
-    storage = _whole_of([each.storage for each in weights])
-    return None if storage is None else _PackedStack(storage, packing)
+    """A weight's packing never changes, so those that `stack` laid end to end still have the one that it found."""
+    storages = [each.storage for each in weights if isinstance(each, Packed)]
+    whole = _whole_of(storages) if len(storages) == len(weights) else None
+    return None if whole is None else _PackedStack(whole, whole.jitgemm_packing)
 
 
 def _stacked_packing(weights: list[Any]) -> Packing | None:
