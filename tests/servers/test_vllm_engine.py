@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.servers import tiny_models
-from tests.servers.tiny_models import DENSE, HIDDEN, SPARSE, WIDTH
+from tests.servers.tiny_models import DENSE, HIDDEN, SHARED, SPARSE, WIDTH
 from tools.measure_serving import OFFLINE
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"), pytest.mark.timeout(600)]
@@ -94,6 +94,12 @@ def test_fp8_in_a_spawned_worker(tmp_path):
     spawned = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     stock, *others = serve(tmp_path, "plain", folder, folder, {}, PLUGIN | spawned)
     assert_as_close(stock, others, [reference(folder, exact)])
+
+
+def test_shared_experts_on_a_second_stream(tmp_path):
+    tiny_models.write(folder := tmp_path / "model", config=SHARED | DEEP)
+    (stages,) = serve(tmp_path, "plain", folder, folder, PLUGIN)
+    assert error(stages["first"], reference(folder)) < 0.03
 
 
 def test_lora_over_packed_weights(tmp_path):

@@ -26,6 +26,8 @@ _COMMON = {
 DENSE = _COMMON | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 SPARSE = _COMMON | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
 SPARSE |= {"moe_intermediate_size": WIDTH, "num_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+SHARED = SPARSE | {"architectures": ["Qwen2MoeForCausalLM"], "model_type": "qwen2_moe", "qkv_bias": True}
+SHARED |= {"shared_expert_intermediate_size": WIDTH}
 
 _UNQUANTISED = ["lm_head", "re:.*mlp.gate$"]
 
@@ -114,7 +116,7 @@ def write(folder, scheme="bf16", config=DENSE, seed=0):
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
         for name, n in {"q": HIDDEN, "k": 256, "v": 256, "o": HIDDEN}.items():
             quantisation = add(f"{layer}.self_attn.{name}_proj", n, HIDDEN)
-            if config.get("attention_bias"):
+            if config.get("attention_bias") or (config.get("qkv_bias") and name != "o"):
                 add_vector(f"{layer}.self_attn.{name}_proj.bias", n)
         for norm in ("input_layernorm", "post_attention_layernorm"):
             add_vector(f"{layer}.{norm}.weight", HIDDEN)
@@ -122,6 +124,10 @@ def write(folder, scheme="bf16", config=DENSE, seed=0):
         if "num_experts" in config:
             mlps = [f"{layer}.mlp.experts.{expert}" for expert in range(EXPERTS)]
             add(f"{layer}.mlp.gate", EXPERTS, HIDDEN, _plain)
+        if "shared_expert_intermediate_size" in config:
+            mlps.append(f"{layer}.mlp.shared_expert")
+            add(f"{layer}.mlp.shared_expert_gate", 1, HIDDEN, _plain)
+        elif "num_experts" in config:
             for name in "qk":
                 add_vector(f"{layer}.self_attn.{name}_norm.weight", 128)
         for mlp in mlps:
