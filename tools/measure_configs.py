@@ -19,9 +19,10 @@ from jitgemm.jit.parallel import fetch_all
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.family import SearchSpace, Workload
+from jitgemm.planning.demands import demands_of
 from jitgemm.planning.families import search_space_of
 from jitgemm.planning.kernel_set import kernel_of
-from jitgemm.planning.resolve import constraints_of, workload_of
+from jitgemm.planning.resolve import workload_of
 from jitgemm.spec.config import Config
 from jitgemm.spec.fields import chosen_fields
 from jitgemm.spec.options import Options
@@ -35,6 +36,7 @@ WEIGHTS = (
     *((4096, 11008), (12288, 4096), (6912, 5120), (2048, 8960), (8192, 7424), (1536, 8960)),
     *((6144, 5120), (5120, 14336), (4672, 4544), (18176, 4544), (18432, 6144)),
     *((7680, 5120), (5120, 17920), (2560, 5120), (12800, 5120), (2048, 8192)),
+    *((3072, 1024), (3840, 1280), (640, 2560), (1600, 1600), (1600, 6400), (1152, 6912), (896, 4864), (50304, 1024)),
 )
 M_RANGES = (
     *((1, 8), (9, 16), (17, 48), (49, 64), (65, 112), (113, 128)),
@@ -62,7 +64,8 @@ class Race(NamedTuple):
 
     @property
     def search_space(self) -> SearchSpace:
-        return search_space_of(wgmma, self.problem.traits, TARGET, constraints_of(self.options))
+        traits, wanted = demands_of(self.problem, TARGET, self.options)
+        return search_space_of(wgmma, traits, TARGET, wanted)
 
 
 def races(kind: str, seed: int) -> list[Race]:

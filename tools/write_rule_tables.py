@@ -24,7 +24,7 @@ Three rules are checked before those of a family:
 | Rule | Statement |
 |---|---|
 | `cluster-within-sm-count` | A cluster has no more CTAs than `sm_count` |
-| `batch-invariant` | With `batch_invariant=True`, neither `split_k` nor `stream_k` is used |
+| `batch-invariant` | With `batch_invariant=True`, `stream_k` is off, and `split_k` is 1 or the weight's parts of K |
 | `wgmma-fields` | For wgmma, `stream_k` is off and `instruction` is left out |
 """
 

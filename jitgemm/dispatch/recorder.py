@@ -11,7 +11,7 @@ from typing import BinaryIO
 from jitgemm import forks, process
 from jitgemm.errors import Error
 from jitgemm.jit.cache.lock import held_if_possible
-from jitgemm.planning.resolve import sizes_of
+from jitgemm.planning.demands import sizes_of
 from jitgemm.process import log
 from jitgemm.spec.documents import MAX_FILE_BYTES
 from jitgemm.spec.experts import LAYER_FIELDS

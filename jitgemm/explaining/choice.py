@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from jitgemm.errors import ConfigError, UnsupportedError
 from jitgemm.kernels.family import Kernel
+from jitgemm.planning.demands import demands_of
 from jitgemm.planning.families import able_families, passed_over
 from jitgemm.planning.kernel_set import KernelSet
 from jitgemm.planning.packed_set import PackedSet
 from jitgemm.planning.ranking import ranked
-from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
+from jitgemm.planning.resolve import kernels_for, resolve, workload_of
 from jitgemm.planning.tuned_set import Winner
 from jitgemm.spec.config import Config, brief, launch_fields
 from jitgemm.spec.fields import chosen_fields
@@ -51,11 +52,13 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
     kernels, workload = kernels_for(problem, target, options), workload_of(problem, target, options)
     if isinstance(kernels, PackedSet) and not kernels.best(workload).traits.b_format:
         return [f"estimated at {time:.1f} us with the unpacking", _why_not_decoded(problem, target, options)]
-    preferred = passed_over(traits_of(problem, options), target, constraints_of(options))
-    lines = [f"{name} is passed over: {why}" for name, why in preferred]
+    traits, wanted = demands_of(problem, target, options)
+    lines = [f"{name} is passed over: {why}" for name, why in passed_over(traits, target, wanted)]
     if fixed := chosen_fields(options.config or Config()):
         lines.append(f"config fixes {', '.join(fixed)}")
-    if options.batch_invariant:
+    if traits.k_parts > 1:
+        lines.append(f"batch_invariant sums K in {traits.k_parts} parts, by as many CTAs or by one in turn")
+    elif options.batch_invariant:
         lines.append("batch_invariant rules out split-K, stream-K and sliced-K")
 
     # The planner compares configs within one family only.
@@ -81,8 +84,9 @@ def reasons(problem: Problem, target: Target, options: Options, chosen: Config) 
 
 
 def _why_not_decoded(problem: Problem, target: Target, options: Options) -> str:
+    traits, wanted = demands_of(problem, target, options)
     try:
-        able_families(traits_of(problem, options), target, constraints_of(options))
+        able_families(traits, target, wanted)
     except UnsupportedError as error:
         return f"no kernel decodes it in each tile: {error}"
     config, time = next(iter(ranked(problem, target, options).items()))

@@ -21,6 +21,8 @@ _CONVOLVING = ("wgmma", "mma", "simt")
 
 def families_for(traits: Traits) -> dict[str, Family]:
     """In order of preference. The patch kernels only convolve, and come first where channels are few."""
+    if traits.k_parts > 1:
+        return {"wgmma": wgmma}
     if not traits.window:
         return FAMILIES
     names = ("patch", *_CONVOLVING) if patch.is_preferred(traits) else (*_CONVOLVING, "patch")

@@ -151,6 +151,7 @@ def problem_constants(traits: Traits, sizes: Sizes) -> dict[str, Any]:
         "halved": traits.halved,
         "staged": None,
         "elastic": None,
+        "k_parts": traits.k_parts,
         "quantizes": None,
         "packed": traits.blocks and traits.blocks.constants() | {"gate_skew": traits.gate_skew},
         "scaling": traits.scaling,

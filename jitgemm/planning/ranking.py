@@ -4,9 +4,10 @@ from dataclasses import replace
 from math import isfinite
 
 from jitgemm.errors import ConfigError
+from jitgemm.planning.demands import demands_of
 from jitgemm.planning.families import able_families, announce_if_held_back, search_space_of
 from jitgemm.planning.packed_set import PackedSet
-from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
+from jitgemm.planning.resolve import kernels_for, resolve, workload_of
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
@@ -24,7 +25,7 @@ def ranked(problem: Problem, target: Target, options: Options) -> dict[Config, f
     if problem.is_empty:
         return {}
     problem = described_by_config(problem, target, options)
-    traits, wanted = traits_of(problem, options), constraints_of(options)
+    traits, wanted = demands_of(problem, target, options)
     workload, settings = workload_of(problem, target, options), launch_fields(options.config)
     announce_if_held_back(traits, target, wanted)
     timed = []

@@ -4,11 +4,11 @@ import contextlib
 from dataclasses import replace
 
 from jitgemm import process
-from jitgemm.errors import ArgumentError, ConfigError, UnsupportedError
-from jitgemm.kernels.arguments import Sizes
+from jitgemm.errors import ConfigError, UnsupportedError
 from jitgemm.kernels.family import Kernel, Workload
 from jitgemm.kernels.quantiser import MOST_QUANTISERS
 from jitgemm.planning import copies, grid, verdict
+from jitgemm.planning.demands import UNCONSTRAINED, demands_of, sizes_of
 from jitgemm.planning.families import able_families, choose_family, search_space_of
 from jitgemm.planning.kernel_set import MAX_KERNELS, KernelSet, kernel_of, kernel_set
 from jitgemm.planning.launch import Launch, check_tiles
@@ -24,8 +24,6 @@ from jitgemm.spec.problem import Problem, RoutedProblem
 from jitgemm.spec.quantising import LARGEST_CODES
 from jitgemm.spec.target import Target
 from jitgemm.spec.traits import Traits
-
-_UNCONSTRAINED = Config()
 
 
 def resolve(problem: Problem, target: Target, options: Options, shares_b: bool = False) -> tuple[Launch, ...]:
@@ -86,13 +84,13 @@ def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet
         may_quantise = problem.scaling and problem.multiplied.dtype in LARGEST_CODES
         spare = (MOST_QUANTISERS if may_quantise else 0) + problem.quantize_out + isinstance(problem, RoutedProblem)
         return _tuned_set(problem, target, options, MAX_KERNELS - spare)
-    traits, wanted = traits_of(problem, options), constraints_of(options)
+    traits, wanted = demands_of(problem, target, options)
     decoding = plain = None
     with contextlib.suppress(UnsupportedError):  # the plain kernels serve what no family decodes
         decoding = _tuned_set(problem, target, options, MOST_DECODING - problem.quantize_out)
     # A config names a way to decode, and the two ways may round differently. Most experts see few rows.
-    if not decoding or (wanted == _UNCONSTRAINED and not problem.grouping):
-        of_copy, sizes = traits_of(problem.unpacked, options), sizes_of(problem, options)
+    if not decoding or (wanted == UNCONSTRAINED and not problem.grouping):
+        of_copy, sizes = demands_of(problem.unpacked, target, options).traits, sizes_of(problem, options)
         limits = (MOST_PLAIN, LEAST_ROWS_TO_UNPACK) if decoding else (MOST_DECODING + MOST_PLAIN - 1, 0)
         plain = kernel_set(
             choose_family(of_copy, target, wanted), of_copy, sizes, target, wanted, *limits, options.in_step
@@ -101,15 +99,10 @@ def kernels_for(problem: Problem, target: Target, options: Options) -> KernelSet
 
 
 def _tuned_set(problem: Problem, target: Target, options: Options, most: int) -> KernelSet | TunedSet:
-    traits, sizes, wanted = traits_of(problem, options), sizes_of(problem, options), constraints_of(options)
+    (traits, wanted), sizes = demands_of(problem, target, options), sizes_of(problem, options)
     untuned = kernel_set(choose_family(traits, target, wanted), traits, sizes, target, wanted, most, 0, options.in_step)
     tuned = results_for(target, sizes)
     return _with_results(untuned, traits, target, wanted, tuned) if tuned else untuned
-
-
-def sizes_of(problem: Problem, options: Options) -> Sizes:
-    multiplied = problem.multiplied
-    return Sizes(*(None if letter in options.dynamic else getattr(multiplied, letter) for letter in "mnk"))
 
 
 def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
@@ -131,30 +124,6 @@ def workload_of(problem: Problem, target: Target, options: Options) -> Workload:
     return Workload(m, n, k, batch, sms, is_early, options.in_step)
 
 
-def traits_of(problem: Problem, options: Options) -> Traits:
-    if options.batch_invariant and problem.quantize_a and problem.scaling == "tensor":
-        raise ArgumentError(
-            "a tensor's scale depends on all its rows, which batch_invariant=True forbids; quantise by 'row' or 'block'"
-        )
-    traits = problem.multiplied.traits
-    return replace(traits, batch_invariant=True) if options.batch_invariant else traits
-
-
-def constraints_of(options: Options) -> Config:
-    """What the options fix about the kernel. The arguments of the launch are not among that."""
-    wanted = options.config or _UNCONSTRAINED
-    if any(launch_fields(wanted).values()):
-        wanted = replace(wanted, **launch_fields(None))
-    if options.batch_invariant:
-        if (wanted.split_k or 1) > 1 or wanted.stream_k:
-            raise ConfigError(
-                "split_k and stream_k change the order of a row's sum, which batch_invariant=True forbids; drop one",
-                ("batch-invariant",),
-            )
-        wanted = replace(wanted, split_k=1, stream_k=False)
-    return wanted
-
-
 @process.once
 def _with_results(
     untuned: KernelSet, traits: Traits, target: Target, wanted: Config, results: Results
@@ -162,7 +131,7 @@ def _with_results(
     winners: dict[Workload, Winner] = {}
     for problem, options, config, us, untuned_us, _ in results:
         try:
-            if (traits_of(problem, options), constraints_of(options)) == (traits, wanted):
+            if demands_of(problem, target, options) == (traits, wanted):
                 workload = workload_of(problem, target, options)
                 if problem.b_format and not config.kernel:  # unpacking first has won, as the planner expected
                     winners.pop(workload, None)
@@ -175,7 +144,7 @@ def _with_results(
 
 def _tuned_kernel(problem: Problem, target: Target, options: Options, config: Config) -> Kernel:
     """Raises unless this release could give such a call that config."""
-    traits, wanted = traits_of(problem, options), constraints_of(options)
+    traits, wanted = demands_of(problem, target, options)
     config = replace(config, **chosen_fields(wanted), **launch_fields(None))
     if config.kernel == verdict.FAMILY and not wanted.kernel and not verdict.is_enabled(target):
         raise ConfigError(f"It is one of the {verdict.FAMILY} kernels, and {verdict.why_disabled(target)}")

@@ -131,7 +131,8 @@ class Traits(SharedFields):
     gate_skew: int  # for a gated packed b, how many runs into a panel its second half begins
     window: Window | None
     few_filters: bool  # whether it is a convolution with at most FEW_FILTERS
-    batch_invariant: bool = False  # from the options: each result must be one sum, in the order of K
+    batch_invariant: bool = False  # from the options: all kernels of a weight must add in one order
+    k_parts: int = 1  # for that order: K has this many parts, each summed from zero, and their sums are added in turn
     routing: str | None = None  # its part in an expert layer: "gate_up", "down", or "routes" if it is no GEMM
     weighs_rows: bool = False  # whether the router's weights scale its sums
 

@@ -6,7 +6,8 @@ import time
 from jitgemm.jit.cache import pruning
 from jitgemm.jit.cache.kinds import TUNED
 from jitgemm.planning import results
-from jitgemm.planning.resolve import constraints_of, sizes_of, traits_of, workload_of
+from jitgemm.planning.demands import demands_of, sizes_of
+from jitgemm.planning.resolve import workload_of
 from jitgemm.settings import cache_root
 from jitgemm.spec.request import Request
 from jitgemm.spec.target import Target
@@ -18,7 +19,7 @@ def store(request: Request, outcome: Tuned, target: Target) -> None:
 
     def call_of(each: Request | results.Result) -> object:
         problem, options = each.problem, each.options
-        return traits_of(problem, options), constraints_of(options), workload_of(problem, target, options)
+        return demands_of(problem, target, options), workload_of(problem, target, options)
 
     gpu, sizes = results.gpu_name(target), sizes_of(request.problem, request.options)
     earlier = [each for each in results.stored(gpu, sizes) if call_of(each.result) == call_of(request)]

@@ -15,9 +15,10 @@ from jitgemm.jit.build import Build
 from jitgemm.jit.cache.fetch import Fetched, fetch
 from jitgemm.jit.parallel import default_jobs, fetch_all
 from jitgemm.kernels.family import Kernel
+from jitgemm.planning.demands import sizes_of
 from jitgemm.planning.launch import Launch, multiplying, workspace_of
 from jitgemm.planning.ranking import described_by_config
-from jitgemm.planning.resolve import kernels_for, resolve, sizes_of
+from jitgemm.planning.resolve import kernels_for, resolve
 from jitgemm.planning.results import results_on
 from jitgemm.process import RecentCalls, log
 from jitgemm.spec.config import Config

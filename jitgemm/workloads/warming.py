@@ -17,10 +17,11 @@ from jitgemm.jit.cache.fetch import Fetched, fetch, find, missed
 from jitgemm.jit.parallel import in_parallel
 from jitgemm.kernels.family import Kernel
 from jitgemm.planning.copies import quantisers_of_a, quantisers_of_out
+from jitgemm.planning.demands import demands_of
 from jitgemm.planning.experts import layer_kernels, resolve_layer
 from jitgemm.planning.families import choose_family
 from jitgemm.planning.ranking import described_by_config
-from jitgemm.planning.resolve import constraints_of, kernels_for, resolve, traits_of, workload_of
+from jitgemm.planning.resolve import kernels_for, resolve, workload_of
 from jitgemm.planning.results import variants_of
 from jitgemm.process import warn_once
 from jitgemm.spec import checks
@@ -140,8 +141,9 @@ def servable(requests: Iterable[Request], target: Target) -> Iterator[Request]:
             elif request.optional and request.problem.b_format:  # which plain kernels serve if none decodes it
                 resolve(request.problem, target, request.options)
             elif request.optional:
-                traits = traits_of(described_by_config(request.problem, target, request.options), request.options)
-                choose_family(traits, target, constraints_of(request.options))
+                problem = described_by_config(request.problem, target, request.options)
+                traits, wanted = demands_of(problem, target, request.options)
+                choose_family(traits, target, wanted)
         except (ConfigError, UnsupportedError):
             warn_once(f"leaving out the model's {_kind_of(request)} calls, which no kernel serves as asked on {target}")
         else:

@@ -127,15 +127,34 @@ def test_results_repeat_bit_for_bit(torch, name):
 
 @pytest.mark.parametrize(
     ("dtype", "n", "k"),
-    [("bf16", 512, 4096), ("bf16", 6144, 1024), ("bf16", 512, 1001), ("fp32", 512, 1024), ("fp64", 512, 1024)],
+    [
+        *(("bf16", *weight) for weight in ((512, 4096), (256, 7176), (2112, 6528), (6144, 1024), (512, 1001))),
+        *((dtype, 512, 1024) for dtype in ("fp32", "fp64")),
+    ],
 )
 def test_batch_invariant_rows_do_not_depend_on_their_company(torch, dtype, n, k):
     x, weight = (torch.randn(rows, k, device="cuda", dtype=dtype_of(dtype)) for rows in (4096, n))
     options = {"batch_invariant": True, "out_dtype": "fp64" if dtype == "fp64" else "fp32"}
     whole = jitgemm.linear(x, weight, **options)
-    for m, sm_count in itertools.product((1, 2, 31, 32, 33, 129, 777), (None, 7, 112)):
+    for m, sm_count in itertools.product((1, 2, 31, 32, 33, 129, 777), (None, 1, 7, 112)):
         rows = slice(5 * m % 97, 5 * m % 97 + m)  # so that a row falls at another place in its tile
         assert torch.equal(jitgemm.linear(x[rows], weight, sm_count=sm_count, **options), whole[rows])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_parts_of_k_give_the_same_bits_in_turn_as_side_by_side(torch, activation):
+    m, n, k = 300, 1024, 4168
+    x, weight = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))
+    options = {"batch_invariant": True, "activation": activation, "out_dtype": "fp32"}
+    tiles = ((16, 64, 256), (64, 48, 128), (128, 96, 64))
+    configs = [Config(tile=tile, split_k=split_k) for tile in tiles for split_k in (1, 4)]
+    configs += [Config(elastic=True, swap_ab=swap_ab, split_k=1) for swap_ab in (False, True)]
+    first, *others = (jitgemm.linear(x, weight, config=config, sm_count=8, **options) for config in configs)
+    assert [torch.equal(each, first) for each in others] == [True] * len(others)
+    assert not torch.equal(jitgemm.linear(x, weight, dynamic="mk", **options), first)  # which makes one sum
+    for config in configs:
+        check(m, n, k, batch_invariant=True, dynamic="m", config=config, out_dtype="bf16", sm_count=8)
 
 
 @pytest.mark.parametrize("name", ["decode", "wide", "some-owners", "1x2-swapped"])

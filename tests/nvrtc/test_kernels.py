@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from itertools import product
+from math import prod
 
 import pytest
 
@@ -93,3 +94,10 @@ def test_a_compile_error_carries_the_log_and_the_source_and_caches_nothing(cache
     assert "no_such_type" in caught.value.log
     assert "using Out = no_such_type;" in caught.value.source
     assert not list(cache_dir.rglob("*.kernel"))
+
+
+@pytest.mark.parametrize("variant", sampled(VARIANTS, quick=["bias-gelu"]))
+def test_kernels_that_sum_parts_in_turn_keep_both_sums_in_registers(variant):
+    kernels = kernel_set(replace(LAYER, **variant | {"n": 1280}), batch_invariant=True)
+    in_turn = sorted((each for each in kernels if each.constants["in_turn"]), key=lambda each: prod(each.config.tile))
+    assert len({flawless(kernel) for kernel in in_turn[-3:]}) == 3

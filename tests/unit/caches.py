@@ -96,7 +96,7 @@ def failing(code):
     return fail
 
 
-def store_result(problem, config, us):
+def store_result(problem, config, us, **options):
     """What the tuner does with a winner on an H100, without the race."""
     from jitgemm.spec.options import Options
     from jitgemm.spec.request import request_for_call
@@ -104,4 +104,4 @@ def store_result(problem, config, us):
     from jitgemm.tuning.storing import store
 
     winner = types.SimpleNamespace(config=config, us=us, untuned_us=10.0)
-    store(request_for_call(problem, Options()), winner, CARDS["h100"])
+    store(request_for_call(problem, Options(**options)), winner, CARDS["h100"])

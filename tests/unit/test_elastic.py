@@ -48,10 +48,10 @@ def test_every_result_lies_in_one_tile(on_host, name, m, n, batch, sm_count):
 
     least, most, unit = launch.kernel.elastic.widths
     assert set(tiles[:, 3]) <= set(range(least, most + 1, unit))
-    covered = np.zeros((batch, -(-m // 16), -(-n // 16)), int)
+    covered = np.zeros((batch, -(-m // 8), -(-n // 8)), int)
     for group, m0, n0, width in tiles.tolist():
         rows, columns = (width, config.tile[1]) if config.swap_ab else (config.tile[0], width)
-        covered[group, m0 // 16 : (m0 + rows) // 16, n0 // 16 : (n0 + columns) // 16] += 1
+        covered[group, m0 // 8 : (m0 + rows) // 8, n0 // 8 : (n0 + columns) // 8] += 1
     assert (covered == 1).all()
 
 
@@ -67,17 +67,17 @@ def test_a_cut_adds_no_wave_and_next_to_no_padding(extent, ctas, strips, slots):
 def test_a_last_wave_that_would_be_part_empty_is_shared_out():
     config = replace(ELASTIC["unswapped"], cluster=(1, 1))
     fixed, elastic = (
-        launches_for(Problem(1280, 5376, 4096), config=replace(config, elastic=each))[0].schedule
+        launches_for(Problem(1280, 5888, 4096), config=replace(config, elastic=each))[0].schedule
         for each in (False, True)
     )
-    assert (fixed.tiles, elastic.tiles) == (210, 260)
-    assert (elastic.cut.wide, elastic.cut.narrow) == (208, 192)
+    assert (fixed.tiles, elastic.tiles) == (230, 260)
+    assert (elastic.cut.wide, elastic.cut.narrow) == (232, 224)
 
 
 def test_explain_gives_the_widths():
     config = replace(ELASTIC["unswapped"], cluster=(1, 1))
-    text = str(explain(Problem(1280, 5376, 4096), target="h100", config=config))
-    assert "260 tiles of 128x256 at most, with N cut into 24 of 208 and 2 of 192" in text
+    text = str(explain(Problem(1280, 5888, 4096), target="h100", config=config))
+    assert "260 tiles of 128x256 at most, with N cut into 8 of 232 and 18 of 224" in text
 
 
 def test_a_tile_that_is_named_keeps_its_size():

@@ -47,7 +47,7 @@ def test_choices_follow_the_shape():
     assert decode.tile[0] <= 64
     assert router.split_k >= 4
     assert (prefill.split_k, prefill.tile[0] * prefill.tile[1] >= 128 * 192) == (1, True)
-    assert config_for(Problem(4, 256, 7168), batch_invariant=True).split_k == 1
+    assert config_for(Problem(4, 4096, 14336), batch_invariant=True).split_k == 1
 
 
 @pytest.mark.parametrize(

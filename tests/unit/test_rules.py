@@ -31,7 +31,10 @@ BROKEN = {
     "gate-runs": (Config(tile=(64, 24, 64), swap_ab=False), "they are 24 and 24"),
     "gathered-rows": (Config(tile=(128, 128, 64), cluster=(1, 2)), "it is 2"),
     "elastic-problem": (Config(tile=(128, 128, 64), swap_ab=False, elastic=True), "`swap_ab` is off"),
-    "elastic-width": (Config(tile=(128, 72, 64), swap_ab=False, elastic=True), "it is 72, .* the unit is 16"),
+    "elastic-width": (
+        Config(tile=(128, 128, 64), warp_tile=(128, 64, 64), swap_ab=False, elastic=True),
+        "it is 128, the warp tile is 64",
+    ),
     "stages": (Config(stages=1), "there are 1"),
     "shared-memory": (Config(tile=(128, 256, 64), stages=5), r"5 x 49,152 \+ 16,384 \+ 0 \+ 96 is 262,240"),
     "registers": (Config(tile=(256, 256, 64), warp_tile=(128, 256, 64), stages=2), r"256 \+ 40 exceeds the 232"),

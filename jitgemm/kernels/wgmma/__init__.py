@@ -14,6 +14,7 @@ from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
 from jitgemm.kernels.wgmma import cost, im2col, packed_cost
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import INSTRUCTION_BYTES, Layout
+from jitgemm.kernels.wgmma.parts import PART_UNIT
 from jitgemm.kernels.wgmma.rules import RULES as RULES
 from jitgemm.spec.config import Config
 from jitgemm.spec.formats import DTYPES, FORMATS
@@ -69,6 +70,7 @@ def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kern
         "quantizes": quantising_constants(RESULT_CODES, "block", is_fused=True) if layout.quantizes else None,
         "overwrites": layout.may_overwrite and bool(sizes.k),
         "gate_run": GATE_RUN,
+        "part_unit": PART_UNIT,
         "reads_routes_early": traits.routing == "down",
         "operands": {"a": layout.a} if layout.packed else {"a": layout.a, "b": layout.b},
         "registers": layout.register_split,
@@ -107,5 +109,5 @@ _LAYOUT_CONSTANTS = (
     *("warpgroups", "row_warpgroups", "blocks", "columns", "threads", "ctas_per_sm", "full_arrivals", "empty_arrivals"),
     *("owners", "own_columns", "inbox_slot_bytes", "inbox_arrivals", "held_chunks", "stages_whole_tile"),
     *("lead", "passes_over", "staging", "promotion", "decoding", "offsets", "slices", "panels", "weight_bytes"),
-    *("tma_store", "staged", "defers_quantising", "gather_warps", "elastic", "group"),
+    *("tma_store", "staged", "defers_quantising", "gather_warps", "elastic", "group", "in_turn"),
 )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jitgemm.errors import ConfigError
 from jitgemm.kernels.shared_rules import legal
 from jitgemm.kernels.wgmma.layout import Layout, may_narrow
+from jitgemm.kernels.wgmma.parts import PART_UNIT
 from jitgemm.kernels.wgmma.rules import RULES
 from jitgemm.spec.config import Config, Triple
 from jitgemm.spec.formats import DTYPES
@@ -59,6 +60,8 @@ def _elastic_shapes(traits: Traits) -> Iterator[Shape]:
         return
     depth = BLOCK_K if traits.b_format else 128 // DTYPES[traits.dtype].bytes
     shapes = [(2, 1, width) for width in (96, 128, 160, 192, 208, 256)] + [(3, 1, 144), (3, 1, 192), (2, 2, 160)]
+    if not traits.ragged:
+        shapes += [(2, 1, 224), (3, 1, 80), (3, 1, 112), (3, 1, 176), (2, 2, 96), (2, 2, 128), (1, 1, 128), (2, 1, 64)]
     if traits.b_format or traits.promotes:
         shapes = [(2, 1, width) for width in ((128, 192, 256) if traits.b_format else (96, 128, 160))]
     for shape, swap_ab in product(shapes, (True,) if traits.b_format else (True, False)):
@@ -131,22 +134,26 @@ def _fixed_shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
             yield from (shape for shape in _image_shapes(DTYPES[traits.dtype].bytes) if shape.swap_ab in swaps)
 
 
-def _clusters(tile: Triple, wanted: Config, is_packed: bool) -> list[tuple[tuple[int, int], int]]:
+def _clusters(traits: Traits, tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:
     """(multicast shape, split_k) pairs. Multicast over more than two CTAs is legal, but is rarely the fastest."""
     area = tile[0] * tile[1]
     most = 8 if area <= 64 * 64 else 4 if area <= 96 * 128 else 2 if area <= 128 * 160 else 1
     splits = [wanted.split_k] if wanted.split_k else [split for split in (1, 2, 3, 4, 6, 8) if split <= most]
+    if traits.k_parts > 1 and not wanted.split_k:
+        splits = [1, traits.k_parts]
     if wanted.cluster:
         return [(wanted.cluster, split) for split in splits]
     pairs = [((1, 1), split) for split in splits]
-    if tile[0] >= 64 and not is_packed:  # a shorter tile is meant to hold all of M, and has little of `a` to share
+    if tile[0] >= 64 and not traits.b_format:  # a shorter tile is meant to hold all of M
         pairs += [((2, 1), split) for split in splits if wanted.split_k or split in (1, 2, 4)] + [((1, 2), splits[0])]
+        if area <= 96 * 192 and splits[0] == 1 and not (traits.grouping or traits.window):
+            pairs += [((4, 1), 1)] * (tile[1] >= tile[0]) + [((1, 4), 1)] * (tile[0] >= tile[1])
     return pairs
 
 
 def _layouts(traits: Traits, wanted: Config) -> Iterator[Layout]:
     for tile, warp_tile, swap_ab, elastic in _shapes(traits, wanted):
-        for cluster, split_k in _clusters(tile, wanted, bool(traits.b_format)):
+        for cluster, split_k in _clusters(traits, tile, wanted):
             # Most experts see few rows, too few for two tiles. And decoding leaves no registers for split-K.
             needless = (traits.routing and cluster[0] > 1) or (traits.b_format and split_k > 1)
             if elastic and needless and not wanted.elastic:
@@ -174,5 +181,9 @@ def legal_layouts(traits: Traits, wanted: Config) -> list[Layout]:
             ("wgmma-fields",),
         )
     layouts = legal(list(_layouts(traits, wanted)), RULES, wanted)
+    if (parts := traits.k_parts) > 1:
+        layouts = [each for each in layouts if each.split_k in (1, parts) and PART_UNIT % each.tile[2] == 0]
+        if not layouts:
+            raise ConfigError(f"{wanted} cannot sum K in this weight's {parts} parts", ("batch-invariant",))
     # An expert layer keeps to four launches where it can. Its tiles that quantise are within 2% of the others.
     return [layout for layout in layouts if traits.gathers and layout.quantizes] or layouts

@@ -37,7 +37,6 @@ PRODUCER_WARPS = 2  # one for each operand
 _LEAST_LARGE_TILE = 96  # in accumulators, over one thread of each warpgroup
 _MOST_LEAD = 3
 _MOST_WIDTHS, _FEW_WIDTHS = 5, 3
-_WIDTH_UNIT = 16  # each width of an elastic tile has its own instructions, so 8 would double the time to compile them
 _ROWS_FOR_ONE_WARP = 32  # to gather
 _QUANTISING = 56  # registers
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
@@ -103,6 +102,7 @@ class Layout:
         self.split_k, self.swap_ab, self.size = split_k, swap_ab, DTYPES[traits.dtype].bytes
         self.cluster_size = cluster[0] * cluster[1] * split_k
         self.multicast = cluster != (1, 1)
+        self.in_turn = traits.k_parts > split_k  # whether one CTA sums the parts of K
 
         row_axis, self.column_axis = (1, 0) if swap_ab else (0, 1)
         self.warpgroup_rows, self.columns = warp_tile[row_axis], warp_tile[self.column_axis]
@@ -214,20 +214,23 @@ class Layout:
         """Whether a tile's first wgmma may overwrite its sums, whose registers then never come free."""
         by_column = ("m" if self.swap_ab else "n") in arrays_along(self.traits)
         needs_them = self.traits.scaling == "row" or by_column or self.quantizes or self.staged
-        return self._overlaps_tiles() and not (self.traits.promotes or self.packed or self.passes_over or needs_them)
+        adds_on = self.traits.promotes or self.packed or self.in_turn
+        return self._overlaps_tiles() and not (adds_on or self.passes_over or needs_them)
 
     @property
     def lead(self) -> int:
         """By how many steps each warpgroup ends a tile before the next one does. Only a slow epilogue repays this."""
         slow = self.traits.epilogue and not self.traits.epilogue.is_exact
-        staggers = slow and self.warpgroups > 1 and self._overlaps_tiles()
+        staggers = slow and self.warpgroups > 1 and self._overlaps_tiles() and not self.in_turn
         staggers = staggers and not (self.traits.promotes or self.packed or (self.quantizes and self.swap_ab))
         return min(_MOST_LEAD, self.stages - 1) if staggers else 0
 
     def _widths(self, operand: OperandTile) -> Widths:
         """Below half its width, a tile would have too few bytes in flight. Long main loops get fewer copies."""
-        unit = lcm(_WIDTH_UNIT, operand.sharers * (2 * GATE_RUN if operand.gated else 8))
         count = _FEW_WIDTHS if self.traits.promotes or self.traits.b_format else _MOST_WIDTHS
+        # wgmma's least step is 8, or 16 for int8. A few widths need the longer one, and so do groups, which differ.
+        is_coarse = count == _FEW_WIDTHS or self.traits.ragged or self.traits.dtype == "int8"
+        unit = lcm(8 << is_coarse, operand.sharers * (2 * GATE_RUN if operand.gated else 8))
         least = max(ceil_div(self.columns, 2 * unit) * unit, self.columns - (count - 1) * unit)
         return Widths(least, self.columns, unit)
 
@@ -251,6 +254,7 @@ class Layout:
         kept = self.accumulators + _RAGGED_REGISTERS * self.traits.ragged
         kept += bool(self.elastic) * (_CLIPPING_REGISTERS if self.traits.gated or self.staged else _ELASTIC_REGISTERS)
         looping = BOOKKEEPING_REGISTERS + self.promotion.registers + self.decoding.registers
+        looping += self.in_turn * self.accumulators
 
         def smem(staging: Staging, stages: int) -> int:
             buffers = self.warpgroups * staging.buffers * staging.chunk_bytes

@@ -115,7 +115,7 @@ def _elastic_problem(layout: Layout) -> str | None:
 
 @RULES.add(
     "elastic-width",
-    "Along its axis, an `elastic` tile is one warp tile, and is a multiple of 16 and of each sharer's least TMA box",
+    "Along its axis, an `elastic` tile is one warp tile, and is a multiple of the step between its widths",
 )
 def _elastic_width(layout: Layout) -> str | None:
     extent = layout.tile[layout.column_axis]
