@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import io
 import weakref
 
@@ -385,3 +386,8 @@ def test_a_frozen_cache_for_the_linear_layers_alone_still_serves(device, caplog)
     assert "the frozen cache lacks its kernels" in caplog.text
     with torch.no_grad():
         assert_as_close_as_stock(model, stock, tokens(device))
+
+
+def test_the_gpu_tests_find_those_that_they_borrow():
+    """Without torch that module skips as it is imported, so a renamed test would first show on a GPU."""
+    importlib.import_module("tests.gpu.test_convert")
