@@ -38,6 +38,8 @@ ELASTIC = {
         ("sliced", (128, 192, 64), (64, 192, 64), False, {"cluster": (2, 1)}),
         ("two-blocks", (160, 256, 64), (160, 128, 64), True, {"cluster": (2, 1)}),
         ("three-warpgroups", (144, 192, 64), (144, 64, 64), True, {}),
+        ("four-sharers", (96, 128, 64), (96, 64, 64), True, {"cluster": (4, 1)}),
+        ("four-slices", (64, 128, 64), (64, 128, 64), False, {"cluster": (4, 1)}),
         ("split", (128, 128, 64), (128, 64, 64), True, {"split_k": 2}),
         ("split-unswapped", (128, 96, 64), (64, 96, 64), False, {"split_k": 3}),
     )

@@ -44,11 +44,13 @@ def _invariant(problem: Problem, target: Target, options: Options, wanted: Confi
     in_parts = replace(traits, k_parts=parts_for(traits, sizes_of(problem, options)))
     may_cut = in_parts.k_parts > 1 and wanted.kernel in (None, "wgmma") and not wgmma.refusal(traits, target)
     # Unless the config asks for a split, it must be able to do without one, as a small cap will need.
-    if may_cut and can_complete(wgmma, in_parts, target, replace(wanted, split_k=wanted.split_k or 1)):
+    is_asked = wanted.split_k == in_parts.k_parts
+    if may_cut and (is_asked or can_complete(wgmma, in_parts, target, replace(wanted, split_k=wanted.split_k or 1))):
         return Demands(in_parts, wanted)
     if (wanted.split_k or 1) > 1 or wanted.stream_k:
+        advice = "drop one" + f", or use this weight's split_k={in_parts.k_parts}" * may_cut
         raise ConfigError(
-            "split_k and stream_k change the order of a row's sum, which batch_invariant=True forbids; drop one",
+            f"split_k and stream_k change the order of a row's sum, which batch_invariant=True forbids; {advice}",
             ("batch-invariant",),
         )
     return Demands(traits, replace(wanted, split_k=1, stream_k=False))

@@ -89,6 +89,7 @@ class Contest:
         # A forced config decodes a packed weight, so the empty one stands for the planner's choice to unpack it first.
         planned = Config() if problem.b_format and not kernel.traits.b_format else kernel.config
         self.untuned = self.winner = replace(planned, **launch_fields(options.config))
+        self._needs_sizes = kernel.traits.k_parts > 1  # which say where K is cut
         self._estimates = ranked(problem, self._target, options)
         self.rough_us = min(self._estimates.values())
         self._waiting = [
@@ -121,7 +122,8 @@ class Contest:
 
     def launches(self, config: Config, any_size: bool = False) -> tuple[Launch, ...]:
         options = self.request.options
-        options = replace(options, config=config, dynamic="mnk" if any_size and config.kernel else options.dynamic)
+        any_size = any_size and bool(config.kernel) and not self._needs_sizes
+        options = replace(options, config=config, dynamic="mnk" if any_size else options.dynamic)
         return resolve(self.request.problem, self._target, options)
 
     def next_heat(self) -> list[Config]:

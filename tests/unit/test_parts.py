@@ -9,6 +9,10 @@ import pytest
 import jitgemm
 from jitgemm import Config, ConfigError, Problem
 from jitgemm.kernels.wgmma.parts import PART_UNIT
+from jitgemm.spec.options import Options
+from jitgemm.spec.request import request_for_call
+from jitgemm.spec.target import CARDS
+from jitgemm.tuning.contest import Contest
 from tests.configs import kernel_for, kernel_set
 from tests.conftest import forget
 from tests.unit.caches import store_result
@@ -78,8 +82,16 @@ def test_kernels_that_cannot_keep_the_parts_all_make_one_sum(fields, options):
 def test_the_planners_own_config_can_be_forced_but_no_other_split():
     config = jitgemm.plan(NARROW, target="h100", batch_invariant=True).config
     assert parts_of(NARROW, config=config) == config.split_k == 4
-    with pytest.raises(ConfigError, match="batch_invariant=True forbids"):
+    with pytest.raises(ConfigError, match=r"batch_invariant=True forbids.*split_k=4"):
         parts_of(NARROW, config=replace(config, split_k=2))
+    with pytest.raises(ConfigError, match="stages"):
+        parts_of(NARROW, config=replace(config, stages=40))
+
+
+@pytest.mark.parametrize("m", [4, 256, 4096])
+def test_a_heat_that_several_weights_share_races_the_kernels_that_would_serve(m):
+    contest = Contest(request_for_call(replace(NARROW, m=m), Options(batch_invariant=True)), CARDS["h100"], False)
+    assert {contest.launches(config, any_size=True)[0].kernel.traits.k_parts for config in contest.next_heat()} == {4}
 
 
 @pytest.mark.parametrize(("config", "is_kept"), [(LARGE_TILE, False), (replace(LARGE_TILE, tile=(64, 24, 64)), True)])

@@ -135,7 +135,7 @@ def _fixed_shapes(traits: Traits, wanted: Config) -> Iterator[Shape]:
 
 
 def _clusters(traits: Traits, tile: Triple, wanted: Config) -> list[tuple[tuple[int, int], int]]:
-    """(multicast shape, split_k) pairs. Multicast over more than two CTAs is legal, but is rarely the fastest."""
+    """(multicast shape, split_k) pairs. Only small tiles fetch enough to repay multicast over four CTAs."""
     area = tile[0] * tile[1]
     most = 8 if area <= 64 * 64 else 4 if area <= 96 * 128 else 2 if area <= 128 * 160 else 1
     splits = [wanted.split_k] if wanted.split_k else [split for split in (1, 2, 3, 4, 6, 8) if split <= most]
