@@ -25,11 +25,12 @@ class Races:
         self.lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
         points = [(race, line, *point) for race, line in enumerate(self.lines) for point in line["configs"]]
         traits = [jitgemm.Problem(64, 64, 64, **line.get("problem", {})).traits for line in self.lines]
-        layouts = [Layout.of(traits[race], jitgemm.Config(**config)) for race, _, config, _ in points]
+        configs = [(traits[race], jitgemm.Config(**config)) for race, _, config, _ in points]
         self.model: Any = packed_cost if traits[0].b_format else cost
         # A packed kernel is also weighed against unpacking first, so its absolute time counts for more.
         self.drift = 0.6 if traits[0].b_format else 0.9
-        self.features = columns_of([self.model.features(layout, TARGET) for layout in layouts], float)
+        features = {each: self.model.features(Layout.of(*each), TARGET) for each in set(configs)}
+        self.features = columns_of([features[each] for each in configs], float)
         self.workloads = Workload(*np.array([line["workload"] for _, line, _, _ in points], float).T)
         self.race = np.array([race for race, *_ in points])
         self.times = np.array([time for *_, time in points])

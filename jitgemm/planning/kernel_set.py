@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -29,6 +30,7 @@ _STEEPNESS = 50
 # Another kernel is worth its compile if it takes this much off the regret, for each distinct probe.
 _LEAST_GAIN = 7
 _ELASTIC_SURCHARGE = 1  # it takes about twice as long
+_INVARIANT_SURCHARGE = 3  # such a set is warmed beside the default one, whose kernels it should reuse
 
 # Few rows are what a weight is packed for, so those probes are counted this many more times.
 _PACKED_EMPHASIS = 5
@@ -74,12 +76,21 @@ class KernelSet:
             probes += _routed_probes(sizes, target.sm_count)
         if traits.b_format:
             probes += [each for each in others if each.m <= 256 and each.sms == target.sm_count] * _PACKED_EMPHASIS
-        least_gain = _LEAST_GAIN * len(set(probes)) * (1 + _ELASTIC_SURCHARGE * space.elastic)
+        prices = 1 + _ELASTIC_SURCHARGE * space.elastic
+        if traits.batch_invariant and not traits.b_format:
+            usual = replace(traits, batch_invariant=False), sizes, target, replace(wanted, split_k=None, stream_k=None)
+            shared = set() if traits.k_parts > 1 else kernel_set(family, *usual, most, least_m, in_step).configs
+            prices *= np.array([1 + _INVARIANT_SURCHARGE * (space.config(i) not in shared) for i in range(len(space))])
+        least_gain = _LEAST_GAIN * len(set(probes)) * prices
         self._members = space.subset(_choose(space.microseconds(probes), most, least_gain.astype(np.int32)))
 
     @property
     def kernels(self) -> list[Kernel]:
         return [self._member(index) for index in range(len(self._members))]
+
+    @property
+    def configs(self) -> set[Config]:
+        return {self._members.config(index) for index in range(len(self._members))}
 
     def used_by(self, workloads: list[Workload]) -> list[Kernel]:
         """The kernels that `best` gives for any of these workloads."""

@@ -106,3 +106,12 @@ def test_a_tuned_config_serves_only_if_it_keeps_the_parts(cache_dir, caplog, con
 
 def test_explain_names_the_parts():
     assert "sums K in 4 parts" in str(jitgemm.explain(NARROW, target="h100", batch_invariant=True))
+
+
+def test_an_invariant_set_is_mostly_the_default_sets_kernels():
+    weights = [Problem(1, n, k) for n, k in ((6144, 4096), (4096, 4096), (4096, 14336), (14336, 4096))]
+    usual, invariant = (
+        {kernel.build.key for each in weights for kernel in kernel_set(each, batch_invariant=flag)}
+        for flag in (False, True)
+    )
+    assert len(invariant - usual) <= len(invariant) // 8
