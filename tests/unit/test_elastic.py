@@ -95,3 +95,9 @@ def test_seeded_problems_reach_the_driver_with_valid_maps(gpu, monkeypatch, seed
     fake_packing.install(gpu, monkeypatch.setattr)
     with driver.on_device(0):
         assert [fault for case in elastic_cases(seed, driver.device(0).target) if (fault := fault_in(case, 0))] == []
+
+
+def test_a_tile_must_be_a_multiple_of_the_step_between_its_widths():
+    config = replace(ELASTIC["sliced"], tile=(128, 72, 64), warp_tile=(64, 72, 64))
+    with pytest.raises(ConfigError, match=r"elastic-width.*it is 72, .* the unit is 16"):
+        kernel_for(Problem(512, 1024, 512), config=config)
