@@ -1,5 +1,7 @@
 """`moe`: an expert layer's call, from its arrays to its launches."""
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -67,15 +69,42 @@ def _on_gpu(
     keywords: dict[str, Any],
     stream: int | None,
 ) -> Any:
-    library, addresses, signatures = library_of(arrays["x"]), {**numbers}, {}
+    library, calls = library_of(arrays["x"]), process.current.calls
+    kind, guess = (PreparedLayer, *arrays, *packings.items(), *keywords.items()), None
     loans: list[Loan] = []
-    for name, array in arrays.items():
-        label = name_of(name, keywords["activation"]) if name in SLOTS else name
-        addresses[name], signatures[name] = library.describe(array, label, stream, loans)
-    key = (PreparedLayer, *signatures.items(), *packings.items(), *keywords.items())
-    prepared: Any = process.current.calls.get(key, _prepare, signatures, packings, keywords)
-    arguments = (addresses["x"], 0, addresses.get("out", 0), addresses, ONE, ONE, stream)
+    if library.has_guards and stream is None:
+        guess = (kind, arrays["x"].numel())
+    if guess and (repeated := _repeated(guess, library, arrays)):
+        prepared, addresses = repeated
+    else:
+        addresses, signatures = {}, {}
+        for name, array in arrays.items():
+            label = name_of(name, keywords["activation"]) if name in SLOTS else name
+            addresses[name], signatures[name] = library.describe(array, label, stream, loans)
+        prepared = calls.get((kind, *signatures.values()), _prepare, signatures, packings, keywords)
+        if guess and _are_aligned(addresses) and (guard := library.guard(list(arrays.values()))):
+            calls.keep(guess, (guard, prepared))
+    arguments = (addresses["x"], 0, addresses.get("out", 0), addresses | numbers, ONE, ONE, stream)
     return completed(prepared, library, arrays.get("out"), arguments, loans)
+
+
+def _repeated(guess: Any, library: Any, arrays: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """The last call that was like this one, and the addresses. One guard costs less than one array's signature."""
+    try:
+        guard, prepared = process.current.calls.recent[guess]
+    except (KeyError, TypeError):
+        return None
+    if not guard(*arrays.values()) or library.modes() or library.forward_ad._current_level >= 0:
+        return None
+    if library.records_gradients() and any(each.requires_grad for each in arrays.values()):
+        return None
+    addresses = {name: each.data_ptr() for name, each in arrays.items()}
+    return (prepared, addresses) if _are_aligned(addresses) else None
+
+
+def _are_aligned(addresses: dict[str, Any]) -> bool:
+    """A guard does not see addresses."""
+    return not functools.reduce(operator.or_, addresses.values()) & 15
 
 
 def _on_copies(
@@ -143,8 +172,7 @@ class PreparedLayer:
                 at = [x, 0, out, *NO_EXTRAS]
                 for index, name in taken:
                     at[index] = addresses[name]
-                for index, offset in launcher.offsets:
-                    at[index] = workspace + offset
+                launcher.place(at, workspace)
                 terms = self._pack_terms(workspace, ONE, ONE, *at[3:]) + routes
                 launcher.launch_placed(at[0], at[1], at[2], terms[: launcher.terms_bytes], handle)
         return handed_over(self._is_foreign, device, stream, handle)

@@ -52,7 +52,9 @@ class GemmFrame(Frame):
 
 
 class GemmLauncher(Launcher):
-    offsets: Sequence[tuple[int, int]] = ()  # for each operand in the workspace, its index in `Operands` and its offset
+    _offsets: Sequence[
+        tuple[int, int]
+    ] = ()  # for each operand in the workspace, its index in `Operands` and its offset
 
     def __init__(
         self, launch: Launch, matrices: Operands[Matrix], device: int, images: Images | None = None, **fields: int
@@ -108,7 +110,12 @@ class GemmLauncher(Launcher):
         if frame.is_reusable:
             frames.append(frame)
 
-    launch_placed = launch  # for a caller that has applied the `offsets` itself
+    def place(self, addresses: list[Any], workspace: int) -> None:
+        """Changes those of the addresses, in the order of `Operands`, whose operands are in the workspace."""
+        for index, offset in self._offsets:
+            addresses[index] = workspace + offset
+
+    launch_placed = launch  # for addresses that have been through `place`
 
 
 def _function_of(launch: Launch, device: int) -> Function:
@@ -134,14 +141,13 @@ class CopyLauncher(GemmLauncher):
             copies["b"] = copies["b"]._replace(batch_stride=0)
         if "out" in copies:
             fields["zeroes_unowned"] = False
-        self.offsets = [(Operands._fields.index(copy.operand), copy.offset) for copy in launch.copies]
+        self._offsets = [(Operands._fields.index(copy.operand), copy.offset) for copy in launch.copies]
         super().__init__(launch, matrices._replace(**copies), device, None, **fields)
 
     def launch(self, a: int, b: int, out: int, terms: bytes, stream: int) -> None:
         workspace, alpha, beta, *extras = TERMS.unpack_from(terms)
         addresses = [a, b, out, *extras]
-        for index, offset in self.offsets:
-            addresses[index] = workspace + offset
+        self.place(addresses, workspace)
         a, b, out, *extras = addresses
         self.launch_placed(
             a, b, out, TERMS.pack(workspace, alpha, beta, *extras) + terms[TERMS.size : self.terms_bytes], stream

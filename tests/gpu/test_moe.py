@@ -162,6 +162,23 @@ def test_a_graph_of_layers_in_place_follows_routes_and_weights_that_change(torch
         assert layer["x"].equal(expected)
 
 
+def test_a_call_is_repeated_only_for_arrays_that_are_like_the_last(torch):
+    layer = on_gpu(random_layer(64, 512, 256, 8, 2))
+    x, ids, weights = (layer[name] for name in ("x", "expert_ids", "expert_weights"))
+    expected = jitgemm.moe(**layer)
+    shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    flipped = {"x": x.flip(0), "expert_ids": ids.flip(0), "expert_weights": weights.flip(0)}
+    assert jitgemm.moe(**layer | flipped).equal(expected.flip(0))
+    for changed in ({"x": shifted}, {"expert_ids": ids.to(torch.int32 if ids.dtype is torch.int64 else torch.int64)}):
+        assert jitgemm.moe(**layer).equal(expected)
+        assert (jitgemm.moe(**layer | changed) - expected).float().norm() < 0.01 * expected.float().norm()
+    x.requires_grad_()
+    with torch.no_grad():
+        assert jitgemm.moe(**layer).equal(expected)
+    with pytest.raises(jitgemm.ArgumentError, match="requires grad"):
+        jitgemm.moe(**layer)
+
+
 @pytest.mark.parametrize("model", ["Qwen3Moe", "Mixtral", "GptOss"])
 def test_against_transformers_own_modules(torch, model):
     transformers = pytest.importorskip("transformers")

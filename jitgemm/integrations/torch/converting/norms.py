@@ -75,7 +75,7 @@ _TORCH = SimpleNamespace(
 
 
 def _rounded_first(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * torch.rms_norm(x, weight.shape, None, eps)
+    return torch.rms_norm(x, weight.shape, None, eps).mul_(weight)
 
 
 def _rounded_last(x: Tensor, weight: Tensor, eps: float) -> Tensor:
