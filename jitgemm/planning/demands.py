@@ -7,7 +7,7 @@ from jitgemm.errors import ArgumentError, ConfigError
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.arguments import Sizes
 from jitgemm.kernels.wgmma.parts import parts_for
-from jitgemm.planning.families import can_complete
+from jitgemm.planning.families import can_complete, search_space_of
 from jitgemm.spec.config import Config, launch_fields
 from jitgemm.spec.options import Options
 from jitgemm.spec.problem import Problem
@@ -43,9 +43,7 @@ def _invariant(problem: Problem, target: Target, options: Options, wanted: Confi
     traits = replace(problem.multiplied.traits, batch_invariant=True)
     in_parts = replace(traits, k_parts=parts_for(traits, sizes_of(problem, options)))
     may_cut = in_parts.k_parts > 1 and wanted.kernel in (None, "wgmma") and not wgmma.refusal(traits, target)
-    # Unless the config asks for a split, it must be able to do without one, as a small cap will need.
-    is_asked = wanted.split_k == in_parts.k_parts
-    if may_cut and (is_asked or can_complete(wgmma, in_parts, target, replace(wanted, split_k=wanted.split_k or 1))):
+    if may_cut and (wanted.split_k == in_parts.k_parts or _can_do_without_a_split(in_parts, target, wanted)):
         return Demands(in_parts, wanted)
     if (wanted.split_k or 1) > 1 or wanted.stream_k:
         advice = "drop one" + f", or use this weight's split_k={in_parts.k_parts}" * may_cut
@@ -54,3 +52,11 @@ def _invariant(problem: Problem, target: Target, options: Options, wanted: Confi
             ("batch-invariant",),
         )
     return Demands(traits, replace(wanted, split_k=1, stream_k=False))
+
+
+def _can_do_without_a_split(traits: Traits, target: Target, wanted: Config) -> bool:
+    """A small cap will need that."""
+    if not can_complete(wgmma, traits, target, wanted):
+        return False
+    space = search_space_of(wgmma, traits, target, wanted)
+    return any(space.config(index).split_k == 1 for index in range(len(space)))
