@@ -9,11 +9,14 @@ import pytest
 from jitgemm import Config, Problem
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.family import Workload
+from jitgemm.kernels.wgmma import im2col
 from jitgemm.planning.ranking import ranked
 from jitgemm.planning.resolve import kernels_for, workload_of
 from jitgemm.spec.options import Options
 from jitgemm.spec.target import CARDS
+from jitgemm.workloads.convolutions import Convolution
 from tests.configs import kernel_for
+from tools import fit_convolution_models as fitting
 
 H100 = CARDS["h100"]
 
@@ -46,3 +49,10 @@ def test_one_row_into_another_tile_finds_a_kernel_near_the_best(weight):
         problem = Problem(m, *weight)
         estimates = ranked(problem, H100, Options(config=Config(kernel="wgmma")))
         assert estimates[kernel_for(problem).config] < 1.06 * min(estimates.values())
+
+
+def test_the_im2col_model_is_fitted_as_the_planner_uses_it():
+    problem = Convolution((8, 64, 64, 256), (64, 3, 3, 256), padding=1).problem("fp16")
+    estimates = fitting.contenders(problem)
+    times = fitting.wgmma_model(problem, list(estimates))(im2col.Fetching())
+    assert list(times) == pytest.approx(list(estimates.values()), rel=1e-3)

@@ -332,12 +332,12 @@ def microseconds(
     time = start + full_waves * (soft_maximum(full_wave, on_chip * slots) + c.between_tiles * between)
     time += soft_maximum(last_wave, on_chip * last_clusters) + finish
 
-    if w.constant_b.any():
+    if np.any(w.constant_b):
         early = soft_maximum(c.early_launch + full_waves * full_wave + last_wave, c.early_chip * on_chip * tiles)
         idle_mb = (1 - last_clusters / slots) * (f.stage_mb - f.stage_a_mb) * 128 / (f.tile_k * f.in_bytes)
         early += np.where(full_waves > 0, c.early_idle_mb * idle_mb, c.early_one_wave)
         early += c.early_large_cluster * (f.cluster_size > 4) + c.early_shallow / f.stages * early
-        if w.in_step.any():
+        if np.any(w.in_step):
             share = _STEP_EMPTY_ROW * f.swap_ab * (rows * f.span_m - w.m) + _STEP_WIDE * (f.tile_n > 64)
             share += _STEP_SHALLOW * (f.tile_k * f.in_bytes <= LINE_BYTES) + _STEP_LARGE_CLUSTER * (f.split_k > 2)
             one_wave = _STEP_ONE_WAVE_US * (full_waves == 0) * (4 * ctas > 3 * sm_count)
