@@ -29,6 +29,17 @@ SPREAD = {
     "split-and-multicast": Config(tile=(128, 128, 64), cluster=(2, 1), split_k=4, swap_ab=False),
 }
 
+# Their accumulators leave room to hold only some of a gated result's chunks.
+CROWDED = {
+    f"{tile[0]}x{tile[1]}": Config(tile=tile, warp_tile=warp_tile, cluster=(1, 2), split_k=1, swap_ab=swap_ab)
+    for tile, warp_tile, swap_ab in (
+        ((144, 256, 64), (144, 128, 64), True),
+        ((160, 256, 64), (160, 128, 64), True),
+        ((192, 192, 64), (192, 64, 64), True),
+        ((256, 160, 64), (128, 160, 64), False),
+    )
+}
+
 _NARROWS = {"elastic": True, "split_k": 1, "cluster": (1, 1)}
 ELASTIC = {
     name: Config(tile=tile, warp_tile=warp_tile, swap_ab=swap_ab, **_NARROWS | more)

@@ -4,6 +4,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
+from tests.configs import CROWDED
 from tests.gpu.exact import check
 from tests.torch_reference import GATES, activate
 
@@ -12,6 +13,13 @@ from tests.torch_reference import GATES, activate
 def test_the_planners_own_choice(m):
     for sm_count in (None, 5):
         check(m, 2 * 1416, 520, out_dtype="bf16", activation="swiglu", alpha=0.25, sm_count=sm_count)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("activation", ["swiglu", "geglu"])
+@pytest.mark.parametrize("name", CROWDED)
+def test_tiles_that_hold_only_some_of_their_chunks(name, activation):
+    check(777, 2 * 1416, 520, out_dtype="bf16", activation=activation, alpha=2**-5, sm_count=6, config=CROWDED[name])
 
 
 @pytest.mark.parametrize("layouts", list(itertools.product(["row", "col"], repeat=3)), ids="-".join)

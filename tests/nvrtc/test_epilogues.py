@@ -11,7 +11,7 @@ from jitgemm import math as jm
 from jitgemm.bench.suites import suites
 from jitgemm.kernels.quantiser import quantisers
 from jitgemm.spec.target import CARDS
-from tests.configs import flawless, kernel_for, launches_for, sampled
+from tests.configs import CROWDED, flawless, kernel_for, launches_for, sampled
 from tests.epilogues import random_function, traced
 
 FUSED = {
@@ -40,6 +40,14 @@ def test_the_benchmarks_kernels(name):
 def test_an_expression_with_every_kind_of_operand(card, m, gated):
     activation = traced(random_function(m + 3), gated)
     flawless(kernel_for(Problem(m, 4096, 4096, "fp16", activation=activation, operands=OPERANDS), card))
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    sampled(product(CROWDED, ("swiglu", "geglu")), quick=[("144x256", "swiglu"), ("256x160", "geglu")]),
+)
+def test_gating_has_registers_beside_the_chunks_that_a_tile_holds(name, activation):
+    flawless(kernel_for(Problem(4096, 28672, 4096, activation=activation), config=CROWDED[name]))
 
 
 def test_a_gated_kernel_that_quantises_its_result():

@@ -39,6 +39,7 @@ _MOST_LEAD = 3
 _MOST_WIDTHS, _FEW_WIDTHS = 5, 3
 _ROWS_FOR_ONE_WARP = 32  # to gather
 _QUANTISING = 56  # registers
+_GATING_REGISTERS = 18  # beside held chunks, unless those that another feature sets aside can serve
 _RAGGED_REGISTERS = 6  # a lane's share of the groups
 _ELASTIC_REGISTERS, _CLIPPING_REGISTERS = 2, 12  # for the width, and with an epilogue that leaves none to store its end
 
@@ -285,7 +286,9 @@ class Layout:
         self.registers_needed = kept + max(staging.registers, looping)
         has_room = self.traits.promotes and self.staging.buffers >= staging.chunks
         holds = self._overlaps_tiles() and not has_room and not self.quantizes
-        self.held_chunks = held_chunks(self.traits, self.swap_ab, staging, spare_registers - looping) if holds else 0
+        has_slack = self.elastic or self.traits.ragged or looping > BOOKKEEPING_REGISTERS
+        for_chunks = spare_registers - looping - _GATING_REGISTERS * (self.traits.gated and not has_slack)
+        self.held_chunks = held_chunks(self.traits, self.swap_ab, staging, for_chunks) if holds else 0
         self.defers_quantising = self.quantizes and self._overlaps_tiles() and spare_registers - looping >= _QUANTISING
         aside = registers_holding(self.traits, self.swap_ab, staging, self.held_chunks)
         wanted = max(self.registers_needed, kept + looping + aside + _QUANTISING * self.defers_quantising)
