@@ -198,24 +198,23 @@ def _choose(times: Floats, most: int, least_gain: NDArray[np.int32]) -> list[int
 
     # The first pick serves the probe with the fewest SMs, so that no cap is left without a kernel.
     chosen = [int(regret[:, 0].argmin())]
-    left = regret[chosen[0]]
     contenders = np.flatnonzero(lost.min(axis=1) < 0.06)
     by_probe = regret[contenders].T.copy()  # NumPy adds rows far faster than it sums along one
     prices = least_gain[contenders]
 
-    def totals_beside(others: NDArray[np.int32]) -> NDArray[np.int32]:
-        regrets: NDArray[np.int32] = np.minimum(by_probe, others[:, None]).sum(axis=0, dtype=np.int32)
-        return regrets + prices
+    def add_best() -> bool:
+        """Unless none is worth its price."""
+        left = regret[chosen].min(axis=0)
+        totals = np.minimum(by_probe, left[:, None]).sum(axis=0, dtype=np.int32) + prices
+        if is_worth_it := bool(totals.min() <= left.sum()):
+            chosen.append(int(contenders[totals.argmin()]))
+        return is_worth_it
 
-    while len(chosen) < most:
-        totals = totals_beside(left)
-        if totals[best := int(totals.argmin())] > left.sum():
-            break
-        chosen.append(int(contenders[best]))
-        left = np.minimum(left, by_probe[:, best])
+    while len(chosen) < most and add_best():
+        pass
 
-    # The early picks were compromises, which the later ones have made needless. Each gets a second thought.
-    for place in range(1, len(chosen)):
-        without = regret[chosen[:place] + chosen[place + 1 :]].min(axis=0)
-        chosen[place] = int(contenders[totals_beside(without).argmin()])
-    return list(dict.fromkeys(chosen))
+    # The early picks were compromises, which the later ones may have made needless. Each is replaced, kept or dropped.
+    for member in chosen[1:]:
+        chosen.remove(member)
+        add_best()
+    return chosen

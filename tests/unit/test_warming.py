@@ -219,7 +219,7 @@ def test_bad_arguments_are_refused_before_anything_is_compiled(no_gpu, cache_dir
 
 
 def test_a_cache_serves_calls_with_constant_b_and_without(fake_compiler, cache_dir):
-    problems = [Problem(m, 1024 * n, 5120) for m in (1, 64) for n in range(1, 9)]
+    problems = [Problem(m, 1024 * n, 2048) for m in (1, 64) for n in range(1, 9)]
     plain, early = ([jitgemm.plan(p, target="h100", constant_b=x).config for p in problems] for x in (False, True))
     assert plain != early
     jitgemm.warm(problems, target="h100")
