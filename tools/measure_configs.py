@@ -18,7 +18,7 @@ from jitgemm.bench.suites import Case
 from jitgemm.jit.parallel import fetch_all
 from jitgemm.kernels import wgmma
 from jitgemm.kernels.arguments import Sizes
-from jitgemm.kernels.family import SearchSpace, Workload
+from jitgemm.kernels.family import Kernel, SearchSpace, Workload
 from jitgemm.planning.demands import demands_of
 from jitgemm.planning.families import search_space_of
 from jitgemm.planning.kernel_set import kernel_of
@@ -108,11 +108,14 @@ def contenders(race: Race, count: int) -> list[Config]:
     return [space.config(index) for index in dict.fromkeys(ranked[: count // 2] + unsplit + doubted)]
 
 
-def compile_all(work: dict[Race, list[Config]]) -> None:
+def kernels_of(work: dict[Race, list[Config]]) -> list[Kernel]:
     """Every size is dynamic, so that one kernel serves all shapes."""
-    wanted = {(race.problem.traits, config) for race, configs in work.items() for config in configs}
-    sizes = Sizes(None, None, None)
-    list(fetch_all([kernel_of(wgmma, traits, sizes, TARGET, config).build for traits, config in wanted]))
+    wanted = {each for race, configs in work.items() for each in itertools.product([race.problem.traits], configs)}
+    return [kernel_of(wgmma, traits, Sizes(None, None, None), TARGET, config) for traits, config in wanted]
+
+
+def compile_all(work: dict[Race, list[Config]]) -> None:
+    list(fetch_all([kernel.build for kernel in kernels_of(work)]))
 
 
 def measure(race: Race, configs: list[Config]) -> dict[str, object]:

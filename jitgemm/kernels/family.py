@@ -151,10 +151,19 @@ def columns_of(rows: Sequence[Features], dtype: Any = np.float32) -> Features:
 
 
 class SearchSpace:
-    """Legal configs with a cost model, which takes columns of their features and a `Workload` of rows."""
+    """Legal configs with a cost model, which takes columns of their features and a `Workload` of rows.
 
-    def __init__(self, layouts: Sequence[Any], columns: Features, model: Callable[[Features, Any], Floats]) -> None:
-        self._layouts, self._columns, self._model = layouts, columns, model
+    A `correction` takes the same, and then the model's estimates as [config, workload].
+    """
+
+    def __init__(
+        self,
+        layouts: Sequence[Any],
+        columns: Features,
+        model: Callable[[Features, Any], Floats],
+        correction: Callable[[Features, Any, Floats], Floats] | None = None,
+    ) -> None:
+        self._layouts, self._columns, self._model, self._correction = layouts, columns, model, correction
         self.smallest_cluster: int = min(layout.cluster_size for layout in layouts)
 
     def __len__(self) -> int:
@@ -172,12 +181,13 @@ class SearchSpace:
     def microseconds(self, workloads: Sequence[Workload]) -> Floats:
         """Estimates as [config, workload]; infinite where the cluster is larger than the SMs allowed."""
         table = np.array(workloads, np.float32).T
-        if len(workloads) == 1:  # arrays of one shape take NumPy half the time of those that it must broadcast
-            return self._model(self._columns, Workload(*table.repeat(len(self), axis=1)))[:, None]
         times = np.empty((len(self), len(workloads)), np.float32)
-        for rows, features in self._parts:
-            times[rows] = self._model(features, Workload(*table.copy()))
-        return times
+        if len(workloads) == 1:  # arrays of one shape take NumPy half the time of those that it must broadcast
+            times[:, 0] = self._model(self._columns, Workload(*table.repeat(len(self), axis=1)))
+        else:
+            for rows, features in self._parts:
+                times[rows] = self._model(features, Workload(*table.copy()))
+        return self._correction(self._columns, Workload(*table), times) if self._correction else times
 
     @cached_property
     def _parts(self) -> list[tuple[Any, Features]]:
@@ -188,4 +198,4 @@ class SearchSpace:
 
     def subset(self, indices: list[int]) -> "SearchSpace":
         columns = Features(**{name: column[indices] for name, column in vars(self._columns).items()})
-        return SearchSpace([self._layouts[index] for index in indices], columns, self._model)
+        return SearchSpace([self._layouts[index] for index in indices], columns, self._model, self._correction)

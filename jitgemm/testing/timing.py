@@ -96,7 +96,13 @@ def timed_turns(
     return names[len(replays) :], times[len(replays) :]
 
 
-def race(contenders: Mapping[Name, Contender], copies: int, calls: int, rounds: int) -> dict[Name, float]:
+def race(
+    contenders: Mapping[Name, Contender],
+    copies: int,
+    calls: int,
+    rounds: int,
+    conditions: contextlib.AbstractContextManager[None] | None = None,
+) -> dict[Name, float]:
     """Each contender's microseconds per call, by the driver alone. The device's context must be current."""
     cuda = driver.api()
     with contextlib.ExitStack() as cleanup:
@@ -107,7 +113,7 @@ def race(contenders: Mapping[Name, Contender], copies: int, calls: int, rounds: 
             graph = _capture(contender, copies, calls, stream)
             cleanup.callback(cuda.cuGraphExecDestroy, graph)
             replays[name] = functools.partial(driver.call, "cuGraphLaunch", graph, stream)
-        return at_one_clock(*timed_turns(replays, stream, calls, rounds))
+        return at_one_clock(*timed_turns(replays, stream, calls, rounds, conditions))
 
 
 def _capture(contender: Contender, copies: int, calls: int, stream: int) -> Any:

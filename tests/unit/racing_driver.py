@@ -56,6 +56,10 @@ class RacingDriver(FakeDriver):
             event.done = True
         return super().cuStreamSynchronize(stream)
 
+    def cuCtxSynchronize(self):
+        assert self.contexts
+        return (OK,)
+
     def cuStreamBeginCapture(self, stream, mode):
         assert isinstance(mode, real.CUstreamCaptureMode)
         self._get(real.CUstream, stream).captured = []

@@ -1,6 +1,7 @@
 """The tuner, from its inputs to the calls that use its winners, on a driver whose clock the tests set."""
 
 import json
+import threading
 import types
 from dataclasses import replace
 
@@ -179,6 +180,20 @@ def test_the_cost_models_tools_can_race_configs(gpu):
     problem, options = Problem(200, 128, 256, batch=3, grouping="offsets"), Options(expected_m=50)
     configs = jitgemm.configs(problem)[:2]
     assert race_configs(problem, options, configs, rough_us=10) == pytest.approx(dict.fromkeys(configs, 10))
+
+
+def test_drawn_shapes_are_raced_on_weights_that_no_other_contender_reads(gpu, monkeypatch, tmp_path):
+    from tools import measure_drawn
+
+    monkeypatch.setattr(measure_drawn, "POOL", Problem(256, 4096, 256))
+    monkeypatch.setattr(measure_drawn, "_TURN_US", 10)
+    race = measure_drawn.Race(measure_drawn.Case("drawn", "", 200, 128, 256, "bf16"), Options(dynamic="mnk"))
+    configs = measure_drawn.contenders(race)[:3]
+    measure_drawn.work({race: configs}, tmp_path / "drawn.jsonl", 60, threading.Lock(), threading.Barrier(1))
+    line = json.loads((tmp_path / "drawn.jsonl").read_text())
+    assert {Config(**config): us for config, us in line["configs"]} == pytest.approx(dict.fromkeys(configs, 10))
+    weights = [b for launches in gpu.replayed[:3] for _, b in launches]
+    assert len(set(weights)) == len(weights) > 3
 
 
 def test_weights_share_the_kernels_of_their_heats(gpu):

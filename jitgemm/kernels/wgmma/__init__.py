@@ -11,7 +11,7 @@ from jitgemm.kernels.elastic import Elastic
 from jitgemm.kernels.family import Kernel, SearchSpace, TensorMapSpec, columns_of
 from jitgemm.kernels.quantiser import quantising_constants
 from jitgemm.kernels.tma import LINE_BYTES, OperandTile, alignment_refusal
-from jitgemm.kernels.wgmma import cost, im2col, packed_cost
+from jitgemm.kernels.wgmma import correction, cost, im2col, packed_cost
 from jitgemm.kernels.wgmma.candidates import legal_layouts
 from jitgemm.kernels.wgmma.layout import INSTRUCTION_BYTES, Layout
 from jitgemm.kernels.wgmma.parts import PART_UNIT
@@ -53,7 +53,8 @@ def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
     if traits.quantize_out:
         columns.quantizes = np.array([layout.quantizes for layout in layouts], np.float32)
         return SearchSpace(layouts, columns, lambda f, w: microseconds(f, w) + cost.quantising(f, w, traits.gated))
-    return SearchSpace(layouts, columns, microseconds)
+    corrected = correction.corrected if correction.applies_to(traits, target) else None
+    return SearchSpace(layouts, columns, microseconds, corrected)
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:

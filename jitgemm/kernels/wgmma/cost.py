@@ -210,7 +210,8 @@ def narrowed(f: Features, w: Any, sm_count: int, mixed: float) -> Features:
     of_a, of_b = np.where(along_m, share, 1), np.where(along_m, 1, share)
     changed = {name: getattr(f, name) * share for name in _WITH_WIDTH} | spans
     changed |= {name: getattr(f, name) * of_a for name in ("stage_a_mb", "fetched_a_mb")}
-    changed["stage_mb"] = changed["stage_a_mb"] + (f.stage_mb - f.stage_a_mb) * of_b
+    # Exact for a fixed tile, whose estimate must not depend on whether it is made beside elastic ones.
+    changed["stage_mb"] = f.stage_mb - (1 - share) * np.where(along_m, f.stage_a_mb, f.stage_mb - f.stage_a_mb)
     changed["fetched_b_mb"] = f.fetched_b_mb * of_b
     return Features(**vars(f) | changed)
 

@@ -1,0 +1,115 @@
+"""A small network that corrects the cost model's estimates for plain 16-bit GEMMs on an H100.
+
+Above 128 rows, dozens of configs come within a few percent by the physical model. Their real order hangs on how the
+L2 merges requests and how clusters fall on the GPCs, which no formula that was tried could capture. The network's
+weights are fitted by tools/fit_correction.py.
+
+It computes in whole numbers that fp32 holds exactly, so every CPU and every order of summing gives the same result.
+"""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jitgemm.kernels.family import Features, Floats, Workload
+from jitgemm.kernels.wgmma import cost
+from jitgemm.spec.formats import DTYPES
+from jitgemm.spec.target import Target
+from jitgemm.spec.traits import Traits
+
+Layers = list[Floats]  # each is [inputs + 1, outputs], with the biases last
+
+WEIGHTS = Path(__file__).with_suffix(".json")
+
+ONE = 256  # in inputs, weights and activations
+MOST_ACTIVATION = 8
+GAIN = 0.125  # of the network's output, as a share of the time
+LEAST, MOST = 0.93, 1.25  # of the factor
+
+# What the network was fitted to.
+FEWEST_ROWS, LEAST_SIDE, FEWEST_SMS = 129, 256, 96
+
+_ROWS_FOR_ONE_THREAD = 64  # BLAS shares out a larger product, and its threads would then spin
+
+
+def applies_to(traits: Traits, target: Target) -> bool:
+    is_plain = not (traits.b_format or traits.grouping or traits.window or traits.quantize_out)
+    is_like_the_races = DTYPES[traits.dtype].bytes == DTYPES[traits.out_dtype].bytes == 2 and traits.layout_a == "row"
+    return is_plain and is_like_the_races and target.sm_count == cost.H100_SMS
+
+
+def may_win(times: Floats) -> Any:
+    """Whether some factors could make each config the fastest."""
+    return times < times.min(axis=0) * np.float32(MOST / LEAST)
+
+
+def corrected(columns: Features, w: Any, times: Floats) -> Floats:
+    """`times` is [config, workload]. Only the configs that may win are worth the network's time."""
+    is_known = (w.m >= FEWEST_ROWS) & (np.minimum(w.n, w.k) >= LEAST_SIDE) & (w.batch == 1) & (w.sms >= FEWEST_SMS)
+    configs, workloads = np.nonzero(may_win(times) & is_known)
+    if len(configs):
+        f = Features(**{name: column[configs] for name, column in vars(columns).items()})
+        chosen = Workload(*np.array(w)[:, workloads])
+        times[configs, workloads] *= factors(inputs(f, chosen, times[configs, workloads]), layers())
+    return times
+
+
+@functools.cache
+def layers() -> Layers:
+    return [np.array(layer, np.float32) for layer in json.loads(WEIGHTS.read_text(encoding="utf-8"))]
+
+
+def factors(values: Floats, network: Layers) -> Floats:
+    count = len(values)
+    values = np.resize(values, (-(-count // _ROWS_FOR_ONE_THREAD), _ROWS_FOR_ONE_THREAD, values.shape[1]))
+    for layer in network:
+        sums = values @ layer[:-1] + ONE * layer[-1]
+        values = np.rint(sums / ONE).clip(0, MOST_ACTIVATION * ONE)
+    result: Floats = (1 + sums.ravel()[:count] * (GAIN / ONE**2)).clip(LEAST, MOST)
+    return result
+
+
+def _share(value: Any, half: float) -> Any:
+    """Rises from 0 to 1, and is a half at `half`. A logarithm would not round alike on every CPU."""
+    return value / (value + half)
+
+
+def inputs(whole: Features, w: Any, time: Floats) -> Floats:
+    """[point, input], from flat arrays. Each input lies between 0 and `ONE`."""
+    f = cost.narrowed(whole, w, cost.H100_SMS, cost.FITTED.elastic_mixed)
+    rows, columns, tiles, _, steps, capped, slots, full_waves, clusters, last = cost.waves(f, w, cost.H100_SMS)
+    along_n = whole.span_n / whole.tile_n
+    along_m = f.cluster_size / (f.split_k * along_n)
+    a_mb, b_mb, out_mb = 2e-6 * w.m * w.k, 2e-6 * w.n * w.k, 2e-6 * w.m * w.n
+    rate = tiles * f.cluster_size * steps / time  # of stages, over the whole GPU
+    of_config = (
+        *(f.swap_ab, f.elastic, f.multicast, f.ctas_per_sm - 1, f.warpgroups / 3, _share(f.stages, 5)),
+        *(1 - 1 / along_m, 1 - 1 / along_n, 1 - 1 / f.split_k, f.cluster_size > 2, f.cluster_size == 1),
+        *(f.span_m / along_m / 320, f.span_n / along_n / 320, f.tile_k / 256, f.wgmma_columns / 256),
+        *(f.mflop / whole.mflop, f.held_chunks / f.chunks, _share(f.chunks, 4), f.cluster_size / 8),
+        *(_share(f.tensor_mflop, 1.5), 25 * f.pushed_mb, _share(f.stored_mb / f.store_boxes, 0.004)),
+        *(_share(mb / f.mflop, 0.01) for mb in (f.fetched_a_mb, f.fetched_b_mb, f.stage_mb)),
+    )
+    of_workload = (
+        *(_share(w.m, 400), _share(w.m, 3000), _share(w.n, 1500), _share(w.n, 10000)),
+        *(_share(w.k, 1000), _share(w.k, 8000), _share(a_mb, 12), _share(b_mb, 25), _share(out_mb, 12)),
+        *(w.k % 64 == 0, w.k % 512 == 0, w.k % 2048 == 0, capped, 3 - 3 * w.sms / cost.H100_SMS, w.constant_b),
+    )
+    of_schedule = (
+        *(1 / rows, _share(rows, 10), rows % 2, 1 / columns, _share(columns, 20), columns % 2),
+        *(full_waves == 0, 1 / (1 + full_waves), _share(full_waves, 6), last / slots),
+        clusters * f.cluster_size / (w.sms * f.ctas_per_sm),
+        *(2 - 2 * w.m / (rows * f.span_m), 2 - 2 * w.n / (columns * f.span_n)),
+        *(rows - w.m / f.span_m, columns - w.n / f.span_n),
+        *(_share(steps, 24), steps * f.split_k - w.k / f.tile_k),
+    )
+    of_time = (
+        *(_share(time, 15), _share(time, 150), (a_mb + b_mb + out_mb) / time / 3, rate * f.mflop / 900),
+        *(rate * f.fetched_a_mb / 8, rate * f.fetched_b_mb / 8, rate * f.stage_mb / 14),
+    )
+    table = np.array([*of_config, *of_workload, *of_schedule, *of_time], np.float32)
+    result: Floats = np.rint(table.clip(0, 1) * ONE).T
+    return result

@@ -1,0 +1,149 @@
+"""Fits the network that corrects wgmma's cost model to the times from measure_drawn.py. Needs torch, and no GPU.
+
+    python -m tools.fit_correction drawn.jsonl [--check other.jsonl]
+
+The planner takes the lowest of many estimates, so it would seek out one network's mistakes. Several are fitted, and
+the one that ships learns their cautious verdict on far more configs than were timed. This rewrites
+jitgemm/kernels/wgmma/correction.json.
+"""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from jitgemm.kernels.family import Features, Workload, columns_of
+from jitgemm.kernels.wgmma import correction, cost
+from jitgemm.kernels.wgmma.layout import Layout
+from tools import measure_drawn
+from tools.racing import TARGET
+from tools.timed_races import Races
+
+_WIDTHS = (64, 32)
+_STEPS, _BATCH, _RATE = 12_000, 32, 6e-3
+_TEACHERS, _TEACHER_DECAY = 6, 0.3
+_CAUTION = 0.5  # in standard deviations among the teachers
+_LESSONS, _LESSON_CONFIGS, _LESSON_SEED = 12_000, 96, 1000
+
+# Beside each time's error, the loss counts what a nearly greedy choice would lose.
+_REGRET, _TEMPERATURE = 0.3, 0.01
+
+# The clock differs between races, and estimates are compared with other models'. So the leaders' factors stay near 1.
+_ANCHOR = 0.1
+
+
+class Points(NamedTuple):
+    """Flat arrays, in the order of `race`. The physical model's estimates are as a race would see them."""
+
+    race: Any
+    inputs: Any
+    physical: Any
+    times: Any
+
+    @classmethod
+    def of(cls, race: Any, features: Features, workloads: Workload, times: Any = None) -> "Points":
+        served, raced = (cost.microseconds(features, workloads, TARGET.sm_count, in_service=each) for each in (1, 0))
+        return cls(race, correction.inputs(features, workloads, served), raced, times)
+
+    def by_race(self, values: Any) -> torch.Tensor:
+        """[race, contender, ...], padded with zeros."""
+        parts = torch.tensor(values, dtype=torch.float32).split(np.bincount(self.race).tolist())
+        return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True)
+
+
+def measured(races: Races) -> Points:
+    return Points.of(races.race, races.features, races.workloads, races.times)
+
+
+def lessons(teachers: list[correction.Layers]) -> Points:
+    """Drawn races that nobody ran, with the times that the teachers expect."""
+    races, rng, parts = measure_drawn.races(_LESSONS, seed=_LESSON_SEED), np.random.default_rng(0), []
+    space, traits = races[0].search_space, races[0].problem.traits
+    columns = vars(columns_of([cost.features(Layout.of(traits, space.config(i)), TARGET) for i in range(len(space))]))
+    for number, race in enumerate(races):
+        workload = Workload(*np.float32(race.workload)[:, None].repeat(len(space), axis=1))
+        times = cost.microseconds(Features(**columns), workload, TARGET.sm_count)
+        near = np.flatnonzero(correction.may_win(times))
+        features = Features(**{name: column[near] for name, column in columns.items()})
+        points = Points.of(np.full(len(near), number), features, Workload(*np.array(workload)[:, near]))
+        factors = np.array([correction.factors(points.inputs, each) for each in teachers])
+        points = points._replace(times=points.physical * (factors.mean(axis=0) + _CAUTION * factors.std(axis=0)))
+        leaders, others = np.split(points.times.argsort(), [_LESSON_CONFIGS // 3])
+        kept = np.concatenate([leaders, rng.permutation(others)])[:_LESSON_CONFIGS]
+        parts.append([each[kept] for each in points])
+    return Points(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def fit(points: Points, steps: int, decay: float, seed: int) -> correction.Layers:
+    torch.manual_seed(seed)
+    linears = [torch.nn.Linear(*pair) for pair in itertools.pairwise((points.inputs.shape[1], *_WIDTHS, 1))]
+    activation = torch.nn.Hardtanh(0, correction.MOST_ACTIVATION)
+    network = torch.nn.Sequential(*[each for linear in linears for each in (linear, activation)][:-1])
+
+    # Inputs are centred while fitting, which converges better.
+    mean, scale = points.inputs.mean(axis=0), 1 / (points.inputs.std(axis=0) + 0.05 * correction.ONE)
+    best = np.minimum.reduceat(points.times, np.unique(points.race, return_index=True)[1])
+    lost = np.log(points.times / best[points.race])
+    data = (points.inputs - mean) * scale, np.log(points.physical / points.times), lost, np.ones_like(lost)
+    tensors = [points.by_race(each) for each in data]
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, total_steps=steps)
+    for batch in torch.randint(len(best), (steps, _BATCH)):
+        values, *known = (each[batch] for each in tensors)
+        optimizer.zero_grad()
+        _loss(network(values)[..., 0], *known).backward()
+        optimizer.step()
+        schedule.step()
+
+    layers = [torch.vstack([each.weight.T, each.bias]).detach().numpy() for each in linears]
+    layers[0][:-1] *= scale[:, None] * correction.ONE
+    layers = [np.rint(layer * correction.ONE) for layer in layers]
+    layers[0][-1] -= np.rint(mean @ layers[0][:-1] / correction.ONE)
+    return layers
+
+
+def _loss(outputs: torch.Tensor, errors: torch.Tensor, lost: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
+    """`errors` are the physical model's, and `lost` is each time over its race's best. Both are logarithms."""
+    factors = 1 + correction.GAIN * outputs
+    held = factors.clamp(correction.LEAST, correction.MOST)
+    errors = errors + held.log() + 0.1 * (factors - held)  # so that a factor beyond its limits can come back
+    weights = is_real * (0.15 + torch.exp(-lost / 0.06))
+    weights = weights / weights.sum(1, keepdim=True)
+    centred = errors - (errors * weights).sum(1, keepdim=True)
+    chances = torch.softmax(-(errors + lost) / _TEMPERATURE - 1e9 * (1 - is_real), 1)
+    level = (chances.detach() * (factors - 1)).sum(1).abs()
+    return ((centred.abs() * weights + _REGRET * chances * lost).sum(1) + _ANCHOR * level).mean()
+
+
+def report(label: str, races: Races, layers: correction.Layers) -> None:
+    points = measured(races)
+    for name, factors in (("without", 1), ("with", correction.factors(points.inputs, layers))):
+        regrets = races.regrets(points.physical * factors) - 1
+        print(
+            f"{label}, {name} the correction: the favourite is {regrets.mean():.1%} slower than the best, "
+            f"{np.quantile(regrets, 0.99):.1%} at the 99th percentile, and {regrets.max():.1%} at worst"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("times", type=Path, nargs="+")
+    parser.add_argument("--check", type=Path, nargs="+", default=[], help="times to judge the fit on, and not to fit")
+    arguments = parser.parse_args()
+
+    races = Races(arguments.times)
+    teachers = [fit(measured(races), _STEPS, _TEACHER_DECAY, seed) for seed in range(_TEACHERS)]
+    layers = fit(lessons(teachers), 4 * _STEPS, decay=0.01, seed=0)
+    rows = (",\n".join(json.dumps(row, separators=(",", ":")) for row in each.astype(int).tolist()) for each in layers)
+    correction.WEIGHTS.write_text("[[\n" + "\n],[\n".join(rows) + "\n]]\n", encoding="utf-8")
+    report("fitted", races, layers)
+    for path in arguments.check:
+        report(path.name, Races([path]), layers)
+
+
+if __name__ == "__main__":
+    main()
