@@ -23,6 +23,8 @@ INTERNALS = {
     "bundle members": "jit.cache.bundle.MAX_MEMBERS",
     "bundle reading": "jit.cache.bundle.Bundle.read",
     "cache scan": "jit.cache.pruning.own_files",
+    "corrected configs": "kernels.wgmma.correction.may_win",
+    "correcting": "kernels.wgmma.correction.applies_to",
     "default jobs": "jit.parallel.default_jobs",
     "demo's calls": "cli.demo._WARM_CALLS",
     "fork timeout": "forks.TIMEOUT_SECONDS",

@@ -1,6 +1,6 @@
 """Fits the network that corrects wgmma's cost model to the times from measure_drawn.py. Needs torch, and no GPU.
 
-    python -m tools.fit_correction drawn.jsonl [--check other.jsonl]
+    python -m tools.fit_correction [--check]
 
 The planner takes the lowest of many estimates, so it would seek out one network's mistakes. Several are fitted, and
 the one that ships learns their cautious verdict on far more configs than were timed. This rewrites
@@ -10,18 +10,20 @@ jitgemm/kernels/wgmma/correction.json.
 import argparse
 import itertools
 import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from jitgemm import Config, Problem
 from jitgemm.kernels.family import Features, Workload, columns_of
 from jitgemm.kernels.wgmma import correction, cost
 from jitgemm.kernels.wgmma.layout import Layout
+from jitgemm.planning.resolve import resolve
+from jitgemm.spec.options import Options
 from tools import measure_drawn
 from tools.racing import TARGET
-from tools.timed_races import Races
+from tools.timed_races import BENCHMARKED, DRAWN, Races, unpacked
 
 _WIDTHS = (64, 32)
 _STEPS, _BATCH, _RATE = 12_000, 32, 6e-3
@@ -119,30 +121,38 @@ def _loss(outputs: torch.Tensor, errors: torch.Tensor, lost: torch.Tensor, is_re
     return ((centred.abs() * weights + _REGRET * chances * lost).sum(1) + _ANCHOR * level).mean()
 
 
-def report(label: str, races: Races, layers: correction.Layers) -> None:
-    points = measured(races)
-    for name, factors in (("without", 1), ("with", correction.factors(points.inputs, layers))):
-        regrets = races.regrets(points.physical * factors) - 1
-        print(
-            f"{label}, {name} the correction: the favourite is {regrets.mean():.1%} slower than the best, "
-            f"{np.quantile(regrets, 0.99):.1%} at the 99th percentile, and {regrets.max():.1%} at worst"
-        )
+def losses(races: Races) -> dict[str, Any]:
+    """Against each race's fastest config. A call's own kernel counts where it was among those timed."""
+    points, chosen = measured(races), []
+    for line in races.lines:
+        times = {Config(**config): us for config, us in line["configs"]}
+        (launch,) = resolve(Problem(*line["workload"][:3]), TARGET, Options())
+        chosen += [times[config] / min(times.values())] if (config := launch.kernel.config) in times else []
+    corrected = points.physical * correction.factors(points.inputs, correction.layers())
+    return {
+        "the favourite without the correction": races.regrets(points.physical) - 1,
+        "the favourite with it": races.regrets(corrected) - 1,
+        "a call's kernel": np.array(chosen) - 1,
+    }
+
+
+def rewrite_weights() -> None:
+    points = measured(Races([unpacked(DRAWN)]))
+    teachers = [fit(points, _STEPS, _TEACHER_DECAY, seed) for seed in range(_TEACHERS)]
+    layers = fit(lessons(teachers), 4 * _STEPS, decay=0.01, seed=0)
+    rows = (",\n".join(json.dumps(row, separators=(",", ":")) for row in each.astype(int).tolist()) for each in layers)
+    correction.WEIGHTS.write_text("[[\n" + "\n],[\n".join(rows) + "\n]]\n", encoding="utf-8")
+    correction.layers.cache_clear()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("times", type=Path, nargs="+")
-    parser.add_argument("--check", type=Path, nargs="+", default=[], help="times to judge the fit on, and not to fit")
-    arguments = parser.parse_args()
-
-    races = Races(arguments.times)
-    teachers = [fit(measured(races), _STEPS, _TEACHER_DECAY, seed) for seed in range(_TEACHERS)]
-    layers = fit(lessons(teachers), 4 * _STEPS, decay=0.01, seed=0)
-    rows = (",\n".join(json.dumps(row, separators=(",", ":")) for row in each.astype(int).tolist()) for each in layers)
-    correction.WEIGHTS.write_text("[[\n" + "\n],[\n".join(rows) + "\n]]\n", encoding="utf-8")
-    report("fitted", races, layers)
-    for path in arguments.check:
-        report(path.name, Races([path]), layers)
+    parser.add_argument("--check", action="store_true", help="only judge the present weights")
+    if not parser.parse_args().check:
+        rewrite_weights()
+    for label, lost in losses(Races([unpacked(BENCHMARKED)])).items():
+        figures = f"{lost.mean():.1%} on average, {np.quantile(lost, 0.99):.1%} at the 99th percentile"
+        print(f"On {len(lost)} benchmarked shapes, {label} loses {figures}, and {lost.max():.1%} at worst")
 
 
 if __name__ == "__main__":

@@ -39,11 +39,12 @@ def main() -> None:
     parser.add_argument("--check", type=Path, nargs="+", help="times to judge the fit on, and not to fit")
     arguments = parser.parse_args()
 
-    races = Races(arguments.times)
+    races = Races(map(Path.read_text, arguments.times))
     fitted = fit(races)
     for name, value in fitted._asdict().items():
         print(f"{name} = {value:.3g}")
-    for label, judged in [("fitted", races)] + ([("check", Races(arguments.check))] if arguments.check else []):
+    checks = [("check", Races(map(Path.read_text, arguments.check)))] if arguments.check else []
+    for label, judged in [("fitted", races), *checks]:
         regrets = judged.regrets(judged.predict(fitted)) - 1
         print(f"{label}: the favourite is {regrets.mean():.1%} slower than the best, and {regrets.max():.1%} at worst")
 

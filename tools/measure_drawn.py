@@ -1,8 +1,8 @@
 """Times the leading configs on thousands of drawn bf16 shapes, for fit_correction.py. Needs an H100.
 
-    python -m tools.measure_drawn drawn.jsonl [--seconds 150]
+    python -m tools.measure_drawn [--seconds 150]
 
-No drawn weight is in the benchmark suites, so those stay a fair test.
+It replaces both files in tools/timings. No drawn weight is in the benchmark suites, so those stay a fair test.
 """
 
 import argparse
@@ -10,9 +10,11 @@ import contextlib
 import functools
 import itertools
 import json
+import lzma
 import math
 import multiprocessing
 import random
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,11 +37,13 @@ from jitgemm.testing import timing
 from jitgemm.testing.operands import RandomOperands
 from tools.measure_configs import Race, compile_all, kernels_of
 from tools.racing import TARGET
+from tools.timed_races import BENCHMARKED, DRAWN
 
 # Every race takes its operands from this problem's.
 POOL = Problem(16384, 32768, 16384)
 
 _PLAIN = Options(dynamic="mnk")
+_MOST_RACES = 6000
 _ROUNDS, _TURN_US, _ROUND_US = 3, 200, 9000
 _FEWEST, _MOST, _DOUBTED_WITHIN = 16, 36, 1.3
 
@@ -132,33 +136,31 @@ def work(share: dict[Race, list[Config]], output: Path, seconds: float, lock: An
             file.write(json.dumps(measure(race, configs, pool, lock)).encode() + b"\n")
 
 
-def measure_all(fields: dict[Race, list[Config]], output: Path, seconds: float) -> None:
+def measure_all(chosen: list[Race], seconds: float) -> bytes:
+    """A line for each race that there was time for."""
+    fields = {race: contenders(race) for race in chosen}
+    compile_all(fields)
     context, items = multiprocessing.get_context("spawn"), list(fields.items())
-    shared = output, seconds, context.Lock(), context.Barrier(_PROCESSES, timeout=_MOST_LOADING_SECONDS)
-    workers = [
-        context.Process(target=work, args=(dict(items[first::_PROCESSES]), *shared)) for first in range(_PROCESSES)
-    ]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    if any(worker.exitcode for worker in workers):
-        raise SystemExit(f"a process failed; {output} holds the races that were finished")
+    shares = [dict(items[first::_PROCESSES]) for first in range(_PROCESSES)]
+    with tempfile.NamedTemporaryFile() as file:
+        shared = Path(file.name), seconds, context.Lock(), context.Barrier(_PROCESSES, timeout=_MOST_LOADING_SECONDS)
+        workers = [context.Process(target=work, args=(share, *shared)) for share in shares]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        if any(worker.exitcode for worker in workers):
+            raise SystemExit("a process failed, so its file in tools/timings was not replaced")
+        return file.read()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="appended to, one line for each workload")
-    parser.add_argument("--races", type=int, default=6000)
-    parser.add_argument("--seconds", type=float, default=150, help="stop after this long")
+    parser.add_argument("--seconds", type=float, default=150, help="of racing, at most, for each of the two files")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--benchmarked", action="store_true", help="time the suites' shapes, and draw none")
     arguments = parser.parse_args()
-
-    chosen = benchmarked_races() if arguments.benchmarked else races(arguments.races, arguments.seed)
-    fields = {race: contenders(race) for race in chosen}
-    compile_all(fields)
-    measure_all(fields, arguments.output, arguments.seconds)
+    for path, chosen in ((BENCHMARKED, benchmarked_races()), (DRAWN, races(_MOST_RACES, arguments.seed))):
+        path.write_bytes(lzma.compress(measure_all(chosen, arguments.seconds)))
 
 
 if __name__ == "__main__":

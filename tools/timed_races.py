@@ -1,6 +1,8 @@
 """Reads the times that measure_configs.py and measure_drawn.py write."""
 
 import json
+import lzma
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,19 @@ from jitgemm.kernels.wgmma import cost, packed_cost
 from jitgemm.kernels.wgmma.layout import Layout
 from tools.racing import TARGET
 
+# The correction is fitted to the first, and judged on the second.
+DRAWN, BENCHMARKED = (Path(__file__).with_name("timings") / f"{name}.jsonl.xz" for name in ("drawn", "benchmarked"))
+
+
+def unpacked(path: Path) -> str:
+    return lzma.decompress(path.read_bytes()).decode()
+
 
 class Races:
     """Measurements as flat arrays. `race` numbers the shapes, whose configs were timed together."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        self.lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.lines = [json.loads(line) for text in texts for line in text.splitlines()]
         points = [(race, line, *point) for race, line in enumerate(self.lines) for point in line["configs"]]
         traits = [jitgemm.Problem(64, 64, 64, **line.get("problem", {})).traits for line in self.lines]
         configs = [(traits[race], jitgemm.Config(**config)) for race, _, config, _ in points]

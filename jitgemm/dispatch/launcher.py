@@ -52,9 +52,8 @@ class GemmFrame(Frame):
 
 
 class GemmLauncher(Launcher):
-    _offsets: Sequence[
-        tuple[int, int]
-    ] = ()  # for each operand in the workspace, its index in `Operands` and its offset
+    # For each operand in the workspace, its index in `Operands` and its offset.
+    _offsets: Sequence[tuple[int, int]] = ()
 
     def __init__(
         self, launch: Launch, matrices: Operands[Matrix], device: int, images: Images | None = None, **fields: int

@@ -4,7 +4,7 @@ import pytest
 
 import jitgemm
 from jitgemm import Config
-from tests.configs import CROWDED
+from tests.configs import CROWDED, ELASTIC
 from tests.gpu.exact import check
 from tests.torch_reference import GATES, activate
 
@@ -17,9 +17,10 @@ def test_the_planners_own_choice(m):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("activation", ["swiglu", "geglu"])
-@pytest.mark.parametrize("name", CROWDED)
+@pytest.mark.parametrize("name", [*CROWDED, "unswapped", "swapped"])
 def test_tiles_that_hold_only_some_of_their_chunks(name, activation):
-    check(777, 2 * 1416, 520, out_dtype="bf16", activation=activation, alpha=2**-5, sm_count=6, config=CROWDED[name])
+    options = {"config": (CROWDED | ELASTIC)[name], "bias_dtype": "bf16" if name in ELASTIC else None}
+    check(777, 2 * 1416, 520, out_dtype="bf16", activation=activation, alpha=2**-5, sm_count=6, **options)
 
 
 @pytest.mark.parametrize("layouts", list(itertools.product(["row", "col"], repeat=3)), ids="-".join)

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 import jitgemm
-from jitgemm import Problem
+from jitgemm import Config, Problem
 from jitgemm import math as jm
 from jitgemm.bench.suites import suites
 from jitgemm.kernels.quantiser import quantisers
@@ -48,6 +48,11 @@ def test_an_expression_with_every_kind_of_operand(card, m, gated):
 )
 def test_gating_has_registers_beside_the_chunks_that_a_tile_holds(name, activation):
     flawless(kernel_for(Problem(4096, 28672, 4096, activation=activation), config=CROWDED[name]))
+
+
+def test_an_elastic_gated_tile_has_registers_for_a_bias():
+    config = Config(tile=(128, 256, 64), cluster=(2, 1), swap_ab=False, elastic=True)
+    flawless(kernel_for(Problem(512, 37888, 3584, activation="swiglu", bias_dtype="bf16"), config=config))
 
 
 def test_a_gated_kernel_that_quantises_its_result():

@@ -1,9 +1,8 @@
 """The network that corrects wgmma's cost model."""
 
 import json
-import lzma
 import random
-from pathlib import Path
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -15,20 +14,14 @@ from jitgemm.kernels.family import Workload
 from jitgemm.kernels.wgmma import correction, cost
 from jitgemm.spec.target import CARDS, parse_target
 from tests.configs import kernel_for
-from tools.timed_races import Races
+from tools.timed_races import BENCHMARKED, DRAWN, Races, unpacked
 
 H100 = CARDS["h100"]
-TIMINGS = Path(__file__).parents[2] / "tools" / "timings"
-
-
-def timings(name):
-    return lzma.decompress((TIMINGS / f"{name}.jsonl.xz").read_bytes())
 
 
 @pytest.fixture(scope="module")
-def unseen(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("timings") / "benchmarked.jsonl").write_bytes(timings("benchmarked"))
-    return Races([path])
+def unseen():
+    return Races([unpacked(BENCHMARKED)])
 
 
 def workloads(count):
@@ -37,10 +30,10 @@ def workloads(count):
     return [Workload(*each, 1, rng.choice((132, 132, 112))) for each in sizes]
 
 
-def estimates(problem, target, each, monkeypatch):
+def estimates(problem, target, each, override):
     """With the correction, and without."""
     corrected = wgmma.search_space(problem.traits, target, Config()).microseconds(each)
-    monkeypatch.setattr(correction, "applies_to", lambda *_: False)
+    override("correcting", lambda *_: False)
     return corrected, wgmma.search_space(problem.traits, target, Config()).microseconds(each)
 
 
@@ -63,7 +56,7 @@ def test_the_planners_choice_is_near_the_fastest_that_was_timed(unseen):
 
 
 def test_no_benchmarked_weight_is_among_those_that_it_was_fitted_to(unseen):
-    fitted = {tuple(json.loads(line)["workload"][1:3]) for line in timings("drawn").splitlines()}
+    fitted = {tuple(json.loads(line)["workload"][1:3]) for line in unpacked(DRAWN).splitlines()}
     benchmarked = {tuple(line["workload"][1:3]) for line in unseen.lines} | {w[1:] for w in random_shapes.weights()}
     assert len(fitted) > 2000
     assert not fitted & benchmarked
@@ -91,17 +84,17 @@ def test_estimates_are_the_same_for_one_workload_as_for_many(fields):
     assert (space.microseconds(each) == np.hstack([space.microseconds([one]) for one in each])).all()
 
 
-def test_leaving_out_the_configs_that_cannot_win_changes_no_favourite(monkeypatch):
+def test_leaving_out_the_configs_that_cannot_win_changes_no_favourite(override):
     space, each = wgmma.search_space(Problem(64, 64, 64).traits, H100, Config()), workloads(40)
     some = space.microseconds(each)
-    monkeypatch.setattr(correction, "may_win", np.isfinite)
+    override("corrected configs", np.isfinite)
     every = space.microseconds(each)
     assert (some != every).any()
     assert (some.argmin(axis=0) == every.argmin(axis=0)).all()
 
 
-def test_it_moves_an_estimate_only_within_its_limits(monkeypatch):
-    corrected, physical = estimates(Problem(64, 64, 64, "fp16"), H100, workloads(40), monkeypatch)
+def test_it_moves_an_estimate_only_within_its_limits(override):
+    corrected, physical = estimates(Problem(64, 64, 64, "fp16"), H100, workloads(40), override)
     ratios = corrected / physical
     assert correction.LEAST - 1e-6 < ratios.min() < 0.97
     assert 1.1 < ratios.max() < correction.MOST + 1e-6
@@ -123,10 +116,20 @@ def test_it_moves_an_estimate_only_within_its_limits(monkeypatch):
     ],
     ids=str,
 )
-def test_it_leaves_alone_what_is_unlike_its_races(fields, sm_count, changes, monkeypatch):
+def test_it_leaves_alone_what_is_unlike_its_races(fields, sm_count, changes, override):
     each, target = [one._replace(**changes) for one in workloads(4)], parse_target(f"sm_90a:{sm_count}")
-    corrected, physical = estimates(Problem(64, 64, 64, **fields), target, each, monkeypatch)
+    corrected, physical = estimates(Problem(64, 64, 64, **fields), target, each, override)
     assert (corrected == physical).all()
+
+
+def test_a_long_range_of_m_takes_little_memory():
+    space = wgmma.search_space(Problem(64, 64, 64).traits, H100, Config(tile=(128, 256, 64)))
+    each = [Workload(m, 6144, 4096, 1, 132) for m in range(1, 16385)]
+    tracemalloc.start()
+    times = space.microseconds(each)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 100 * times.nbytes
 
 
 def test_a_fit_survives_rounding_to_whole_numbers(unseen):

@@ -196,3 +196,30 @@ def test_fp8_runs_forwards_only(cuda):
         assert torch.compile(moe, backend="aot_eager", fullgraph=True)(**arrays).equal(expected)
     with pytest.raises(jitgemm.UnsupportedError, match=r"FP8 .* no backward pass"):
         moe(**arrays).sum().backward()
+
+
+def test_an_eager_call_is_repeated_only_for_arrays_that_are_like_the_last(cuda, calls_to):
+    def arrays():
+        return {name: each.detach().nan_to_num() for name, each in layer(8, extras=EXTRAS, dtype=torch.float16).items()}
+
+    def is_repeated(given):
+        expected = plain_layer(
+            **{name: each.double() if each.is_floating_point() else each for name, each in given.items()}
+        )
+        read.clear()
+        assert (jitgemm.moe(**given) - expected).norm() <= 0.01 * expected.norm()
+        return not read
+
+    usual, read = arrays(), calls_to("tensor reading")
+    assert [is_repeated(usual), is_repeated(arrays())] == [False, True]
+    for name, each in usual.items():
+        shifted = each.new_empty(each.numel() + 1)[1:].view_as(each).copy_(each)
+        for unlike in (shifted, torch.stack([each, each], -1)[..., 0] if each.ndim == 1 else each.mT.contiguous().mT):
+            is_repeated(usual)
+            assert not is_repeated(usual | {name: unlike}), name
+    usual["x"].requires_grad_()
+    with torch.no_grad():
+        is_repeated(usual)
+        assert is_repeated(usual)
+    with pytest.raises(jitgemm.ArgumentError, match="requires grad"):
+        jitgemm.moe(**usual)

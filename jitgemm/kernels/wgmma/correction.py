@@ -1,4 +1,4 @@
-"""A small network that corrects the cost model's estimates for plain 16-bit GEMMs on an H100.
+"""A small network that corrects the cost model's estimates for dense 16-bit GEMMs on an H100.
 
 Above 128 rows, dozens of configs come within a few percent by the physical model. Their real order hangs on how the
 L2 merges requests and how clusters fall on the GPCs, which no formula that was tried could capture. The network's
@@ -32,13 +32,14 @@ LEAST, MOST = 0.93, 1.25  # of the factor
 # What the network was fitted to.
 FEWEST_ROWS, LEAST_SIDE, FEWEST_SMS = 129, 256, 96
 
+_POINTS_AT_ONCE = 4096  # which bounds the memory when a range of M is warmed
 _ROWS_FOR_ONE_THREAD = 64  # BLAS shares out a larger product, and its threads would then spin
 
 
 def applies_to(traits: Traits, target: Target) -> bool:
-    is_plain = not (traits.b_format or traits.grouping or traits.window or traits.quantize_out)
+    is_dense = not (traits.b_format or traits.grouping or traits.window or traits.quantize_out)
     is_like_the_races = DTYPES[traits.dtype].bytes == DTYPES[traits.out_dtype].bytes == 2 and traits.layout_a == "row"
-    return is_plain and is_like_the_races and target.sm_count == cost.H100_SMS
+    return is_dense and is_like_the_races and target.sm_count == cost.H100_SMS
 
 
 def may_win(times: Floats) -> Any:
@@ -49,11 +50,12 @@ def may_win(times: Floats) -> Any:
 def corrected(columns: Features, w: Any, times: Floats) -> Floats:
     """`times` is [config, workload]. Only the configs that may win are worth the network's time."""
     is_known = (w.m >= FEWEST_ROWS) & (np.minimum(w.n, w.k) >= LEAST_SIDE) & (w.batch == 1) & (w.sms >= FEWEST_SMS)
-    configs, workloads = np.nonzero(may_win(times) & is_known)
-    if len(configs):
+    points, table = np.argwhere(may_win(times) & is_known), np.array(w)
+    for start in range(0, len(points), _POINTS_AT_ONCE):
+        configs, workloads = points[start : start + _POINTS_AT_ONCE].T
         f = Features(**{name: column[configs] for name, column in vars(columns).items()})
-        chosen = Workload(*np.array(w)[:, workloads])
-        times[configs, workloads] *= factors(inputs(f, chosen, times[configs, workloads]), layers())
+        values = inputs(f, Workload(*table[:, workloads]), times[configs, workloads])
+        times[configs, workloads] *= factors(values, layers())
     return times
 
 

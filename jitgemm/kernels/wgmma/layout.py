@@ -286,7 +286,9 @@ class Layout:
         self.registers_needed = kept + max(staging.registers, looping)
         has_room = self.traits.promotes and self.staging.buffers >= staging.chunks
         holds = self._overlaps_tiles() and not has_room and not self.quantizes
-        has_slack = self.elastic or self.traits.ragged or looping > BOOKKEEPING_REGISTERS
+        has_slack = (
+            (self.elastic and not arrays_along(self.traits)) or self.traits.ragged or looping > BOOKKEEPING_REGISTERS
+        )
         for_chunks = spare_registers - looping - _GATING_REGISTERS * (self.traits.gated and not has_slack)
         self.held_chunks = held_chunks(self.traits, self.swap_ab, staging, for_chunks) if holds else 0
         self.defers_quantising = self.quantizes and self._overlaps_tiles() and spare_registers - looping >= _QUANTISING
