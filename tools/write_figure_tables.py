@@ -23,7 +23,7 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 # Each file in FIGURES, with the flags of `jitgemm bench` that measure it.
 RUNS = {
     "bf16": "",
-    "random": "--suite random --seed 0 --rounds 15",
+    "random": "--suite random --seed 5 --rounds 15",
     "constant-b": "--suite decode --constant-b",
     "batch-invariant": "--batch-invariant",
     "packed": "--suite packed --rounds 10",
