@@ -22,6 +22,7 @@ test_fp8_layer = quantised.test_an_fp8_layer
 test_fp8_experts = quantised.test_fp8_experts
 test_mxfp4_experts = quantised.test_mxfp4_experts
 test_norms, fused = norms.test_each_form_keeps_its_roundings, norms.fused
+test_norms_gradients = norms.test_gradients_are_those_of_the_modules_own_code
 
 
 @pytest.fixture

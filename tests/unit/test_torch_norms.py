@@ -11,6 +11,7 @@ from tests.torch_models import model_of, tokens
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from jitgemm.integrations.torch import convert, coverage  # noqa: E402
 from tests.unit.test_torch_ops import gpu_autocast  # noqa: E402
@@ -58,6 +59,38 @@ def test_each_form_keeps_its_roundings(device, fused, name, dtype):
         torch.testing.assert_close(found, expected, check_stride=True, rtol=4 * torch.finfo(dtype).eps, atol=1e-6)
         assert dtype is torch.float32 or (found != expected).float().mean() < 0.01  # another form changes a quarter
     assert len(fused) == 2
+
+
+def in_a_residual(norm, x, upstream):
+    h = x * 1
+    h += norm(h)
+    return torch.autograd.grad(h, (x, norm.weight), upstream)
+
+
+def out_of_place(norm, x, upstream):
+    return torch.autograd.grad(x + norm(x), (x, norm.weight), upstream)
+
+
+def checkpointed(norm, x, upstream):
+    return torch.autograd.grad(x + checkpoint(norm, x, use_reentrant=False), (x, norm.weight), upstream)
+
+
+def second_order(norm, x, upstream):
+    (first,) = torch.autograd.grad(norm(x), x, upstream, create_graph=True)
+    return torch.autograd.grad(first, (x, norm.weight), upstream)
+
+
+@pytest.mark.parametrize("name", ["llama.Llama", "gpt_oss.GptOss", "gemma3.Gemma3"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("way", [in_a_residual, checkpointed, second_order])
+def test_gradients_are_those_of_the_modules_own_code(device, fused, name, dtype, way):
+    norm, stock = (each.requires_grad_() for each in pair(norm_class(name), device, dtype, 512))
+    x, upstream = rows(device, dtype, 512).requires_grad_(), rows(device, dtype, 512)
+    exact = (second_order if way is second_order else out_of_place)(stock.double(), x.double(), upstream.double())
+    for found, expected in zip(way(norm, x, upstream), exact, strict=True):
+        assert found.dtype is dtype
+        assert (found - expected).norm() < (0.02 if dtype is torch.bfloat16 else 1e-5) * expected.norm()
+    assert fused
 
 
 def unit(x, eps):
@@ -126,12 +159,6 @@ def under_autocast(norm, x):
         return norm(x)
 
 
-def with_gradient(norm, x):
-    h = x.clone().requires_grad_() * 1
-    h += norm(h)  # which `rms_norm`'s backward pass would refuse
-    return torch.autograd.grad(norm.requires_grad_()(h).sum(), (h, norm.weight)), h.sum().backward()
-
-
 def with_tensor_eps(norm, x):
     norm.eps = torch.full((5, 1), 0.5)
     return norm(x)
@@ -162,7 +189,6 @@ def parametrized(norm, x):
         lambda norm, x: torch.fx.symbolic_trace(nn.Sequential(norm))(x),
         lambda norm, x: torch.compile(norm, backend="eager", fullgraph=True)(x),
         under_autocast,
-        with_gradient,
         with_tensor_eps,
         with_another_method,
         parametrized,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from jitgemm.integrations.torch.converting.assumptions import is_straight
 from jitgemm.integrations.torch.converting.change import Adapter, Change, is_overlaid, stock_class
+from jitgemm.integrations.torch.eager import needs_grad
 from jitgemm.integrations.torch.layer import is_usual
 from jitgemm.integrations.torch.operator import PLAIN, is_watched
 
@@ -75,7 +76,8 @@ _TORCH = SimpleNamespace(
 
 
 def _rounded_first(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.rms_norm(x, weight.shape, None, eps).mul_(weight)
+    unit = torch.rms_norm(x, weight.shape, None, eps)
+    return unit * weight if torch.is_grad_enabled() else unit.mul_(weight)
 
 
 def _rounded_last(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -133,8 +135,6 @@ def _form_of(kind: type, forward: Any) -> _Form | None:
 
 
 class Norm(Adapter):
-    """Not for training: `rms_norm` saves its input, which a model may go on to change in place."""
-
     _is_fused: bool
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
@@ -142,7 +142,8 @@ class Norm(Adapter):
             stock: Any = self._classes[1]
             form = _form_of(stock, stock.forward)
             if form and (operands := _operands(self, form)) and _takes(x, operands[0]):
-                return form.run(x, *operands)
+                # `rms_norm` saves its input for the backward pass, and a model may go on to change that in place.
+                return form.run(x.clone() if needs_grad(x, operands[0]) else x, *operands)
         return super().forward(*arguments, **keywords)
 
     def _unfuse(self) -> None:
@@ -164,7 +165,7 @@ def _operands(module: Any, form: _Form) -> tuple[Tensor, float] | None:
 def _takes(x: Tensor, weight: Tensor) -> bool:
     if x.dtype is not weight.dtype or x.dtype not in _DTYPES or not 1 < x.numel() < _MOST_ELEMENTS:
         return False
-    if x.shape[-1] != weight.shape[0] or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
+    if x.shape[-1] != weight.shape[0]:
         return False
     # The fused result is contiguous, whereas the module's own has its axes in the order of the input's strides.
     return bool(x.is_contiguous() or (strides := list(x.stride())) == sorted(strides, reverse=True))
