@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from jitgemm import Config, Problem
-from jitgemm.kernels.family import Features, Workload, columns_of
+from jitgemm.kernels.family import Features, Workload, columns_of, rows_of
 from jitgemm.kernels.wgmma import correction, cost
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.planning.resolve import resolve
@@ -65,13 +65,12 @@ def lessons(teachers: list[correction.Layers]) -> Points:
     """Drawn races that nobody ran, with the times that the teachers expect."""
     races, rng, parts = measure_drawn.races(_LESSONS, seed=_LESSON_SEED), np.random.default_rng(0), []
     space, traits = races[0].search_space, races[0].problem.traits
-    columns = vars(columns_of([cost.features(Layout.of(traits, space.config(i)), TARGET) for i in range(len(space))]))
+    columns = columns_of([cost.features(Layout.of(traits, space.config(i)), TARGET) for i in range(len(space))])
     for number, race in enumerate(races):
         workload = Workload(*np.float32(race.workload)[:, None].repeat(len(space), axis=1))
-        times = cost.microseconds(Features(**columns), workload, TARGET.sm_count)
+        times = cost.microseconds(columns, workload, TARGET.sm_count)
         near = np.flatnonzero(correction.may_win(times))
-        features = Features(**{name: column[near] for name, column in columns.items()})
-        points = Points.of(np.full(len(near), number), features, Workload(*np.array(workload)[:, near]))
+        points = Points.of(np.full(len(near), number), rows_of(columns, near), Workload(*np.array(workload)[:, near]))
         factors = np.array([correction.factors(points.inputs, each) for each in teachers])
         points = points._replace(times=points.physical * (factors.mean(axis=0) + _CAUTION * factors.std(axis=0)))
         leaders, others = np.split(points.times.argsort(), [_LESSON_CONFIGS // 3])

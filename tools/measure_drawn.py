@@ -73,7 +73,7 @@ def races(count: int, seed: int) -> list[Race]:
 
 
 def benchmarked_races() -> list[Race]:
-    """The suites' shapes that the correction applies to, for judging it."""
+    """The suites' shapes above 128 rows, for judging the correction."""
     cases = *suites()["mid"], *suites()["prefill"], *random_cases(0), *random_cases(31)
     kept = (case for case in cases if case.m >= FEWEST_ROWS and _fits(case.m, case.n, case.k))
     return [Race(case._replace(dtype="bf16"), _PLAIN) for case in kept]

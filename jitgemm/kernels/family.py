@@ -150,6 +150,10 @@ def columns_of(rows: Sequence[Features], dtype: Any = np.float32) -> Features:
     return Features(**dict(zip(vars(rows[0]), table.T.copy(), strict=True)))
 
 
+def rows_of(columns: Features, index: Any) -> Features:
+    return Features(**{name: column[index] for name, column in vars(columns).items()})
+
+
 class SearchSpace:
     """Legal configs with a cost model, which takes columns of their features and a `Workload` of rows.
 
@@ -193,9 +197,8 @@ class SearchSpace:
     def _parts(self) -> list[tuple[Any, Features]]:
         """Elastic configs are estimated apart, since their features vary with the workload."""
         kinds = filter(len, map(np.flatnonzero, (self.elastic == 0, self.elastic)))
-        columns = vars(self._columns).items()
-        return [(rows, Features(**{name: column[rows, None] for name, column in columns})) for rows in kinds]
+        return [(rows, rows_of(self._columns, rows[:, None])) for rows in kinds]
 
     def subset(self, indices: list[int]) -> "SearchSpace":
-        columns = Features(**{name: column[indices] for name, column in vars(self._columns).items()})
+        columns = rows_of(self._columns, indices)
         return SearchSpace([self._layouts[index] for index in indices], columns, self._model, self._correction)

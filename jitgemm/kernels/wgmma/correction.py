@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from jitgemm.kernels.family import Features, Floats, Workload
+from jitgemm.kernels.family import Features, Floats, Workload, rows_of
 from jitgemm.kernels.wgmma import cost
+from jitgemm.spec.basics import ceil_div
 from jitgemm.spec.formats import DTYPES
 from jitgemm.spec.target import Target
 from jitgemm.spec.traits import Traits
@@ -53,8 +54,7 @@ def corrected(columns: Features, w: Any, times: Floats) -> Floats:
     points, table = np.argwhere(may_win(times) & is_known), np.array(w)
     for start in range(0, len(points), _POINTS_AT_ONCE):
         configs, workloads = points[start : start + _POINTS_AT_ONCE].T
-        f = Features(**{name: column[configs] for name, column in vars(columns).items()})
-        values = inputs(f, Workload(*table[:, workloads]), times[configs, workloads])
+        values = inputs(rows_of(columns, configs), Workload(*table[:, workloads]), times[configs, workloads])
         times[configs, workloads] *= factors(values, layers())
     return times
 
@@ -66,7 +66,7 @@ def layers() -> Layers:
 
 def factors(values: Floats, network: Layers) -> Floats:
     count = len(values)
-    values = np.resize(values, (-(-count // _ROWS_FOR_ONE_THREAD), _ROWS_FOR_ONE_THREAD, values.shape[1]))
+    values = np.resize(values, (ceil_div(count, _ROWS_FOR_ONE_THREAD), _ROWS_FOR_ONE_THREAD, values.shape[1]))
     for layer in network:
         sums = values @ layer[:-1] + ONE * layer[-1]
         values = np.rint(sums / ONE).clip(0, MOST_ACTIVATION * ONE)
