@@ -86,6 +86,9 @@ def fit(lines: list[Any], family: str, model_of: Callable[[Problem, list[Config]
         if problem.window and points:
             configs = [resolve(problem, TARGET, Options(config=Config(**f)))[0].kernel.config for f, _ in points]
             races.append((model_of(problem, configs), np.array([us for _, us in points])))
+    if not races:
+        print(f"{family}: the file has no timings")
+        return
 
     def residuals(logs: Any) -> Any:
         # The order within a race matters most, and most among its leaders.

@@ -75,17 +75,23 @@ _TORCH = SimpleNamespace(
 )
 
 
+def _safe_to_save(x: Tensor, weight: Tensor) -> Tensor:
+    """`rms_norm` saves its input for the backward pass, and a model may go on to change `x` in place."""
+    return x.clone() if needs_grad(x, weight) else x
+
+
 def _rounded_first(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    unit = torch.rms_norm(x, weight.shape, None, eps)
+    unit = torch.rms_norm(_safe_to_save(x, weight), weight.shape, None, eps)
     return unit * weight if torch.is_grad_enabled() else unit.mul_(weight)
 
 
 def _rounded_last(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.rms_norm(x, weight.shape, weight, eps)
+    return torch.rms_norm(_safe_to_save(x, weight), weight.shape, weight, eps)
 
 
 def _offset_by_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.rms_norm(x.float(), weight.shape, 1.0 + weight.float(), eps).to(x.dtype)
+    wide = _safe_to_save(x, weight) if x.dtype is torch.float32 else x.float()
+    return torch.rms_norm(wide, weight.shape, 1.0 + weight.float(), eps).to(x.dtype)
 
 
 def _known(weight: _Term, eps: _Term) -> dict[str, Callable[..., Tensor]]:
@@ -142,8 +148,7 @@ class Norm(Adapter):
             stock: Any = self._classes[1]
             form = _form_of(stock, stock.forward)
             if form and (operands := _operands(self, form)) and _takes(x, operands[0]):
-                # `rms_norm` saves its input for the backward pass, and a model may go on to change that in place.
-                return form.run(x.clone() if needs_grad(x, operands[0]) else x, *operands)
+                return form.run(x, *operands)
         return super().forward(*arguments, **keywords)
 
     def _unfuse(self) -> None:
