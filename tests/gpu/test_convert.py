@@ -1,11 +1,14 @@
 """`convert` with real kernels: a sample of the tests that also run on the fake driver, and those that need a GPU."""
 
+import contextlib
+
 import pytest
 
 import jitgemm
 from tests.gpu.exact import integers
-from tests.torch_models import assert_as_close_as_stock, calls, tokens
+from tests.torch_models import assert_as_close_as_stock, calls, distance, tokens
 from tests.torch_samples import NAMES, check_samples
+from tests.unit import test_torch_backward as backward
 from tests.unit import test_torch_convert as modules
 from tests.unit import test_torch_models as models
 from tests.unit import test_torch_norms as norms
@@ -16,6 +19,10 @@ test_training = models.test_a_small_layer_trains_on_our_kernels_only_if_capped
 test_saving = models.test_saving_loading_and_copying_keep_every_bit
 test_stacks_are_freed = models.test_the_stack_is_freed_with_its_weights_and_made_again_by_a_move
 test_packed_weights_are_written = modules.test_a_packed_weight_is_read_and_written_like_a_plain_one
+test_packed_data_is_assigned = modules.test_assigning_to_a_packed_weights_data_changes_no_other_tensor
+test_offloading = modules.test_accelerate_offloads_a_packed_model
+test_checkpointing = backward.test_checkpointing_when_only_one_pass_is_watched
+test_batched_gradients = backward.test_batched_gradients
 test_encoder = modules.test_a_transformer_encoder_with_a_padding_mask
 test_convolution = modules.test_a_convolution_is_taken_for_inference_in_channels_last
 test_fp8_layer = quantised.test_an_fp8_layer
@@ -29,6 +36,13 @@ test_norms_gradients = norms.test_gradients_are_those_of_the_modules_own_code
 def device(torch):
     torch.manual_seed(0)
     return "cuda"
+
+
+@backward.OPTIONS
+def test_checkpointing_with_autocast_around_the_forward_pass(torch, device, options):
+    passes = lambda model: torch.autocast("cuda", torch.bfloat16), contextlib.nullcontext
+    pair = models.pair("qwen2", device, **options)
+    assert distance(*(backward.checkpointed_gradient(each, tokens(device), *passes, True) for each in pair)) < 0.05
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])

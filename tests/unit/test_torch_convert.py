@@ -236,6 +236,32 @@ def test_a_packed_weight_is_read_and_written_like_a_plain_one(device, mode):
         model.weight.data = stock.weight[:3]
 
 
+def test_assigning_to_a_packed_weights_data_changes_no_other_tensor(device):
+    def swapped(first, second):
+        backup, row, alias = first.weight.data, first.weight.data[3], second.weight.detach()
+        first.weight.data = torch.zeros_like(backup)
+        yield from (first.weight, backup, row)
+        backup.mul_(2)
+        first.weight.data, alias.data = backup, 4 * alias
+        yield from (first.weight, row, second.weight, alias)
+        first.weight.data, second.weight.data = second.weight.data, first.weight.data
+        yield from (first.weight, second.weight)
+
+    layers = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
+    model, stock = pair(layers, device, torch.bfloat16, pack="lossless")
+    for found, expected in zip(swapped(*model), swapped(*stock), strict=True):
+        assert torch.equal(found, expected)
+    x = normal(device, 3, 128, dtype=torch.bfloat16)
+    assert distance(model(x), stock(x)) < 0.02
+
+
+def test_accelerate_offloads_a_packed_model(device):
+    accelerate = pytest.importorskip("accelerate")
+    model, stock = pair(nn.Sequential(nn.Linear(128, 32)), device, torch.bfloat16, pack="lossless")
+    x = normal(device, 3, 128, dtype=torch.bfloat16)
+    assert distance(accelerate.cpu_offload(model, x.device)(x), stock(x)) < 0.01
+
+
 def test_a_packed_weight_is_frozen_until_it_is_asked_for_a_gradient(device):
     model, stock = pair(nn.Linear(128, 32), device, torch.bfloat16, pack="lossless")
     assert not model.weight.requires_grad

@@ -80,14 +80,16 @@ def test_a_llama_layer_is_four_gemms_and_generates_the_same_text(device, pack):
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_moe"])
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "saved"])
-def test_training_gives_stocks_gradients(device, family, checkpointing):
+def test_training_gives_stocks_gradients(device, monkeypatch, family, checkpointing):
+    monkeypatch.setattr(served, "_HOST_BOUND", 0)
     model, stock = pair(family, device)
     for each in (model, stock) if checkpointing else ():
         each.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
         each.model.train() if family != "gpt2" else setattr(each.transformer.h[0], "training", True)
     with calls() as seen:
         assert_same_gradients(gradients(model, tokens(device)), gradients(stock, tokens(device)))
-    assert (("gemm", (256, 128), None) in seen[-3:]) == (family != "gpt2")  # the input's gradient through Q, K and V
+    is_fused = family != "gpt2" and checkpointing != "saved"
+    assert (("gemm", (256, 128), None) in seen[-3:]) == is_fused  # the input's gradient through Q, K and V
 
 
 @pytest.mark.parametrize(("limit", "options", "gemms"), [(None, {}, 0), (0, {}, 6), (None, {"sm_count": 64}, 6)])

@@ -90,7 +90,7 @@ def test_gradients_are_those_of_the_modules_own_code(device, fused, name, dtype,
     for found, expected in zip(way(norm, x, upstream), exact, strict=True):
         assert found.dtype is dtype
         assert (found - expected).norm() < (0.02 if dtype is torch.bfloat16 else 1e-5) * expected.norm()
-    assert fused
+    assert bool(fused) is (way is not checkpointed)
 
 
 def unit(x, eps):

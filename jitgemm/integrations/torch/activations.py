@@ -90,7 +90,7 @@ class Backward(NamedTuple):
         wanted = [name for name, slot in slots.items() if slot in self.needs]
         grads = gradients(epilogue.expression, xp, inputs, grad.to(dtype), (*epilogue.sums, *wanted))
         parts = [grads[name] if name in grads else torch.zeros_like(inputs[name]) for name in epilogue.sums]
-        of_sums = torch.stack(parts, pair_axis).flatten(axis, axis + 1).to(grad.dtype)
+        of_sums = torch.stack(parts, pair_axis).reshape(sums.shape).to(grad.dtype)
         return of_sums, {slots[x]: _summed(grads[x], self.saved[slots[x]], offsets) for x in wanted if x in grads}
 
     def _inputs(self, epilogue: Epilogue, sums: Tensor, axis: int) -> dict[str, Tensor]:

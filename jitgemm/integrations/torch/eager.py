@@ -12,7 +12,7 @@ from torch import Tensor
 
 import jitgemm
 from jitgemm.integrations.torch import operators
-from jitgemm.integrations.torch.operator import PLAIN, is_watched
+from jitgemm.integrations.torch.operator import PLAIN, is_batched, is_watched, may_be_recomputed
 from jitgemm.spec.packing import Packed
 
 OPTIONS = ("sm_count", "constant_b", "batch_invariant")
@@ -40,11 +40,12 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None, options: dict[str, Any])
     if x.dtype is torch.float32:
         options = {**options, "tf32": operators.takes_tf32(x.dtype)}
     if torch.is_grad_enabled() and type(weight) in PLAIN:
+        saves_x = weight.requires_grad or may_be_recomputed()  # perhaps by the operator, which always saves it
         if bias is None:
             if x.requires_grad or weight.requires_grad:
-                return _apply((weight, None, options, 1), x, weight)
+                return _apply((weight, None, options, 1, saves_x), x, weight)
         elif x.requires_grad or weight.requires_grad or bias.requires_grad:
-            return _apply((weight, bias, options, 1), x, weight, bias)
+            return _apply((weight, bias, options, 1, saves_x), x, weight, bias)
     return jitgemm.linear(x, weight, bias, **options)
 
 
@@ -54,23 +55,23 @@ def stacked_linear(
     """The gradients go to `parts`: the `count` weights that lie end to end in `weight`, and then their biases."""
     if x.dtype is torch.float32:
         options = {**options, "tf32": operators.takes_tf32(x.dtype)}
-    return _apply((weight, bias, options, count), x, *parts)
+    return _apply((weight, bias, options, count, any(each.requires_grad for each in parts[:count])), x, *parts)
 
 
 class JitgemmLayer(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, *parts: Tensor) -> Tensor:
-        weight, bias, options, count = call
+        weight, bias, options, count, saves_x = call
         # Only what the backward pass reads is kept. A lone weight is left to autograd, which a hook may move or free.
         ctx.call = (weight if count > 1 else None), options, count
-        ctx.save_for_backward(x if True in ctx.needs_input_grad[2 : 2 + count] else None, *parts[:count])
+        ctx.save_for_backward(x if saves_x else None, *parts[:count])
         return jitgemm.linear(x, weight, bias, **options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight, options, count), (x, *weights), needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
         multiply: Any = jitgemm.gemm
-        if torch.is_grad_enabled() or type(grad) is not Tensor or is_watched():
+        if torch.is_grad_enabled() or type(grad) is not Tensor or is_batched(grad) or is_watched():
             multiply, weight = operators.gemm, torch.cat(weights) if count > 1 else None
             options = {name: value for name, value in options.items() if name != "tf32"}
         if weight is None:
@@ -82,9 +83,9 @@ class JitgemmLayer(torch.autograd.Function):  # type: ignore[misc]
         grad = grad.contiguous()
         of_x = multiply(grad, weight, **options) if needs[1] else None
         of_weight = of_bias = None
-        if x is not None or len(needs) > 2 + count:
+        if (for_weights := True in needs[2 : 2 + count]) or len(needs) > 2 + count:
             rows = grad.view(count_of_rows := math.prod(grad.shape[:-1]), grad.shape[-1])
-            if x is not None:
+            if for_weights:
                 x = x.reshape(count_of_rows, x.shape[-1])
                 if weight.stride(1) == 1:  # laid out as the weight is, which spares autograd a copy
                     of_weight = multiply(rows.t(), x, dynamic="k", **for_weight)
@@ -99,7 +100,9 @@ class JitgemmLayer(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _parts(whole: Tensor | None, sizes: list[int]) -> Any:
-    return [None] * len(sizes) if whole is None else whole.unsafe_split_with_sizes(sizes)
+    if whole is None:
+        return [None] * len(sizes)
+    return whole.split_with_sizes(sizes) if is_batched(whole) else whole.unsafe_split_with_sizes(sizes)
 
 
 # Function.apply's own Python is for transforms, which do not come this way.

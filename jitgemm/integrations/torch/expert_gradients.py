@@ -8,6 +8,7 @@ from torch import Tensor
 from jitgemm.integrations.torch.activations import Backward
 from jitgemm.integrations.torch.operator import DOWN_PACKING_FIELDS, PACKING_FIELDS, no_backward
 from jitgemm.integrations.torch.operators import grouped_backward, grouped_gemm
+from jitgemm.integrations.torch.packed import unpack
 
 _OF_FIRST_GEMM = {"a": "a", "b": "b", "bias": "gate_up_bias"}
 _OF_SECOND_GEMM = {"b": "down", "bias": "down_bias"}
@@ -96,7 +97,7 @@ def _plain(call: Backward, name: str, fields: dict[str, str], after: Tensor) -> 
     if "b_format" not in call.options:
         return call.saved[name]
     values = [call.options[each] for each in ("sm_count", *fields)]
-    return torch.ops.jitgemm.unpack(after.detach(), call.saved[name], call.saved["a"].dtype, *values)
+    return unpack(after, call.saved[name], call.saved["a"].dtype, *values)
 
 
 def _product(call: Backward, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

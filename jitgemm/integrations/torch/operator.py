@@ -48,6 +48,11 @@ COMMON = ("activation", "out_dtype", *(name for name in OPTIONS if name not in (
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
+# A gradient under `is_grads_batched` has the type of a plain tensor, and no memory.
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+_HIDES_HOOKS = torch.__version__ < "2.9"  # those for saved tensors
+
 
 def is_watched() -> bool:
     """Whether a compiler, a tracer, a mode or a transform needs to see each call."""
@@ -59,6 +64,11 @@ def is_watched() -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def may_be_recomputed() -> bool:
+    """Checkpointing runs a forward pass twice, each with the hooks and modes of its time, and both must save alike."""
+    return bool(torch.is_grad_enabled() and (_HIDES_HOOKS or torch._C._autograd._top_saved_tensors_default_hooks(True)))
 
 
 class Operator:
@@ -149,7 +159,7 @@ class Operator:
         way, records = None, torch.is_grad_enabled()
         for each in tensors:
             if each is not None:
-                if type(each) not in PLAIN or each.is_meta:
+                if type(each) not in PLAIN or each.is_meta or is_batched(each):
                     return self._overload
                 if records and each.requires_grad:
                     way = self._function.apply

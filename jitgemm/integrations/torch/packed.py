@@ -10,7 +10,7 @@ import jitgemm
 from jitgemm.errors import ArgumentTypeError
 from jitgemm.integrations.torch import operators
 from jitgemm.integrations.torch.activations import Backward
-from jitgemm.integrations.torch.operator import PACKING_FIELDS, Operator, library
+from jitgemm.integrations.torch.operator import PACKING_FIELDS, Operator, is_batched, library
 from jitgemm.packing.packer import unpacked
 from jitgemm.spec.formats import dtype_name
 from jitgemm.spec.packing import Packed, Packing
@@ -55,6 +55,11 @@ library.impl("unpack", _unpack, "CompositeExplicitAutograd")
 torch.library.register_fake("jitgemm::unpack", _fake_unpack, lib=library)
 
 
+def unpack(after: Tensor, storage: Tensor, *others: Any) -> Any:
+    """Once for a whole batch of gradients."""
+    return torch.ops.jitgemm.unpack(storage if is_batched(after) else after.detach(), storage, *others)
+
+
 QUANTISING: dict[str, Operator] = {}  # for quantize_out, by the function's name
 
 
@@ -77,7 +82,7 @@ def _packed_operator(
         a, options = call.saved["a"], call.options
         if "a" in call.needs:
             fields = (options[name] for name in PACKING_FIELDS)
-            weight = torch.ops.jitgemm.unpack(grad.detach(), call.saved["b"], a.dtype, options["sm_count"], *fields)
+            weight = unpack(grad, call.saved["b"], a.dtype, options["sm_count"], *fields)
         else:  # no other gradient reads it
             weight = a.new_empty(0, 0)
         return backward(call._replace(saved=call.saved | {"b": as_operand(weight)}), grad)

@@ -1,6 +1,7 @@
 """`StandIn`, which takes the place of a layer's tensor whose values are kept in another form."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -59,20 +60,32 @@ class StandIn(Tensor):  # type: ignore[misc]
 
     source: Any
     view_of: Callable[[Tensor], Tensor] | None  # from the source's values to this tensor's
+    _aliases: "weakref.WeakValueDictionary[int, StandIn]"  # the others that were made from the source's first, by id
 
     @staticmethod
-    def __new__(cls: Any, source: Source, like: Tensor, device: Any, view_of: Any = None) -> Any:
-        made = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-        )
-        made.source, made.view_of = source, view_of
-        return made
+    def __new__(cls: Any, data: Tensor, requires_grad: bool = True) -> Any:
+        """Libraries such as accelerate make a parameter's replacement by calling its class."""
+        return torch.nn.Parameter(data, requires_grad)
 
     @classmethod
     def replacing(cls, tensor: Tensor, source: Source) -> "StandIn":
-        with torch.inference_mode(False):
-            made: StandIn = cls(source, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.device)
+        made = cls._blank(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.device)
+        made.source, made.view_of, made._aliases = source, None, weakref.WeakValueDictionary()
         made._is_param = isinstance(tensor, torch.nn.Parameter)  # how torch marks a subclass as a parameter
+        return made
+
+    @classmethod
+    def _blank(cls, like: Tensor, device: Any) -> "StandIn":
+        with torch.inference_mode(False):  # a view shares its base's version counter, which needs it to have one
+            made: StandIn = Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+            )
+        return made
+
+    def _alias(self, like: Tensor, view_of: Callable[[Tensor], Tensor] | None) -> "StandIn":
+        made = self._blank(like, self.device)
+        made.source, made.view_of, made._aliases = self.source, view_of, self._aliases
+        self._aliases[id(made)] = made
         return made
 
     def plain(self) -> Tensor:
@@ -93,7 +106,17 @@ class StandIn(Tensor):  # type: ignore[misc]
                 "a new Parameter"
             )
         if not self._is_alias_of(values):
+            self._part_from_aliases()
             self.detach().copy_(values.detach())
+
+    def _part_from_aliases(self) -> None:
+        """Assigning to `data` changes no other tensor. The first keeps the source, which its layer's kernels read."""
+        if leaving := [self] if id(self) in self._aliases else list(self._aliases.values()):
+            with torch.inference_mode(False):
+                source = copy.deepcopy(self.source)
+            aliases = weakref.WeakValueDictionary({id(each): self._aliases.pop(id(each)) for each in leaving})
+            for each in leaving:
+                each.source, each._aliases = source, aliases
 
     def _is_alias_of(self, other: Tensor) -> bool:
         places = {(each.shape, each.stride(), each.storage_offset()) for each in (self, other)}
@@ -103,8 +126,7 @@ class StandIn(Tensor):  # type: ignore[misc]
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.ops.aten.detach.default:  # still the whole weight, if it was
-            with torch.inference_mode(False):
-                return StandIn(args[0].source, args[0], args[0].device, args[0].view_of)
+            return args[0]._alias(args[0], args[0].view_of)
         if function.is_view:
             # In inference mode `to` and `reshape` arrive whole, and only their parts tell whether they make a view.
             if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
@@ -137,13 +159,13 @@ class StandIn(Tensor):  # type: ignore[misc]
         )
         memory = torch.empty(max(extent, 0), dtype=self.dtype, device="meta")
         shapes = view(memory.as_strided(self.shape, self.stride(), self.storage_offset()))
-        with torch.inference_mode(False):  # a view shares its base's version counter, which needs it to have one
-            if isinstance(shapes, Tensor):
-                return StandIn(self.source, shapes, self.device, lambda values: view(earlier(values)))
-            return [
-                StandIn(self.source, like, self.device, lambda values, at=at: view(earlier(values))[at])
-                for at, like in enumerate(shapes)
-            ]
+        if isinstance(shapes, Tensor):
+            return self._alias(shapes, lambda values: view(earlier(values)))
+
+        def part(at: int) -> "StandIn":
+            return self._alias(shapes[at], lambda values: view(earlier(values))[at])
+
+        return list(map(part, range(len(shapes))))
 
     def tolist(self) -> Any:
         return self.plain().tolist()

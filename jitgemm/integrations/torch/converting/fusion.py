@@ -15,7 +15,7 @@ from jitgemm.integrations.torch.converting.stacking import has_hooks, owns_its_m
 from jitgemm.integrations.torch.converting.symbols import Pair, Symbol, activation_of
 from jitgemm.integrations.torch.functional import autocast_dtype
 from jitgemm.integrations.torch.layer import Linear, is_usual, scope
-from jitgemm.integrations.torch.operator import is_watched
+from jitgemm.integrations.torch.operator import is_watched, may_be_recomputed
 from jitgemm.integrations.torch.stand_in import StandIn
 from jitgemm.spec.traits import GATE_RUN
 
@@ -50,7 +50,7 @@ class Projections(Fused):
     """The first layer to be called computes all their results, and the others pick theirs up."""
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if is_watched() or not self._fused:
+        if is_watched() or may_be_recomputed() or not self._fused:
             return super().forward(*arguments, **keywords)
         outer, scope.fused = scope.fused, _Pending(self._layers())
         try:

@@ -18,7 +18,7 @@ from jitgemm.integrations.torch.converting.assumptions import is_straight
 from jitgemm.integrations.torch.converting.change import Adapter, Change, is_overlaid, stock_class
 from jitgemm.integrations.torch.eager import needs_grad
 from jitgemm.integrations.torch.layer import is_usual
-from jitgemm.integrations.torch.operator import PLAIN, is_watched
+from jitgemm.integrations.torch.operator import PLAIN, is_watched, may_be_recomputed
 
 # Before this release `rms_norm` is several kernels too, and in the oldest it does not compute in fp32.
 _IS_FUSED = torch.__version__ >= "2.9"
@@ -144,7 +144,8 @@ class Norm(Adapter):
     _is_fused: bool
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) == 1 and not (keywords or is_watched()) and self._is_fused and is_usual(x := arguments[0]):
+        is_plain = len(arguments) == 1 and not (keywords or is_watched() or may_be_recomputed())
+        if is_plain and self._is_fused and is_usual(x := arguments[0]):
             stock: Any = self._classes[1]
             form = _form_of(stock, stock.forward)
             if form and (operands := _operands(self, form)) and _takes(x, operands[0]):
