@@ -25,6 +25,7 @@ test_checkpointing = backward.test_checkpointing_when_only_one_pass_is_watched
 test_batched_gradients = backward.test_batched_gradients
 test_encoder = modules.test_a_transformer_encoder_with_a_padding_mask
 test_convolution = modules.test_a_convolution_is_taken_for_inference_in_channels_last
+test_convolution_layouts = modules.test_a_convolutions_result_has_torchs_layout
 test_fp8_layer = quantised.test_an_fp8_layer
 test_fp8_experts = quantised.test_fp8_experts
 test_mxfp4_experts = quantised.test_mxfp4_experts

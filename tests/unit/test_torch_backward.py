@@ -1,6 +1,7 @@
 """A converted model under the less usual ways of running a backward pass."""
 
 import contextlib
+import functools
 
 import pytest
 
@@ -56,7 +57,8 @@ def test_batched_gradients(device, options, family):
         attention, logits = model.model.layers[0].self_attn, model(inputs_embeds=x).logits
         upstream = torch.randn(3, *logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
         wanted = [x, attention.v_proj.bias, *[attention.v_proj.weight] * ("pack" not in options)]
-        return torch.autograd.grad(logits, wanted, upstream, is_grads_batched=True)
+        backward = functools.partial(torch.autograd.grad, logits, wanted, retain_graph=True)
+        return *backward(upstream, is_grads_batched=True), *torch.vmap(backward)(upstream)
 
     for found, expected in zip(*map(gradients, pair(family, device, **options)), strict=True):
         assert distance(found, expected) < 0.05

@@ -82,6 +82,7 @@ def test_coverage_is_a_table_and_convert_warns_beyond_a_tenth(caplog):
     model = nn.ModuleDict(
         {"table": nn.Embedding(99, 8), "a": nn.Linear(8, 92), "b": Doubling(8, 8), "c": nn.Linear(8, 25)}
     )
+    model["norm"] = nn.LayerNorm((4, 8))
     assert coverage(model).share == 0
     assert coverage(convert(copy.deepcopy(model), warm=False)).share == 0.936
     assert not caplog.text
@@ -193,6 +194,16 @@ def test_a_convolution_is_taken_for_inference_in_channels_last(device, size):
         assert len(seen) == (layout == torch.channels_last and not grad)
 
 
+@pytest.mark.parametrize(("channels", "size"), [(1, 1), (1, 3), (8, 1), (8, 3)])
+@torch.no_grad()
+def test_a_convolutions_result_has_torchs_layout(device, channels, size):
+    for before, after, of_x in itertools.product((torch.channels_last, torch.contiguous_format), repeat=3):
+        x = normal(device, 2, channels, 6, 6).to(memory_format=of_x)
+        layers = pair(nn.Conv2d(channels, 8, size).to(memory_format=before), device)
+        results = (each.to(memory_format=after)(x) for each in layers)
+        torch.testing.assert_close(*results, rtol=0.01, atol=0.01, check_stride=True)
+
+
 def test_flops_of_the_other_operators():
     def counted(function, *shapes, **keywords):
         with FlopCounterMode(display=False) as counter:
@@ -253,6 +264,17 @@ def test_assigning_to_a_packed_weights_data_changes_no_other_tensor(device):
         assert torch.equal(found, expected)
     x = normal(device, 3, 128, dtype=torch.bfloat16)
     assert distance(model(x), stock(x)) < 0.02
+
+
+def test_a_packed_model_is_loaded_and_moved_by_swapping_tensors(device, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model, stock = pair(nn.Linear(128, 32), device, torch.bfloat16, pack="lossless")
+    model.to(device).load_state_dict({name: 2 * each for name, each in stock.state_dict().items()})
+    assert torch.equal(model.weight, 2 * stock.weight)
+    source, backup = model.weight.source, model.weight.data
+    model.weight.data = stock.weight
+    assert model.weight.source is source
+    assert torch.equal(backup, 2 * model.weight)
 
 
 def test_accelerate_offloads_a_packed_model(device):

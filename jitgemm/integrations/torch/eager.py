@@ -102,7 +102,9 @@ class JitgemmLayer(torch.autograd.Function):  # type: ignore[misc]
 def _parts(whole: Tensor | None, sizes: list[int]) -> Any:
     if whole is None:
         return [None] * len(sizes)
-    return whole.split_with_sizes(sizes) if is_batched(whole) else whole.unsafe_split_with_sizes(sizes)
+    if is_batched(whole) or is_watched():  # vmap has no rule for the other
+        return whole.split_with_sizes(sizes)
+    return whole.unsafe_split_with_sizes(sizes)
 
 
 # Function.apply's own Python is for transforms, which do not come this way.

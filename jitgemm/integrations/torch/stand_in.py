@@ -49,6 +49,10 @@ def packed_copy(packed: PackedWeight) -> PackedWeight:
     return twin
 
 
+class _Attributes(dict[str, Any]):
+    """A stand-in's `__dict__`, which is referred to weakly in its place. torch cannot swap a tensor that is."""
+
+
 class StandIn(Tensor):  # type: ignore[misc]
     """Has the shape, dtype and device of the tensor that it replaces, and no memory of its own.
 
@@ -60,7 +64,7 @@ class StandIn(Tensor):  # type: ignore[misc]
 
     source: Any
     view_of: Callable[[Tensor], Tensor] | None  # from the source's values to this tensor's
-    _aliases: "weakref.WeakValueDictionary[int, StandIn]"  # the others that were made from the source's first, by id
+    _sharers: weakref.WeakValueDictionary[int, _Attributes]  # of all that have this source, oldest first
 
     @staticmethod
     def __new__(cls: Any, data: Tensor, requires_grad: bool = True) -> Any:
@@ -69,24 +73,23 @@ class StandIn(Tensor):  # type: ignore[misc]
 
     @classmethod
     def replacing(cls, tensor: Tensor, source: Source) -> "StandIn":
-        made = cls._blank(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.device)
-        made.source, made.view_of, made._aliases = source, None, weakref.WeakValueDictionary()
+        like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        made = cls._made(like, tensor.device, source=source, view_of=None, _sharers=weakref.WeakValueDictionary())
         made._is_param = isinstance(tensor, torch.nn.Parameter)  # how torch marks a subclass as a parameter
         return made
 
     @classmethod
-    def _blank(cls, like: Tensor, device: Any) -> "StandIn":
+    def _made(cls, like: Tensor, device: Any, **attributes: Any) -> "StandIn":
         with torch.inference_mode(False):  # a view shares its base's version counter, which needs it to have one
             made: StandIn = Tensor._make_wrapper_subclass(
                 cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
             )
+        made.__dict__ = own = _Attributes(attributes)
+        made._sharers[id(own)] = own
         return made
 
     def _alias(self, like: Tensor, view_of: Callable[[Tensor], Tensor] | None) -> "StandIn":
-        made = self._blank(like, self.device)
-        made.source, made.view_of, made._aliases = self.source, view_of, self._aliases
-        self._aliases[id(made)] = made
-        return made
+        return self._made(like, self.device, source=self.source, view_of=view_of, _sharers=self._sharers)
 
     def plain(self) -> Tensor:
         """A copy of the kind that this replaces, on its device."""
@@ -110,13 +113,14 @@ class StandIn(Tensor):  # type: ignore[misc]
             self.detach().copy_(values.detach())
 
     def _part_from_aliases(self) -> None:
-        """Assigning to `data` changes no other tensor. The first keeps the source, which its layer's kernels read."""
-        if leaving := [self] if id(self) in self._aliases else list(self._aliases.values()):
+        """Assigning to `data` changes no other tensor. The oldest keeps the source, which its layer's kernels read."""
+        oldest, *others = self._sharers.values()
+        if leaving := others if self.__dict__ is oldest else [self.__dict__]:
             with torch.inference_mode(False):
                 source = copy.deepcopy(self.source)
-            aliases = weakref.WeakValueDictionary({id(each): self._aliases.pop(id(each)) for each in leaving})
+            sharers = weakref.WeakValueDictionary({id(each): self._sharers.pop(id(each)) for each in leaving})
             for each in leaving:
-                each.source, each._aliases = source, aliases
+                each.update(source=source, _sharers=sharers)
 
     def _is_alias_of(self, other: Tensor) -> bool:
         places = {(each.shape, each.stride(), each.storage_offset()) for each in (self, other)}

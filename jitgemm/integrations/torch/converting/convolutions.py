@@ -33,7 +33,9 @@ class Convolution(Served, Adapter):
         # The backward pass would be torch's own, and reached more slowly.
         takes = not isinstance(input, torch.fx.Proxy) and input.is_cuda and not needs_grad(input, weight, bias)
         takes = takes and are_dense(input, weight, bias) and autocast_dtype(input.dtype) in HALVES
-        if not (takes and _is_channels_last(input) and _is_channels_last(weight) and self.padding_mode == "zeros"):
+        if not (
+            takes and _is_channels_last(input) and _asks_for_channels_last(weight) and self.padding_mode == "zeros"
+        ):
             return super()._conv_forward(input, weight, bias)
         steps = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, **self._options()}
         if is_watched() or not is_usual(input):
@@ -46,6 +48,12 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return bool(tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last))
 
 
+def _asks_for_channels_last(weight: Tensor) -> bool:
+    """With one channel or one tap it counts as both layouts, and torch goes by its strides for that of the result."""
+    strides = weight.stride()
+    return _is_channels_last(weight) and bool(strides[0] > strides[1] == 1 and strides[3] == weight.shape[1])
+
+
 def change_of(module: Any, context: Context) -> Change | None:
     if stock_class(module) is not torch.nn.Conv2d:
         return None
@@ -54,8 +62,7 @@ def change_of(module: Any, context: Context) -> Change | None:
     (filters, channels, *taps), dtype = weight.shape, autocast_dtype(weight.dtype)
     if module.groups != 1 or module.padding_mode != "zeros" or isinstance(module.padding, str):
         raise Left("it has groups, or padding that is not a number of zeros")
-    # A 1x1 filter counts as both layouts, and only its strides tell which the model was given.
-    if not _is_channels_last(weight) or weight.stride(3) != channels:
+    if not _asks_for_channels_last(weight):
         raise Left("it is not channels_last")
     if dtype not in HALVES:
         raise Left(f"torch is faster for {dtype}")

@@ -105,7 +105,9 @@ def weight_count(module: Any) -> int:
     """How many of the module's own weights it multiplies by, however they are stored."""
     if class_name(module) == "transformers.Mxfp4GptOssExperts":
         return int(3 * module.num_experts * module.hidden_size * module.intermediate_size)
-    if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.utils.parametrize.ParametrizationList)):
+    if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm, torch.nn.RMSNorm)):
+        return 0
+    if isinstance(module, torch.nn.utils.parametrize.ParametrizationList):
         return 0
     sizes = [getattr(module, name, None) for name in ("in_features", "out_features")]
     is_layer = isinstance(module, torch.nn.Linear) or any(
