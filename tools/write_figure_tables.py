@@ -23,7 +23,7 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 # Each file in FIGURES, with the flags of `jitgemm bench` that measure it.
 RUNS = {
     "bf16": "",
-    "random": "--suite random --seed 5 --rounds 15",
+    "random": "--suite random --seed 77 --rounds 15",
     "constant-b": "--suite decode --constant-b",
     "batch-invariant": "--batch-invariant",
     "packed": "--suite packed --rounds 10",
@@ -31,6 +31,7 @@ RUNS = {
     "swiglu": "--suite swiglu --rounds 400",
     "other": "--suite fp64 --suite tf32 --suite fp32 --suite int8 --suite mma --suite vocabulary --suite deep",
     "fp8-grouped": "--suite fp8-tensor --suite fp8-row --suite grouped-bf16",
+    "deep-gemm": "--suite fp8-block-decode --suite fp8-block-prefill --suite grouped-fp8",
     "fused": "--suite epilogues --suite quantize --suite quantize-a --suite quantize-out --suite host-time",
     "moe": "--suite moe-bf16 --suite moe-lossless --suite moe-fp8 --suite moe-int4 --suite moe-mxfp4 --rounds 10",
     "convolution": "--suite few-channels --suite resnet50",
@@ -178,12 +179,11 @@ def _other() -> str:
     return _section(["other"], _table(headings, lines))
 
 
-def _fp8_grouped() -> str:
+def _by_suite(run: str) -> str:
     lines = [
-        (name, _peers(rows), _span_of_m(rows), len(rows), *_summary_cells(rows))
-        for name, rows in _suites("fp8-grouped").items()
+        (name, _peers(rows), _span_of_m(rows), len(rows), *_summary_cells(rows)) for name, rows in _suites(run).items()
     ]
-    return _section(["fp8-grouped"], _table(("Suite", "Peer", "M", "Shapes", *_SUMMARY), lines))
+    return _section([run], _table(("Suite", "Peer", "M", "Shapes", *_SUMMARY), lines))
 
 
 def _means_by_m(wanted: Callable[[Row], bool], label: Callable[[Row], str], heading: str) -> str:
@@ -290,7 +290,8 @@ _REGIONS: dict[str, Callable[[], str]] = {
     "beside": lambda: _by_shape("beside"),
     "swiglu": lambda: _by_shape("swiglu"),
     "other": _other,
-    "fp8-grouped": _fp8_grouped,
+    "fp8-grouped": lambda: _by_suite("fp8-grouped"),
+    "deep-gemm": lambda: _by_suite("deep-gemm"),
     "fused": _fused,
     "moe-summary": _moe_summary,
     "moe": _moe,

@@ -29,6 +29,7 @@ WATCHERS = {
 
 
 def checkpointed_gradient(model, ids, forwards, backwards, trains):
+    model.set_attn_implementation("eager")  # torch 2.11 cannot count the operations of grouped-query SDPA
     model.train().requires_grad_(trains).gradient_checkpointing_enable({"use_reentrant": False})
     x = model.get_input_embeddings()(ids).detach().requires_grad_()
     with forwards(model):
