@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitgemm.arrays.library import Library
@@ -49,17 +49,22 @@ class Prepared:
         self.out, self.scales, self._device = product.result, product.views.scale_out, a.device
         if self.scales:
             overlap.check_distinct_elements(self.scales)
-        self.problem, self._options, self._launches = problem, options, launches
+        self.activation, self.slots, self._launches = problem.activation, problem.slots, launches
         self._zeroes_unowned = allocates and problem.ragged
         fields = {"zeroes_unowned": self._zeroes_unowned, "group_alignment": product.alignment}
-        self._launcher_of = lambda launch: launcher_for(launch, matrices, a.device, images, **fields)
+
+        def load() -> list[GemmLauncher]:
+            first_use.load_kernels(problem, options, launches, a.device)
+            return [launcher_for(launch, matrices, a.device, images, **fields) for launch in launches]
+
+        self._load: Callable[[], list[GemmLauncher]] = load
         self.launchers: list[GemmLauncher] | None = None
         self.workspace_bytes = workspace_of(launches)
         self._arithmetic = epilogue_dtype(problem.traits.out_dtype)
-        self._pack_terms = terms_of(slots := problem.slots).pack
+        self._pack_terms = terms_of(self.slots).pack
         # Where the epilogue's numbers are among the extras, and the magnitude below which they need no further check.
         names = slot_names(problem.activation)
-        self.numbers = [(EXTRAS.index(slot), names[slot]) for slot, kind in slots.items() if not kind]
+        self.numbers = [(EXTRAS.index(slot), names[slot]) for slot, kind in self.slots.items() if not kind]
         self.plain_limit = 0 if self._arithmetic == "int32" else _LARGEST[self._arithmetic]
         self.is_aligned = not any(view.address_offset for view in (a, b, out))
         self._foreign = bool((a.flags | out.flags) & FOREIGN)
@@ -109,8 +114,8 @@ class Prepared:
 
         launchers = self.launchers
         if launchers is None:  # only now, so that a call that is refused costs no compile
-            first_use.load_kernels(self.problem, self._options, self._launches, self._device)
-            launchers = self.launchers = list(map(self._launcher_of, self._launches))
+            launchers = self.launchers = self._load()
+            self._load = launchers.copy  # frees a fifth of a remembered call, and still serves a racing thread
         handle = library.current_stream(self._device) if stream is None else stream
         if self.workspace_bytes and not workspace:
             with library.scratch(self.workspace_bytes, self._device, stream) as workspace:

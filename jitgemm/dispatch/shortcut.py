@@ -46,7 +46,7 @@ class _Kind(NamedTuple):
 
 def shortcut_for(prepared: Prepared, library: Any, a: Any, b: Any, out: Any, keywords: dict[str, Any]) -> Shortcut:
     """For a torch call that has just run. A guard does not see addresses, so a, b and out must be fully aligned."""
-    operands, names = keywords.get("operands"), slot_names(prepared.problem.activation)
+    operands, names = keywords.get("operands"), slot_names(prepared.activation)
     is_usual = type(operands) in (dict, NoneType) and type(keywords.get("sm_count")) in (int, NoneType)
     has_unread = any(name not in names.values() for name in operands) if is_usual and operands else False
     if not (is_usual and prepared.is_aligned and prepared.launchers) or prepared.scales or has_unread:
@@ -76,7 +76,7 @@ def shortcut_for(prepared: Prepared, library: Any, a: Any, b: Any, out: Any, key
     # None of these is an array, which a shortcut must not keep alive.
     bound: dict[str, Any] = dict(zip(("a_low", "a_high", "b_low", "b_high"), prepared.zones, strict=True))
     bound |= {f"{slot}_name": name for slot, name in names.items()}
-    bound |= {slot: epilogue_of(prepared.problem.activation).defaults[names[slot]] for slot in kind.defaults}
+    bound |= {slot: epilogue_of(prepared.activation).defaults[names[slot]] for slot in kind.defaults}
     for place, (name, value) in enumerate(options.items()):
         bound |= {f"name{place}": name, f"value{place}": value}
     for index, low, high in prepared.extra_zones:  # kernels take these at any address that suits an element
@@ -85,7 +85,7 @@ def shortcut_for(prepared: Prepared, library: Any, a: Any, b: Any, out: Any, key
     bound |= {name: getattr(library, name) for name in ("current_stream", "changed", "modes", "forward_ad")}
     bound |= {"guard": guard, "options": options, "keyword_count": len(keywords), "operand_count": len(operands or ())}
     bound |= {"library": library, "prepared": prepared, "launch": prepared.launchers[0].launch}
-    bound |= {"pack": terms_among(prepared.problem.slots, ("alpha", "beta", *extras, *numbers)).pack}
+    bound |= {"pack": terms_among(prepared.slots, ("alpha", "beta", *extras, *numbers)).pack}
     bound |= {"result": prepared.out, "device": prepared.out.device, "limit": prepared.plain_limit, **_HELPERS}
     exec(_code_for(kind), bound)
     return bound.pop("repeat")  # type: ignore[no-any-return]

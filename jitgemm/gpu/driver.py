@@ -10,7 +10,11 @@ from jitgemm import forks, process
 from jitgemm.errors import ArgumentError, DriverError
 from jitgemm.spec.target import Target, named, parse_target, target_of
 
+_FIRST_VERSION = 12000
 _FIRST_WITH_GREEN_CONTEXTS = (12, 4)
+
+# Made once, since each call of PYFUNCTYPE makes a class of 3 KB, which only a full collection frees.
+_KEEPING_GIL, _RELEASING_GIL = ctypes.PYFUNCTYPE(None), ctypes.CFUNCTYPE(ctypes.c_int)
 
 
 class Device(NamedTuple):
@@ -62,24 +66,24 @@ def failure(function: str, status: Any) -> DriverError:
 def bound_launch(config: Any, function: Any, parameters: int) -> Callable[[], int]:
     """cuLaunchKernelEx with these arguments, which the caller keeps alive. The bindings would add a tenth."""
     converted = map(ctypes.c_void_p.from_param, (config.getPtr(), int(function), parameters))
-    return functools.partial(ctypes.CFUNCTYPE(ctypes.c_int)(_address_of("cuLaunchKernelEx")), *converted, None)
+    return functools.partial(_function("cuLaunchKernelEx"), *converted, None)
 
 
 def bound_context_reader(place: ctypes.c_void_p) -> Callable[[], None]:
     """cuCtxGetCurrent into `place`. It only reads a thread-local value, so it keeps the GIL."""
-    return functools.partial(ctypes.PYFUNCTYPE(None)(_address_of("cuCtxGetCurrent")), ctypes.byref(place))
+    return functools.partial(_function("cuCtxGetCurrent", _FIRST_VERSION, _KEEPING_GIL), ctypes.byref(place))
 
 
 def call_directly(function: str, version: int, *pointers: Any) -> None:
     """Past the bindings, in the form that the function has in that version of CUDA."""
-    if status := ctypes.CFUNCTYPE(ctypes.c_int)(_address_of(function, version))(*pointers):
+    if status := _function(function, version)(*pointers):
         raise failure(function, status)
 
 
 @process.once
-def _address_of(function: str, version: int = 12000) -> int:
+def _function(name: str, version: int = _FIRST_VERSION, prototype: Any = _RELEASING_GIL) -> Any:
     legacy_streams = api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
-    return int(call("cuGetProcAddress", function.encode(), version, legacy_streams))
+    return prototype(int(call("cuGetProcAddress", name.encode(), version, legacy_streams)))
 
 
 @process.once
