@@ -5,13 +5,15 @@ import json
 import math
 import os
 import random
+import statistics
 import sys
 import time
 from typing import Any
+from unittest import mock
 
 from tools.serving.models import fill
 
-PROMPT, PREFILL, _STEPS, _TOKENS_PER_STEP, _BLOCK = 128, 2048, 64, 8192, 16
+PROMPT, PREFILL, _STEPS, _WATCHED_STEPS, _TOKENS_PER_STEP, _BLOCK = 128, 2048, 64, 8, 8192, 16
 
 
 class Engine:
@@ -86,19 +88,39 @@ class Engine:
             steps += 1
         return steps
 
-    def step_ms(self, batch: int) -> float:
+    def watched_steps(self) -> list[list[Any]]:
+        """Takes a few steps, and gives the events before and after each graph that they replay."""
+        import torch
+
+        spans, replay = [], torch.cuda.CUDAGraph.replay
+
+        def timed(graph: Any) -> None:
+            spans.append(span := [torch.cuda.Event(enable_timing=True) for _ in range(2)])
+            span[0].record()
+            replay(graph)
+            span[1].record()
+
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed):
+            for _ in range(_WATCHED_STEPS):
+                self._engine.step()
+        return spans
+
+    def decode_ms(self, batch: int) -> dict[str, float]:
+        """A whole step, and the GPU's time in the model's graph, which a slow host does not change."""
         lead = batch * PROMPT // _TOKENS_PER_STEP + 16  # steps until every request is decoding
         for _ in range(batch):
             self.submit(PROMPT, lead + _STEPS + 4)
-        for _ in range(lead):
+        for _ in range(lead - _WATCHED_STEPS):
             self._engine.step()
+        spans = self.watched_steps()
         began = time.perf_counter()
         for _ in range(_STEPS):
             self._engine.step()
         elapsed = time.perf_counter() - began
         if not 0 < self.drain() <= lead:
             raise RuntimeError(f"{batch} requests did not decode together")
-        return elapsed / _STEPS * 1e3
+        graph = statistics.median(start.elapsed_time(end) for start, end in spans)
+        return {f"decode {batch}": elapsed / _STEPS * 1e3, f"graph {batch}": graph}
 
     def prefill_ms(self) -> float:
         self.submit(PREFILL, 1)
@@ -127,7 +149,7 @@ def main() -> None:
     def one_round() -> dict[str, float]:
         times = {}
         for batch in batches:
-            times[f"decode {batch}"] = engine.step_ms(batch)
+            times |= engine.decode_ms(batch)
             if batch in engine.routes:
                 times[f"experts {batch}"] = len(engine.routes[batch].unique())
         return times | {"prefill": engine.prefill_ms()}
