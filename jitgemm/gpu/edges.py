@@ -61,6 +61,8 @@ def _fire_at_launch(graph: Any, first: int, then: int) -> None:
     cuda = driver.api()
     ends, edge = ([cuda.CUgraphNode(first)], [cuda.CUgraphNode(then)]), cuda.CUgraphEdgeData()
     edge.type, edge.from_port = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC), _PROGRAMMATIC
-    driver.call(_with_edges("cuGraphRemoveDependencies"), graph, *ends, [edge], 1)
+    (refused,) = getattr(cuda, _with_edges("cuGraphRemoveDependencies"))(graph, *ends, [edge], 1)
+    if refused:  # as it is once a graph allocates or frees memory; the edge that stays is only slower
+        return
     edge.from_port = _LAUNCH_ORDER
     driver.call(_with_edges("cuGraphAddDependencies"), graph, *ends, [edge], 1)

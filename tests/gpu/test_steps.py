@@ -72,3 +72,15 @@ def test_a_gemm_that_starts_under_a_slow_kernel_still_waits_for_its_result(torch
         graph.replay()
         assert torch.equal(results[0], (source.double() @ weight.double().T).bfloat16())
         torch.testing.assert_close(results[1], step()[1], rtol=0.02, atol=0.02 * results[1].abs().max().item())
+
+
+def test_a_graph_that_allocates_memory_can_be_captured(torch, operators):
+    """The driver refuses to change such a graph's edges. Torch's cudaMallocAsync back end makes every graph one."""
+    x, weight, call = integers(4, 512), integers(512, 512), json.dumps([None, {"in_step": True}])
+    operators.linear(-x, weight, None, None, 512, call)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        stream = torch.cuda.current_stream().cuda_stream
+        driver.call("cuMemFreeAsync", driver.call("cuMemAllocAsync", 256, stream), stream)
+        result = operators.linear(-x, weight, None, None, 512, call)
+    graph.replay()
+    assert torch.equal(result, (-x.double() @ weight.double().T).bfloat16())

@@ -31,6 +31,8 @@ def graph(gpu):
         return 0
 
     def remove(_, first, then, edges, count):
+        if TYPES.CU_GRAPH_NODE_TYPE_MEM_ALLOC in kinds.values():
+            return (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
         del ports[int(first[0]), int(then[0])]
         return (OK,)
 
@@ -62,3 +64,11 @@ def test_only_a_launch_that_overlaps_another_librarys_kernel_starts_early(graph,
         with edges.call(7):
             graph.append(port=each)
     assert graph.ports == {(1, 2): expected, (2, 3): PROGRAMMATIC}
+
+
+def test_a_graph_that_allocates_keeps_its_edges(graph):
+    graph.append(TYPES.CU_GRAPH_NODE_TYPE_MEM_ALLOC)
+    graph.append()
+    with Edges().call(7):
+        graph.append(port=PROGRAMMATIC)
+    assert graph.ports == {(1, 2): FULL, (2, 3): PROGRAMMATIC}
