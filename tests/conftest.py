@@ -24,7 +24,7 @@ INTERNALS = {
     "bundle reading": "jit.cache.bundle.Bundle.read",
     "cache scan": "jit.cache.pruning.own_files",
     "corrected configs": "kernels.wgmma.correction.may_win",
-    "correcting": "kernels.wgmma.correction.applies_to",
+    "correcting": "kernels.wgmma.correction.network_for",
     "default jobs": "jit.parallel.default_jobs",
     "demo's calls": "cli.demo._WARM_CALLS",
     "fork timeout": "forks.TIMEOUT_SECONDS",

@@ -1,13 +1,13 @@
-"""Fits the network that corrects wgmma's cost model to the times from measure_drawn.py. Needs torch, and no GPU.
+"""Fits the networks that correct wgmma's cost model to the times from measure_drawn.py. Needs torch, and no GPU.
 
-    python -m tools.fit_correction [--check]
+    python -m tools.fit_correction [--network 16-bit|fp8] [--check]
 
 The planner takes the lowest of many estimates, so it would seek out one network's mistakes. Several are fitted, and
-the one that ships learns their cautious verdict on far more configs than were timed. This rewrites
-jitgemm/kernels/wgmma/correction.json.
+the one that ships learns their cautious verdict on far more configs than were timed. This rewrites the files in
+jitgemm/kernels/wgmma/networks.
 """
 
-import argparse
+import functools
 import itertools
 import json
 from typing import Any, NamedTuple
@@ -16,14 +16,19 @@ import numpy as np
 import torch
 
 from jitgemm import Config, Problem
-from jitgemm.kernels.family import Features, Workload, columns_of, rows_of
+from jitgemm.kernels.family import Features, SearchSpace, Workload, columns_of, rows_of
 from jitgemm.kernels.wgmma import correction, cost
+from jitgemm.kernels.wgmma.correction import FP8, SIXTEEN_BIT, Network
 from jitgemm.kernels.wgmma.layout import Layout
 from jitgemm.planning.resolve import resolve
 from jitgemm.spec.options import Options
+from jitgemm.spec.traits import Traits
 from tools import measure_drawn
 from tools.racing import TARGET
 from tools.timed_races import BENCHMARKED, DRAWN, Races, unpacked
+
+# Whose races each learns from. FP8 has fewer, and shares much with 16 bits.
+_SOURCES = {SIXTEEN_BIT: (SIXTEEN_BIT,), FP8: (FP8, FP8, SIXTEEN_BIT)}
 
 _WIDTHS = (64, 32)
 _STEPS, _BATCH, _RATE = 12_000, 32, 6e-3
@@ -61,12 +66,16 @@ def measured(races: Races) -> Points:
     return Points.of(races.race, races.features, races.workloads, races.times)
 
 
-def lessons(teachers: list[correction.Layers]) -> Points:
+@functools.cache
+def _columns(traits: Traits, space: SearchSpace) -> Features:
+    return columns_of([cost.features(Layout.of(traits, space.config(i)), TARGET) for i in range(len(space))])
+
+
+def lessons(network: Network, teachers: list[correction.Layers]) -> Points:
     """Drawn races that nobody ran, with the times that the teachers expect."""
-    races, rng, parts = measure_drawn.races(_LESSONS, seed=_LESSON_SEED), np.random.default_rng(0), []
-    space, traits = races[0].search_space, races[0].problem.traits
-    columns = columns_of([cost.features(Layout.of(traits, space.config(i)), TARGET) for i in range(len(space))])
+    races, rng, parts = measure_drawn.races(network, _LESSONS, _LESSON_SEED), np.random.default_rng(0), []
     for number, race in enumerate(races):
+        columns = _columns(race.problem.traits, space := race.search_space)
         workload = Workload(*np.float32(race.workload)[:, None].repeat(len(space), axis=1))
         times = cost.microseconds(columns, workload, TARGET.sm_count)
         near = np.flatnonzero(correction.may_win(times))
@@ -120,14 +129,15 @@ def _loss(outputs: torch.Tensor, errors: torch.Tensor, lost: torch.Tensor, is_re
     return ((centred.abs() * weights + _REGRET * chances * lost).sum(1) + _ANCHOR * level).mean()
 
 
-def losses(races: Races) -> dict[str, Any]:
+def losses(network: Network) -> dict[str, Any]:
     """Against each race's fastest config. A call's own kernel counts where it was among those timed."""
+    races = Races([unpacked(network, BENCHMARKED)])
     points, chosen = measured(races), []
     for line in races.lines:
         times = {Config(**config): us for config, us in line["configs"]}
-        (launch,) = resolve(Problem(*line["workload"][:3]), TARGET, Options())
+        (launch,) = resolve(Problem(*line["workload"][:3], **line.get("problem", {})), TARGET, Options())
         chosen += [times[config] / min(times.values())] if (config := launch.kernel.config) in times else []
-    corrected = points.physical * correction.factors(points.inputs, correction.layers())
+    corrected = points.physical * correction.factors(points.inputs, correction.layers_of(network))
     return {
         "the favourite without the correction": races.regrets(points.physical) - 1,
         "the favourite with it": races.regrets(corrected) - 1,
@@ -135,23 +145,25 @@ def losses(races: Races) -> dict[str, Any]:
     }
 
 
-def rewrite_weights() -> None:
-    points = measured(Races([unpacked(DRAWN)]))
+def rewrite_weights(network: Network) -> None:
+    points = measured(Races(unpacked(source, DRAWN) for source in _SOURCES[network]))
     teachers = [fit(points, _STEPS, _TEACHER_DECAY, seed) for seed in range(_TEACHERS)]
-    layers = fit(lessons(teachers), 4 * _STEPS, decay=0.01, seed=0)
+    layers = fit(lessons(network, teachers), 4 * _STEPS, decay=0.01, seed=0)
     rows = (",\n".join(json.dumps(row, separators=(",", ":")) for row in each.astype(int).tolist()) for each in layers)
-    correction.WEIGHTS.write_text("[[\n" + "\n],[\n".join(rows) + "\n]]\n", encoding="utf-8")
-    correction.layers.cache_clear()
+    network.path.write_text("[[\n" + "\n],[\n".join(rows) + "\n]]\n", encoding="utf-8")
+    correction.layers_of.cache_clear()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = measure_drawn.parser_for(__doc__)
     parser.add_argument("--check", action="store_true", help="only judge the present weights")
-    if not parser.parse_args().check:
-        rewrite_weights()
-    for label, lost in losses(Races([unpacked(BENCHMARKED)])).items():
-        figures = f"{lost.mean():.1%} on average, {np.quantile(lost, 0.99):.1%} at the 99th percentile"
-        print(f"On {len(lost)} benchmarked shapes, {label} loses {figures}, and {lost.max():.1%} at worst")
+    arguments = parser.parse_args()
+    for network in measure_drawn.chosen_networks(arguments):
+        if not arguments.check:
+            rewrite_weights(network)
+        for label, lost in losses(network).items():
+            figures = f"{lost.mean():.1%} on average, {np.quantile(lost, 0.99):.1%} at the 99th percentile"
+            print(f"On {len(lost)} {network.name} shapes, {label} loses {figures}, and {lost.max():.1%} at worst")
 
 
 if __name__ == "__main__":

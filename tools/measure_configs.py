@@ -118,13 +118,16 @@ def compile_all(work: dict[Race, list[Config]]) -> None:
     list(fetch_all([kernel.build for kernel in kernels_of(work)]))
 
 
-def measure(race: Race, configs: list[Config]) -> dict[str, object]:
-    case = race.case
-    rough_us = float(race.search_space.microseconds([race.workload]).min())
-    times = race_configs(race.problem, race.options, configs, rough_us)
-    problem = {name: getattr(case, name) for name in ("dtype", "scaling", "grouping", "b_format")}
-    measured = [[chosen_fields(config), round(times[config], 3)] for config in configs]
+def record(race: Race, times: dict[Config, float]) -> dict[str, object]:
+    """A line of what timed_races.py reads."""
+    problem = {name: getattr(race.case, name) for name in ("dtype", "scaling", "grouping", "b_format")}
+    measured = [[chosen_fields(config), round(us, 3)] for config, us in times.items()]
     return {"workload": race.workload, "problem": problem, "configs": measured}
+
+
+def measure(race: Race, configs: list[Config]) -> dict[str, object]:
+    rough_us = float(race.search_space.microseconds([race.workload]).min())
+    return record(race, race_configs(race.problem, race.options, configs, rough_us))
 
 
 def main() -> None:

@@ -11,15 +11,20 @@ import numpy as np
 import jitgemm
 from jitgemm.kernels.family import Workload, columns_of
 from jitgemm.kernels.wgmma import cost, packed_cost
+from jitgemm.kernels.wgmma.correction import Network
 from jitgemm.kernels.wgmma.layout import Layout
 from tools.racing import TARGET
 
-# The correction is fitted to the first, and judged on the second.
-DRAWN, BENCHMARKED = (Path(__file__).with_name("timings") / f"{name}.jsonl.xz" for name in ("drawn", "benchmarked"))
+# A network is fitted to the first, and judged on the second.
+DRAWN, BENCHMARKED = "drawn", "benchmarked"
 
 
-def unpacked(path: Path) -> str:
-    return lzma.decompress(path.read_bytes()).decode()
+def timings_of(network: Network, shapes: str) -> Path:
+    return Path(__file__).with_name("timings") / network.name / f"{shapes}.jsonl.xz"
+
+
+def unpacked(network: Network, shapes: str) -> str:
+    return lzma.decompress(timings_of(network, shapes).read_bytes()).decode()
 
 
 class Races:

@@ -1,4 +1,4 @@
-"""The network that corrects wgmma's cost model."""
+"""The networks that correct wgmma's cost model."""
 
 import json
 import random
@@ -19,9 +19,19 @@ from tools.timed_races import BENCHMARKED, DRAWN, Races, unpacked
 H100 = CARDS["h100"]
 
 
+@pytest.fixture(scope="module", params=correction.NETWORKS, ids=lambda each: each.name)
+def network(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def unseen():
-    return Races([unpacked(BENCHMARKED)])
+def layers(network):
+    return correction.layers_of(network)
+
+
+@pytest.fixture(scope="module")
+def unseen(network):
+    return Races([unpacked(network, BENCHMARKED)])
 
 
 def workloads(count):
@@ -33,13 +43,13 @@ def workloads(count):
 def estimates(problem, target, each, override):
     """With the correction, and without."""
     corrected = wgmma.search_space(problem.traits, target, Config()).microseconds(each)
-    override("correcting", lambda *_: False)
+    override("correcting", lambda *_: None)
     return corrected, wgmma.search_space(problem.traits, target, Config()).microseconds(each)
 
 
-def test_it_halves_the_loss_on_weights_that_it_was_not_fitted_to(unseen):
+def test_it_halves_the_loss_on_weights_that_it_was_not_fitted_to(unseen, layers):
     served = cost.microseconds(unseen.features, unseen.workloads, H100.sm_count)
-    factors = correction.factors(correction.inputs(unseen.features, unseen.workloads, served), correction.layers())
+    factors = correction.factors(correction.inputs(unseen.features, unseen.workloads, served), layers)
     without, corrected = (unseen.regrets(unseen.predict(cost.FITTED) * each) - 1 for each in (1, factors))
     assert corrected.mean() < 0.55 * without.mean()
     assert corrected.max() < 0.12 < without.max()
@@ -49,31 +59,30 @@ def test_the_planners_choice_is_near_the_fastest_that_was_timed(unseen):
     losses = []
     for line in unseen.lines[::4]:
         times = {Config(**config): us for config, us in line["configs"]}
-        chosen = kernel_for(Problem(*line["workload"][:3])).config
+        chosen = kernel_for(Problem(*line["workload"][:3], **line.get("problem", {}))).config
         losses += [times[chosen] / min(times.values()) - 1] if chosen in times else []
     assert len(losses) > 45
     assert np.mean(losses) < 0.02
 
 
-def test_no_benchmarked_weight_is_among_those_that_it_was_fitted_to(unseen):
-    fitted = {tuple(json.loads(line)["workload"][1:3]) for line in unpacked(DRAWN).splitlines()}
+def test_no_benchmarked_weight_is_among_those_that_it_was_fitted_to(network, unseen):
+    fitted = {tuple(json.loads(line)["workload"][1:3]) for line in unpacked(network, DRAWN).splitlines()}
     benchmarked = {tuple(line["workload"][1:3]) for line in unseen.lines} | {w[1:] for w in random_shapes.weights()}
-    assert len(fitted) > 2000
+    assert len(fitted) > 1500
     assert not fitted & benchmarked
 
 
-def test_fp32_holds_every_sum_exactly_whatever_the_inputs():
-    layers = correction.layers()
+def test_fp32_holds_every_sum_exactly_whatever_the_inputs(layers):
     largest = [correction.ONE, *[correction.ONE * correction.MOST_ACTIVATION] * (len(layers) - 1)]
     for layer, value in zip(layers, largest, strict=True):
         assert (layer == np.rint(layer)).all()
         assert value * np.abs(layer).sum(axis=0, dtype=float).max() < 2**24
 
 
-def test_a_points_factor_does_not_depend_on_the_others():
-    values = np.random.default_rng(0).integers(96, 160, (150, len(correction.layers()[0]) - 1)).astype(np.float32)
-    together = correction.factors(values, correction.layers())
-    assert together.tolist() == [correction.factors(each[None], correction.layers()).item() for each in values]
+def test_a_points_factor_does_not_depend_on_the_others(layers):
+    values = np.random.default_rng(0).integers(96, 160, (150, len(layers[0]) - 1)).astype(np.float32)
+    together = correction.factors(values, layers)
+    assert together.tolist() == [correction.factors(each[None], layers).item() for each in values]
     assert len(set(together.tolist())) > 100
 
 
@@ -93,8 +102,9 @@ def test_leaving_out_the_configs_that_cannot_win_changes_no_favourite(override):
     assert (some.argmin(axis=0) == every.argmin(axis=0)).all()
 
 
-def test_it_moves_an_estimate_only_within_its_limits(override):
-    corrected, physical = estimates(Problem(64, 64, 64, "fp16"), H100, workloads(40), override)
+@pytest.mark.parametrize("fields", [{"dtype": "fp16"}, {"dtype": "e4m3", "scaling": "tensor"}], ids=str)
+def test_it_moves_an_estimate_only_within_its_limits(fields, override):
+    corrected, physical = estimates(Problem(64, 64, 64, **fields), H100, workloads(40), override)
     ratios = corrected / physical
     assert correction.LEAST - 1e-6 < ratios.min() < 0.97
     assert 1.1 < ratios.max() < correction.MOST + 1e-6
@@ -110,7 +120,9 @@ def test_it_moves_an_estimate_only_within_its_limits(override):
         ({}, 132, {"batch": 2}),
         ({}, 132, {"sms": 64}),
         ({}, 114, {"sms": 114}),
-        ({"dtype": "e4m3"}, 132, {}),
+        ({"dtype": "e4m3"}, 132, {"m": 64}),
+        ({"dtype": "e4m3", "fast_accumulation": True}, 132, {}),
+        ({"dtype": "int8", "out_dtype": "bf16"}, 132, {}),
         ({"out_dtype": "fp32"}, 132, {}),
         ({"layout_a": "col"}, 132, {}),
     ],

@@ -32,7 +32,7 @@ def graph(gpu):
 
     def remove(_, first, then, edges, count):
         if TYPES.CU_GRAPH_NODE_TYPE_MEM_ALLOC in kinds.values():
-            return (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
+            return (real.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
         del ports[int(first[0]), int(then[0])]
         return (OK,)
 

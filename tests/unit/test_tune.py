@@ -185,7 +185,7 @@ def test_the_cost_models_tools_can_race_configs(gpu):
 def test_drawn_shapes_are_raced_on_weights_that_no_other_contender_reads(gpu, monkeypatch, tmp_path):
     from tools import measure_drawn
 
-    monkeypatch.setattr(measure_drawn, "POOL", Problem(256, 4096, 256))
+    monkeypatch.setattr(timing, "_MOST_COPIES", 64)
     monkeypatch.setattr(measure_drawn, "_TURN_US", 10)
     race = measure_drawn.Race(measure_drawn.Case("drawn", "", 200, 128, 256, "bf16"), Options(dynamic="mnk"))
     configs = measure_drawn.contenders(race)[:3]

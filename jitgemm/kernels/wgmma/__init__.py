@@ -53,8 +53,8 @@ def search_space(traits: Traits, target: Target, wanted: Config) -> SearchSpace:
     if traits.quantize_out:
         columns.quantizes = np.array([layout.quantizes for layout in layouts], np.float32)
         return SearchSpace(layouts, columns, lambda f, w: microseconds(f, w) + cost.quantising(f, w, traits.gated))
-    corrected = correction.corrected if correction.applies_to(traits, target) else None
-    return SearchSpace(layouts, columns, microseconds, corrected)
+    network = correction.network_for(traits, target)
+    return SearchSpace(layouts, columns, microseconds, network and functools.partial(correction.corrected, network))
 
 
 def kernel(traits: Traits, sizes: Sizes, config: Config, target: Target) -> Kernel:
