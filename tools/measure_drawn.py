@@ -109,7 +109,7 @@ def measure(race: Race, configs: list[Config], lock: Any) -> dict[str, object]:
     with _alone(lock):
         operands = operands_for(request_for_call(race.problem, race.options), launches, 0)
 
-    # Each contender starts on weights of its own, which the others' have pushed out of the L2 by its next turn.
+    # Contenders start on different copies of the weight, so few find theirs in the L2. Those of a small one run out.
     def starting_at(first_copy: int, call: timing.Contender) -> timing.Contender:
         return lambda copy, stream: call(first_copy + copy, stream)
 
